@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+
+.PHONY: install demo lint test test-peers bench
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --requirement requirements-dev.txt --editable .
+	touch $@
+
+demo: $(INSTALLED)
+	$(BIN)/moorage plan src/moorage/examples/cluster.yaml
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	$(BIN)/pytest
+
+test-peers: $(INSTALLED)
+	$(BIN)/pytest -m peers
+
+bench: bench-live bench-plan
+
+bench-%: $(INSTALLED)
+	$(BIN)/python -m bench.$*

@@ -1,0 +1,1 @@
+"""Moorage: one scheduler for a shared Kubernetes cluster."""

@@ -1,0 +1,1 @@
+"""The node agent, which gives containers their CPUs."""

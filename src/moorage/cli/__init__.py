@@ -1,0 +1,98 @@
+"""The `moorage` command. Each subcommand is one thin module here with a `command` function."""
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Annotated
+
+import typer
+
+from moorage.objects.errors import InputError, MoorageError
+
+COMMANDS = (
+    "plan",
+    "explain",
+    "validate",
+    "snapshot",
+    "simulate",
+    "run",
+    "admission",
+    "agent",
+    "cpus",
+    "route",
+    "sandbox",
+)
+_EXTRA_OF_MODULE = {
+    "envoy": "router",
+    "google": "router,agent",
+    "grpc": "router,agent",
+    "grpc_health": "router",
+    "httptools": "router",
+    "matplotlib": "plot",
+    "rattler": "sandbox",
+    "wasmtime": "wasm",
+    "xxhash": "router",
+    "zmq": "router",
+}
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"moorage {version('moorage')}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """One scheduler for a shared Kubernetes cluster: queues, gangs, nodes, CPUs, LLM requests."""
+
+
+def build_app(names: Sequence[str] = COMMANDS) -> typer.Typer:
+    app = typer.Typer(
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+    app.callback()(_root)
+    for name in names:
+        if find_spec(f"moorage.cli.{name}") is None:
+            continue
+        module = import_module(f"moorage.cli.{name}")
+        app.command(name, **getattr(module, "SETTINGS", {}))(module.command)
+    return app
+
+
+def main(args: Sequence[str] | None = None) -> None:
+    args = sys.argv[1:] if args is None else args
+    names = args[:1] if args and args[0] in COMMANDS else COMMANDS
+    try:
+        build_app(names)(args=list(args), prog_name="moorage")
+    except MoorageError as error:
+        _fail(str(error), 2 if isinstance(error, InputError) else 1)
+    except ModuleNotFoundError as error:
+        extra = _EXTRA_OF_MODULE.get((error.name or "").partition(".")[0])
+        if extra is None:
+            raise
+        _fail(f"{error.name} is missing; in Moorage's folder, run: pip install '.[{extra}]'", 1)
+    except Exception as error:
+        from moorage.lifetime import Interrupted
+
+        if not isinstance(error, Interrupted):
+            raise
+        _fail(str(error), 128 + error.signum)
+
+
+def _fail(message: str, code: int) -> None:
+    from moorage.cli._output import printable
+
+    for line in message.splitlines():
+        print(f"moorage: {printable(line)}", file=sys.stderr)
+    sys.exit(code)

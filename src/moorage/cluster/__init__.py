@@ -1,0 +1,1 @@
+"""Node columns, the pod index and the undo log."""

@@ -1,0 +1,1 @@
+"""CPU topology and allocation, shared by scheduler and agent."""

@@ -1,0 +1,1 @@
+"""The pod decision loop. It does no I/O and reads no clock."""

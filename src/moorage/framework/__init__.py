@@ -1,0 +1,1 @@
+"""Plugin contracts, the registry and profiles."""

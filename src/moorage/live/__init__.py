@@ -1,0 +1,1 @@
+"""The driver that schedules a real cluster."""

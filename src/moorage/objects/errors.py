@@ -1,0 +1,16 @@
+"""Errors that are shown to a person as one message, without a traceback."""
+
+
+class MoorageError(Exception):
+    """Something failed for a reason that the message explains. Commands exit with 1."""
+
+
+class InputError(MoorageError):
+    """A file or flag is wrong. Commands exit with 2.
+
+    Each problem names the file, the object, the field and the fix, as far as they are known.
+    """
+
+    def __init__(self, *problems: str) -> None:
+        super().__init__("\n".join(problems))
+        self.problems = list(problems)

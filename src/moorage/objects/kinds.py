@@ -1,0 +1,91 @@
+"""The small kinds of object that placement reads besides pods and nodes."""
+
+from moorage.objects.meta import Int32, Object, Part, Time
+from moorage.objects.selectors import LabelSelector
+
+
+class Namespace(Object, frozen=True):
+    API_VERSION = "v1"
+    KIND = "Namespace"
+    PLURAL = "namespaces"
+    NAMESPACED = False
+
+
+class ConfigMap(Object, frozen=True):
+    API_VERSION = "v1"
+    KIND = "ConfigMap"
+    PLURAL = "configmaps"
+
+    data: dict[str, str] = {}
+    binary_data: dict[str, bytes] = {}
+
+
+class PriorityClass(Object, frozen=True):
+    API_VERSION = "scheduling.k8s.io/v1"
+    KIND = "PriorityClass"
+    PLURAL = "priorityclasses"
+    NAMESPACED = False
+
+    value: Int32 = 0
+    global_default: bool = False
+    preemption_policy: str = "PreemptLowerPriority"
+
+
+class MapSelectorSpec(Part, frozen=True):
+    selector: dict[str, str] | None = None
+
+
+class LabelSelectorSpec(Part, frozen=True):
+    selector: LabelSelector | None = None
+
+
+class Service(Object, frozen=True):
+    API_VERSION = "v1"
+    KIND = "Service"
+    PLURAL = "services"
+
+    spec: MapSelectorSpec = MapSelectorSpec()
+
+
+class ReplicationController(Object, frozen=True):
+    API_VERSION = "v1"
+    KIND = "ReplicationController"
+    PLURAL = "replicationcontrollers"
+
+    spec: MapSelectorSpec = MapSelectorSpec()
+
+
+class ReplicaSet(Object, frozen=True):
+    API_VERSION = "apps/v1"
+    KIND = "ReplicaSet"
+    PLURAL = "replicasets"
+
+    spec: LabelSelectorSpec = LabelSelectorSpec()
+
+
+class StatefulSet(Object, frozen=True):
+    API_VERSION = "apps/v1"
+    KIND = "StatefulSet"
+    PLURAL = "statefulsets"
+
+    spec: LabelSelectorSpec = LabelSelectorSpec()
+
+
+class PodDisruptionBudgetSpec(Part, frozen=True):
+    selector: LabelSelector | None = None
+    min_available: int | str | None = None
+    max_unavailable: int | str | None = None
+
+
+class PodDisruptionBudgetStatus(Part, frozen=True):
+    disruptions_allowed: int = 0
+    disrupted_pods: dict[str, Time | None] = {}
+
+
+class PodDisruptionBudget(Object, frozen=True):
+    API_VERSION = "policy/v1"
+    KIND = "PodDisruptionBudget"
+    PLURAL = "poddisruptionbudgets"
+
+    spec: PodDisruptionBudgetSpec = PodDisruptionBudgetSpec()
+    status: PodDisruptionBudgetStatus | None = None

@@ -1,0 +1,49 @@
+"""Nodes."""
+
+from moorage.objects.meta import Object, Part
+from moorage.objects.quantity import MAX_CAPACITY, Quantity, parse_amount
+
+HOSTNAME = "kubernetes.io/hostname"
+ZONE = "topology.kubernetes.io/zone"
+
+
+class Taint(Part, frozen=True):
+    key: str = ""
+    value: str = ""
+    effect: str = ""
+
+
+class ContainerImage(Part, frozen=True):
+    names: tuple[str, ...] = ()
+    size_bytes: int = 0
+
+
+class NodeSpec(Part, frozen=True):
+    unschedulable: bool = False
+    taints: tuple[Taint, ...] = ()
+
+
+class NodeStatus(Part, frozen=True):
+    capacity: dict[str, Quantity] = {}
+    allocatable: dict[str, Quantity] = {}
+    images: tuple[ContainerImage, ...] = ()
+
+
+class Node(Object, frozen=True):
+    """A node, with the fields that scheduling reads."""
+
+    API_VERSION = "v1"
+    KIND = "Node"
+    PLURAL = "nodes"
+    NAMESPACED = False
+
+    spec: NodeSpec = NodeSpec()
+    status: NodeStatus = NodeStatus()
+
+    @property
+    def allocatable(self) -> dict[str, int]:
+        """Millicores of cpu, and whole units of everything else."""
+        return {
+            name: max(0, min(parse_amount(name, quantity), MAX_CAPACITY))
+            for name, quantity in self.status.allocatable.items()
+        }

@@ -1,0 +1,171 @@
+"""Pods."""
+
+from collections.abc import Iterator, Mapping
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
+
+from msgspec import field
+from msgspec.structs import replace
+
+from moorage.objects.affinity import Affinity, NodeAffinity, Toleration, TopologySpreadConstraint
+from moorage.objects.container import Container, ContainerStatus, ResourceRequirements
+from moorage.objects.meta import Int32, Object, Part, Time
+from moorage.objects.node import Taint
+from moorage.objects.quantity import Quantity
+from moorage.objects.size import Size, size_of
+from moorage.objects.volume import PodResourceClaim, Volume
+
+_NOTHING: Mapping[str, Any] = MappingProxyType({})
+
+
+class Named(Part, frozen=True):
+    name: str = ""
+
+
+class SchedulingGroup(Part, frozen=True):
+    pod_group_name: str = ""
+
+
+class WorkloadRef(Part, frozen=True):
+    name: str = ""
+    pod_group: str = ""
+    pod_group_replica_key: str = ""
+
+
+class PodSpec(Part, frozen=True):
+    containers: tuple[Container, ...] = ()
+    init_containers: tuple[Container, ...] = ()
+    resources: ResourceRequirements | None = None
+    overhead: dict[str, Quantity] | None = None
+    node_name: str = ""
+    scheduler_name: str = "default-scheduler"
+    node_selector: dict[str, str] = {}
+    affinity: Affinity | None = None
+    tolerations: tuple[Toleration, ...] = ()
+    topology_spread_constraints: tuple[TopologySpreadConstraint, ...] = ()
+    scheduling_gates: tuple[Named, ...] = ()
+    priority: Int32 | None = None
+    priority_class_name: str = ""
+    preemption_policy: str = ""
+    runtime_class_name: str = ""
+    host_network: bool = False
+    volumes: tuple[Volume, ...] = ()
+    resource_claims: tuple[PodResourceClaim, ...] = ()
+    active_deadline_seconds: int | None = None
+    termination_grace_period_seconds: int = 30
+    image_pull_secrets: tuple[Named, ...] = ()
+    scheduling_group: SchedulingGroup | None = None
+    workload_ref: WorkloadRef | None = None
+
+
+class PodCondition(Part, frozen=True):
+    type: str = ""
+    status: str = ""
+    reason: str = ""
+    message: str = ""
+    observed_generation: int = 0
+
+
+class PodStatus(Part, frozen=True):
+    phase: str = ""
+    conditions: tuple[PodCondition, ...] = ()
+    nominated_node_name: str = ""
+    start_time: Time | None = None
+    pod_ip: str = field(default="", name="podIP")
+    qos_class: str = ""
+    container_statuses: tuple[ContainerStatus, ...] = ()
+    init_container_statuses: tuple[ContainerStatus, ...] = ()
+    resource_claim_statuses: tuple[PodResourceClaim, ...] = ()
+
+
+class _ComputedOnce:
+    """functools.cached_property takes a lock on Python 3.11, which costs more than our lookup."""
+
+    def __get__(self, pod: "Pod | None", owner: type) -> Any:
+        if pod is None:
+            return self
+        size = pod.__dict__["size"] = size_of(pod.spec, pod.status)
+        return size
+
+
+class Pod(Object, frozen=True, dict=True):
+    """A pod, with the fields that scheduling reads, under their Kubernetes names in snake_case."""
+
+    API_VERSION = "v1"
+    KIND = "Pod"
+    PLURAL = "pods"
+
+    spec: PodSpec = PodSpec()
+    status: PodStatus = PodStatus()
+
+    if TYPE_CHECKING:
+
+        @property
+        def size(self) -> Size: ...
+
+    else:
+        # Raises ValueError if a quantity is malformed.
+        size = _ComputedOnce()
+
+    @property
+    def requests(self) -> Mapping[str, int]:
+        """What the pod holds on a node: millicores of cpu, and whole units of everything else."""
+        return self.size.requests
+
+    @property
+    def priority(self) -> int:
+        return self.spec.priority or 0
+
+    @property
+    def terminating(self) -> bool:
+        return self.metadata.deletion_timestamp is not None
+
+    @property
+    def finished(self) -> bool:
+        return self.status.phase in ("Succeeded", "Failed")
+
+    @property
+    def node_affinity(self) -> NodeAffinity | None:
+        affinity = self.spec.affinity
+        return affinity.node_affinity if affinity else None
+
+    @property
+    def images(self) -> list[str]:
+        spec = self.spec
+        return [container.image for container in spec.init_containers + spec.containers]
+
+    @property
+    def host_ports(self) -> list[tuple[str, int, str]]:
+        """The protocol, number and address of each host port held while the pod runs."""
+        return [
+            (port.protocol or "TCP", port.host_port, port.host_ip or "0.0.0.0")
+            for container in self.running_containers()
+            for port in container.ports
+            if port.host_port > 0
+        ]
+
+    @property
+    def allocations(self) -> Mapping[str, Any]:
+        """By plugin name, the `detail` of what that plugin's `allocate` hook gave this pod."""
+        found: Mapping[str, Any] = self.__dict__.get("allocations", _NOTHING)
+        return found
+
+    def running_containers(self) -> Iterator[Container]:
+        """The containers and sidecars."""
+        yield from self.spec.containers
+        yield from (each for each in self.spec.init_containers if each.is_sidecar)
+
+    def tolerates(self, taint: Taint) -> bool:
+        return any(toleration.tolerates(taint) for toleration in self.spec.tolerations)
+
+    def condition(self, type_: str) -> PodCondition | None:
+        return next((each for each in self.status.conditions if each.type == type_), None)
+
+
+def with_allocations(pod: Pod, annotations: Mapping[str, str], details: Mapping[str, Any]) -> Pod:
+    """A copy of `pod` that carries what plugins allocated to it."""
+    copy = replace(
+        pod, metadata=replace(pod.metadata, annotations=pod.annotations | {**annotations})
+    )
+    copy.__dict__.update(pod.__dict__, allocations=details)
+    return copy

@@ -1,0 +1,129 @@
+"""How much of each resource a pod requests, computed as kube-scheduler does."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from moorage.objects.container import Container, Nanos, add_to, exact, peak, raise_to
+from moorage.objects.quantity import MAX_REQUEST, NANO, to_amount
+
+if TYPE_CHECKING:
+    from moorage.objects.pod import PodSpec, PodStatus
+
+# What scoring assumes of a container that does not say, so that such pods still spread out.
+_NON_ZERO_DEFAULTS = {"cpu": NANO // 10, "memory": 200 * 2**20 * NANO}
+_MAX_REMEMBERED = 16384
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Size:
+    """Amounts are millicores of cpu, and whole units of everything else.
+
+    Pods with the same resources usually share one Size.
+    """
+
+    requests: Mapping[str, int]
+    """Only resources that nodes can have, and only amounts above zero."""
+    non_zero: tuple[int, int]
+    """The cpu and memory that scoring counts for this pod once it is on a node."""
+    non_zero_incoming: tuple[int, int]
+    """The same while it is the pod being scored. They differ only with pod-level resources."""
+    key: bytes
+    """Equal for equal sizes."""
+
+
+def is_tracked(resource: str) -> bool:
+    return (
+        resource in ("cpu", "memory", "ephemeral-storage")
+        or resource.startswith(("hugepages-", "attachable-volumes-"))
+        or "/" in resource
+    )
+
+
+def is_extended(resource: str) -> bool:
+    return "/" in resource and "kubernetes.io/" not in resource
+
+
+_remembered: dict[bytes, Size] = {}
+_encode = msgspec.msgpack.Encoder().encode
+_encode_sorted = msgspec.json.Encoder(order="sorted").encode
+
+
+def size_of(spec: "PodSpec", status: "PodStatus") -> Size:
+    resized = _resized(status) if status.container_statuses else None
+    infeasible = bool(resized) and any(
+        each.type == "PodResizePending" and each.reason == "Infeasible"
+        for each in status.conditions
+    )
+    by_name = [each.name for each in spec.containers + spec.init_containers] if resized else None
+    inputs = (
+        [each.resources.requests for each in spec.containers],
+        spec.init_containers
+        and [(each.resources.requests, each.restart_policy) for each in spec.init_containers],
+        spec.resources,
+        spec.overhead,
+        resized,
+        by_name,
+        infeasible,
+    )
+    try:
+        key = _encode(inputs)
+    except OverflowError:  # a number of more than 64 bits, written without quotes
+        key = _encode_sorted(inputs)
+    size = _remembered.get(key)
+    if size is None:
+        if len(_remembered) >= _MAX_REMEMBERED:
+            _remembered.clear()
+        size = _remembered[key] = _compute(spec, resized or {}, infeasible)
+    return size
+
+
+_Resized = dict[str, tuple[Mapping[str, str | int | float], ...]]
+
+
+def _resized(status: "PodStatus") -> _Resized:
+    """By container name, what the kubelet reports having granted."""
+    return {
+        each.name: (each.resources.requests, each.allocated_resources)
+        for each in status.container_statuses + status.init_container_statuses
+        if each.resources is not None
+    }
+
+
+def _compute(spec: "PodSpec", resized: _Resized, infeasible: bool) -> Size:
+    def request(container: Container, runs_on: bool, defaults: Nanos) -> Nanos:
+        granted = resized.get(container.name, ()) if runs_on else ()
+        amounts = {} if granted and infeasible else exact(container.resources.requests)
+        for resources in granted:
+            raise_to(amounts, exact(resources))
+        return defaults | amounts
+
+    def total(defaults: Nanos) -> dict[str, int]:
+        amounts = peak(
+            (request(each, True, defaults) for each in spec.containers),
+            (
+                (request(each, each.is_sidecar, defaults), each.is_sidecar)
+                for each in spec.init_containers
+            ),
+        )
+        amounts.update(pod_level)
+        add_to(amounts, exact(spec.overhead or {}))
+        return {name: min(to_amount(name, n), MAX_REQUEST) for name, n in amounts.items()}
+
+    pod_level = {
+        name: nanos
+        for name, nanos in exact(spec.resources.requests if spec.resources else {}).items()
+        if name in ("cpu", "memory") or name.startswith("hugepages-")
+    }
+    real = total({})
+    incoming = placed = total(_NON_ZERO_DEFAULTS)
+    if pod_level:
+        placed = total({name: n for name, n in _NON_ZERO_DEFAULTS.items() if name not in real})
+    requests = {name: n for name, n in real.items() if n > 0 and is_tracked(name)}
+    non_zero = placed.get("cpu", 0), placed.get("memory", 0)
+    non_zero_incoming = incoming.get("cpu", 0), incoming.get("memory", 0)
+    key = _encode_sorted((requests, non_zero, non_zero_incoming))
+    return Size(MappingProxyType(requests), non_zero, non_zero_incoming, key)

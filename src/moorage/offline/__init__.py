@@ -1,0 +1,1 @@
+"""The driver that schedules a cluster held in memory."""

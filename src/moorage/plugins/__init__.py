@@ -1,0 +1,1 @@
+"""The built-in placement plugins, one to a module."""

@@ -1,0 +1,1 @@
+"""The queue tree, its rules and its ordering."""

@@ -1,0 +1,1 @@
+"""The request pipeline and its plugins. No I/O."""
