@@ -1,0 +1,21 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+Config = Annotated[
+    Path | None, typer.Option("--config", metavar="FILE", help="A KubeSchedulerConfiguration.")
+]
+Queues = Annotated[
+    Path | None, typer.Option("--queues", metavar="FILE", help="A YuniKorn queues.yaml.")
+]
+Plugins = Annotated[
+    list[Path] | None,
+    typer.Option("--plugin", metavar="FILE", help="Turn on the plugins in this file. Repeatable."),
+]
+Kubeconfig = Annotated[
+    Path | None, typer.Option("--kubeconfig", metavar="FILE", help="How to reach the cluster.")
+]
+Seed = Annotated[int, typer.Option("--seed", min=0, help="Breaks ties between equal nodes.")]

@@ -1,0 +1,28 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+pytest_plugins = (
+    ["tests.support.sandbox"] if (Path(__file__).parent / "support/sandbox.py").exists() else []
+)
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """Other projects' configurations, recordings and traces, which are not ours to commit."""
+    default = Path(__file__).parents[2] / "shared" / "data"
+    folder = Path(os.environ.get("MOORAGE_TEST_DATA", default))
+    if not folder.is_dir():
+        pytest.skip("no third-party test data; set MOORAGE_TEST_DATA to its folder")
+    return folder
