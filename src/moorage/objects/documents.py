@@ -1,0 +1,295 @@
+"""Reading YAML and JSON as people save them, within limits on size, nesting and aliases.
+
+PyYAML's C composer recurses without a limit, so a deeply nested file would crash the process.
+Values are therefore built here from the parser's events, which is also several times faster.
+"""
+
+import codecs
+import json
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import yaml
+
+from moorage.objects.errors import InputError
+
+MAX_FILE_BYTES = 64 * 2**20
+MAX_DEPTH = 100
+MAX_ALIASED_VALUES = 2_000_000
+"""How many values all the aliases of one file may stand for."""
+
+_ENCODINGS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+)
+_WORDS: dict[str, bool | None] = {
+    spell(word): value
+    for value, words in ((True, "true yes on"), (False, "false no off"), (None, "null ~"))
+    for word in words.split()
+    for spell in (str.lower, str.title, str.upper)
+} | {"": None}
+_NUMBER = re.compile(
+    r"[-+]?(?:(?P<octal>0[0-7]+)|(?P<based>0x[0-9a-fA-F]+|0o[0-7]+|0b[01]+)|(?P<whole>[0-9][0-9_]*)"
+    r"|(?:\.[0-9]+|[0-9]+\.?[0-9]*)(?:[eE][-+]?[0-9]{1,2})?)"
+)
+_MAX_NUMBER_LENGTH = 40
+_JSON_START = re.compile(r"\s*[{\[]")
+_SPACE = re.compile(r"\s*")
+_TYPED_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("int", "float", "bool", "null")}
+_Parser = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+@contextmanager
+def open_file(path: Path | str) -> Iterator[BinaryIO]:
+    """Open a file, or standard input for `-`. Failing to open or read it is an InputError."""
+    try:
+        if str(path) == "-":
+            yield sys.stdin.buffer
+        else:
+            with Path(path).open("rb") as stream:
+                yield stream
+    except OSError as error:
+        raise InputError(f"{path}: cannot read it: {error.strerror or error}") from None
+
+
+def read_file(path: Path | str, limit: int = MAX_FILE_BYTES) -> bytes:
+    """The bytes of a file, or of standard input for `-`."""
+    with open_file(path) as stream:
+        data = stream.read(limit + 1)
+    if len(data) > limit:
+        raise InputError(f"{path}: larger than the limit of {limit / 2**20:g} MiB")
+    return data
+
+
+def encoding_of(start: bytes) -> str:
+    """The encoding of a text that starts with these bytes."""
+    for mark, encoding in _ENCODINGS:
+        if start.startswith(mark):
+            return encoding
+    if len(start) >= 2 and (start[0] == 0) != (start[1] == 0):
+        return "utf-16-be" if start[0] == 0 else "utf-16-le"
+    return "utf-8"
+
+
+def decode_text(data: bytes | str, source: str) -> str:
+    """Decode UTF-8, UTF-16 or UTF-32, dropping any byte order mark."""
+    if isinstance(data, str):
+        return data.removeprefix("\ufeff")
+    encoding = encoding_of(data[:4])
+    try:
+        return data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        name = encoding.removesuffix("-sig").upper()
+        raise InputError(f"{source}: line {line} is not {name} text; save it as UTF-8") from None
+
+
+def load_documents(
+    data: bytes | str, source: str, *, strict: bool = False, first_line: int = 1
+) -> list[Any]:
+    """The documents of a YAML or JSON text, without the empty ones.
+
+    As in Kubernetes, keys are always strings and timestamps stay strings. Values that come from
+    one YAML anchor are one object. `strict` refuses a repeated key; otherwise the last one wins.
+    """
+    text = decode_text(data, source)
+    if _JSON_START.match(text):
+        try:
+            return _load_json(text, source, strict)
+        except json.JSONDecodeError as error:
+            try:  # YAML's flow style starts like JSON
+                return _load_yaml(text, source, strict, first_line)
+            except InputError:
+                if not re.match(r'[\s{\[]*"', text):
+                    raise
+                where = f"line {error.lineno + first_line - 1}, column {error.colno}"
+                raise InputError(f"{source}: {where}: not valid JSON: {error.msg}") from None
+    return _load_yaml(text, source, strict, first_line)
+
+
+def compose_documents(data: bytes | str, source: str) -> list[yaml.Node]:
+    """The documents as YAML nodes, which keep line numbers and the spelling of scalars."""
+    text = decode_text(data, source)
+    _load_yaml(text, source, strict=False, first_line=1)  # enforces the limits
+    with _yaml_errors(source, first_line=1):
+        nodes: list[yaml.Node] = list(yaml.compose_all(text, Loader=_Parser))
+    return [node for node in nodes if node.tag != "tag:yaml.org,2002:null"]
+
+
+def plain_scalar(text: str) -> Any:
+    """What an unquoted YAML scalar stands for."""
+    if text in _WORDS:
+        return _WORDS[text]
+    match = _NUMBER.fullmatch(text) if len(text) <= _MAX_NUMBER_LENGTH else None
+    if match is None:
+        return text
+    if match.lastgroup is None:
+        return float(text)
+    return int(text.replace("_", ""), {"octal": 8, "based": 0, "whole": 10}[match.lastgroup])
+
+
+def _too_deep(where: str) -> InputError:
+    return InputError(f"{where}: nested more than {MAX_DEPTH} levels deep, which is the limit")
+
+
+def _load_json(text: str, source: str, strict: bool) -> list[Any]:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        mapping = {}
+        for key, value in pairs:
+            if key in mapping:
+                raise InputError(f"{source}: the key {key[:80]!r} is repeated; keep one")
+            mapping[key] = value
+        return mapping
+
+    decoder = json.JSONDecoder(
+        object_pairs_hook=without_repeats if strict else None, parse_int=plain_scalar
+    )
+    documents, position = [], 0
+    while (space := _SPACE.match(text, position)) and space.end() < len(text):
+        try:
+            document, position = decoder.raw_decode(text, space.end())
+        except RecursionError:
+            raise _too_deep(source) from None
+        documents.append(document)
+    level = documents
+    for _ in range(MAX_DEPTH + 1):
+        nested = [each for each in level if isinstance(each, dict | list)]
+        if not nested:
+            return [document for document in documents if document is not None]
+        level = [v for each in nested for v in (each.values() if isinstance(each, dict) else each)]
+    raise _too_deep(source)
+
+
+@contextmanager
+def _yaml_errors(source: str, first_line: int) -> Iterator[None]:
+    try:
+        yield
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark or error.context_mark
+        where = f" line {mark.line + first_line}, column {mark.column + 1}:" if mark else ""
+        what = ", ".join(filter(None, (error.context, error.problem)))
+        hint = "; indent with spaces, and quote such values" if "cannot start" in what else ""
+        raise InputError(f"{source}:{where} not valid YAML: {what}{hint}") from None
+    except (yaml.YAMLError, UnicodeError) as error:
+        raise InputError(f"{source}: not YAML text: {str(error).splitlines()[0]}") from None
+
+
+def _load_yaml(text: str, source: str, strict: bool, first_line: int) -> list[Any]:
+    with _yaml_errors(source, first_line):
+        # Files joined with `cat` keep a byte order mark at the start of each.
+        parser = _Parser(text.replace("\n\ufeff", "\n"))
+        try:
+            return list(_Builder(parser, source, strict, first_line).documents())
+        finally:
+            parser.dispose()
+
+
+class _Builder:
+    """Builds values from YAML events, counting what each alias stands for."""
+
+    def __init__(self, parser: Any, source: str, strict: bool, first_line: int) -> None:
+        self._next = parser.get_event
+        self._source = source
+        self._strict = strict
+        self._first_line = first_line
+        self._anchors: dict[str, tuple[Any, int, int]] = {}  # the value, its size and its height
+        self._values = 0
+        self._aliased = 0
+        self._deepest = 0
+
+    def documents(self) -> Iterator[Any]:
+        while not isinstance(event := self._next(), yaml.StreamEndEvent):
+            if isinstance(event, yaml.NodeEvent):
+                document = self._value(event, 1)
+                self._anchors.clear()
+                if document is not None:
+                    yield document
+
+    def _where(self, event: Any) -> str:
+        return f"{self._source}: line {event.start_mark.line + self._first_line}"
+
+    def _value(self, event: Any, depth: int) -> Any:
+        if event.anchor is None:
+            return self._build(event, depth)
+        if type(event) is yaml.AliasEvent:
+            return self._alias(event, depth)
+        before, deepest, self._deepest = self._values, self._deepest, depth - 1
+        value = self._build(event, depth)
+        self._anchors[event.anchor] = value, self._values - before, self._deepest - depth
+        self._deepest = max(deepest, self._deepest)
+        return value
+
+    def _alias(self, event: Any, depth: int) -> Any:
+        if event.anchor not in self._anchors:
+            raise InputError(f"{self._where(event)}: *{event.anchor} has no complete anchor above")
+        value, size, height = self._anchors[event.anchor]
+        self._values += size
+        self._aliased += size
+        if self._aliased > MAX_ALIASED_VALUES:
+            raise InputError(
+                f"{self._where(event)}: aliases stand for more than {MAX_ALIASED_VALUES:,} values, "
+                "which is the limit"
+            )
+        self._reach(event, depth + height)
+        return value
+
+    def _reach(self, event: Any, depth: int) -> None:
+        if depth > MAX_DEPTH:
+            raise _too_deep(self._where(event))
+        self._deepest = max(self._deepest, depth)
+
+    def _build(self, event: Any, depth: int) -> Any:
+        self._values += 1
+        kind = type(event)
+        if kind is yaml.ScalarEvent:
+            # A long string counts as many values, since each alias of it may get copied.
+            self._values += len(event.value) >> 6
+            typed = event.tag in _TYPED_TAGS if event.tag else not event.style
+            return plain_scalar(event.value) if typed else event.value
+        if depth > self._deepest:
+            self._reach(event, depth)
+        if kind is yaml.MappingStartEvent:
+            return self._mapping(depth + 1)
+        items = []
+        while type(event := self._next()) is not yaml.SequenceEndEvent:
+            items.append(self._value(event, depth + 1))
+        return items
+
+    def _mapping(self, depth: int) -> dict[str, Any]:
+        mapping: dict[str, Any] = {}
+        merged: list[dict[str, Any]] = []
+        while type(event := self._next()) is not yaml.MappingEndEvent:
+            literal = type(event) is yaml.ScalarEvent
+            key = event.value if literal and not event.anchor else self._key(event, depth)
+            value = self._value(self._next(), depth)
+            if key == "<<" and literal and not event.style:
+                bases = value if isinstance(value, list) else [value]
+                if not all(isinstance(base, dict) for base in bases):
+                    raise InputError(f"{self._where(event)}: << takes a map or a list of maps")
+                merged += bases
+            elif self._strict and key in mapping:
+                raise InputError(
+                    f"{self._where(event)}: the key {key[:80]!r} is repeated; keep one"
+                )
+            else:
+                mapping[key] = value
+        for base in merged:
+            for key, value in base.items():
+                mapping.setdefault(key, value)
+        return mapping
+
+    def _key(self, event: Any, depth: int) -> str:
+        key = self._value(event, depth)
+        if isinstance(key, dict | list):
+            raise InputError(
+                f"{self._where(event)}: a key must be a plain value; "
+                "if this is a template, render it first"
+            )
+        return str(key)
