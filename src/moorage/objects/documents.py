@@ -175,6 +175,8 @@ def _yaml_errors(source: str, first_line: int) -> Iterator[None]:
         mark = error.problem_mark or error.context_mark
         where = f" line {mark.line + first_line}, column {mark.column + 1}:" if mark else ""
         what = ", ".join(filter(None, (error.context, error.problem)))
+        if "nesting depth" in what:  # the parser's own limit, met while it looked ahead
+            raise _too_deep(source) from None
         hint = "; indent with spaces, and quote such values" if "cannot start" in what else ""
         raise InputError(f"{source}:{where} not valid YAML: {what}{hint}") from None
     except (yaml.YAMLError, UnicodeError) as error:
