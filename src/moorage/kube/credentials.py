@@ -1,0 +1,203 @@
+"""Tokens and client certificates, kept fresh as they rotate."""
+
+import asyncio
+import logging
+import os
+import ssl
+import tempfile
+import time
+from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import msgspec
+
+from moorage.kube.errors import CredentialError
+from moorage.kube.kubeconfig import Access, Cluster, Exec, find_access
+from moorage.objects.errors import InputError
+
+log = logging.getLogger(__name__)
+
+REREAD_SECONDS = 60.0
+EXEC_TIMEOUT_SECONDS = 30.0
+# However many requests are refused, credentials are renewed no more often than this.
+_RENEWAL_GAP_SECONDS = 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class Identity:
+    """What a request needs. `tls` is a new object only when a certificate has changed."""
+
+    headers: tuple[tuple[str, str], ...] = field(repr=False)
+    tls: ssl.SSLContext
+
+
+class _Secrets(msgspec.Struct, rename="camel"):
+    """Has the fields of an ExecCredential's status."""
+
+    token: str = ""
+    client_certificate_data: str = ""
+    client_key_data: str = ""
+    expiration_timestamp: datetime | None = None
+
+
+class _ExecCredential(msgspec.Struct):
+    status: _Secrets
+
+
+class Credentials:
+    """The API server's address and our identity. Several clients may share one."""
+
+    def __init__(self, access: Access) -> None:
+        server = access.cluster.server.rstrip("/")
+        self.server = server if "://" in server else f"https://{server}"
+        self.namespace = access.namespace
+        self.cluster = access.cluster
+        self._user = access.user
+        self._lock = asyncio.Lock()
+        self._tls: tuple[tuple[str, ...], ssl.SSLContext] | None = None
+        self._renewed = self._expires = -_RENEWAL_GAP_SECONDS
+        self._failure = ""
+        try:
+            _check_url(self.server)
+            self._identity = self._build(self._read_files())
+        except (OSError, ValueError) as error:
+            raise InputError(f"cannot use the credentials for {self.server}: {error}") from None
+        if self._user.exec is None:
+            self._expires = time.monotonic() + REREAD_SECONDS
+
+    async def identity(self) -> Identity:
+        if time.monotonic() >= self._expires:
+            async with self._lock:
+                if time.monotonic() >= self._expires:
+                    await self._renew()
+        if self._failure:
+            raise CredentialError(self._failure)
+        return self._identity
+
+    def refused(self, identity: Identity) -> None:
+        """The server answered 401 to `identity`, so the next request should use a newer one."""
+        if identity is self._identity:
+            self._expires = min(self._expires, self._renewed + _RENEWAL_GAP_SECONDS)
+
+    async def _renew(self) -> None:
+        plugin = self._user.exec
+        valid_for = _RENEWAL_GAP_SECONDS
+        try:
+            secrets = await _run_plugin(plugin, self.cluster) if plugin else self._read_files()
+            self._identity = self._build(secrets)
+        except (OSError, ValueError) as error:
+            if plugin:
+                self._failure = f"the credential command {plugin.command} failed: {error}"
+            else:  # a file may be missing for a moment while it is replaced
+                log.warning("keeping the old credentials: %s", error)
+        else:
+            self._failure = ""
+            if expiry := secrets.expiration_timestamp:
+                valid_for = max(expiry.timestamp() - time.time(), valid_for)
+            else:
+                valid_for = float("inf") if plugin else REREAD_SECONDS
+        self._renewed = time.monotonic()
+        self._expires = self._renewed + valid_for
+
+    def _read_files(self) -> _Secrets:
+        user = self._user
+        token = _text(b"", user.token_file).strip() if user.token_file else user.token.strip()
+        if user.token_file and not token:
+            raise ValueError(f"{user.token_file} is empty")
+        return _Secrets(
+            token,
+            _text(user.client_certificate_data, user.client_certificate),
+            _text(user.client_key_data, user.client_key),
+        )
+
+    def _build(self, secrets: _Secrets) -> Identity:
+        cluster, user = self.cluster, self._user
+        own = self._read_files() if user.exec and not secrets.client_certificate_data else secrets
+        authority = _text(cluster.certificate_authority_data, cluster.certificate_authority)
+        pems = (authority, own.client_certificate_data, own.client_key_data)
+        if self._tls is None or self._tls[0] != pems:
+            self._tls = pems, _tls_context(*pems, verify=not cluster.insecure_skip_tls_verify)
+        headers = [
+            ("Authorization", f"Bearer {secrets.token}" if secrets.token else ""),
+            ("Impersonate-User", user.as_user),
+            ("Impersonate-Uid", user.as_uid),
+            *(("Impersonate-Group", group) for group in user.as_groups),
+        ]
+        for name, value in headers:
+            if not value.isprintable():
+                raise ValueError(f"the value for {name} has a line break or a control character")
+        return Identity(tuple(header for header in headers if header[1]), self._tls[1])
+
+
+def load_credentials(kubeconfig: Path | None = None) -> Credentials:
+    """From `kubeconfig`, $KUBECONFIG, the service account or ~/.kube/config. Raises InputError."""
+    return Credentials(find_access(kubeconfig))
+
+
+def _check_url(server: str) -> None:
+    parts = urlsplit(server)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("the server must be an address like https://host:6443")
+
+
+def _text(data: bytes, path: str) -> str:
+    return (data or (Path(path).read_bytes() if path else b"")).decode("utf-8-sig")
+
+
+def _tls_context(authority: str, certificate: str, key: str, *, verify: bool) -> ssl.SSLContext:
+    context = ssl.create_default_context(cadata=authority or None)
+    # Python 3.13's strict mode refuses the authorities of older clusters, which kubectl accepts.
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    if not verify:
+        context.check_hostname = False
+        context.verify_mode = ssl.CERT_NONE
+    if bool(certificate) != bool(key):
+        raise ValueError("a client certificate and its key must be given together")
+    if certificate:
+        with tempfile.NamedTemporaryFile("w") as file:  # ssl loads keys from files only
+            file.write(f"{certificate}\n{key}")
+            file.flush()
+            context.load_cert_chain(file.name, password="")
+    return context
+
+
+async def _run_plugin(plugin: Exec, cluster: Cluster) -> _Secrets:
+    spec: dict[str, object] = {"interactive": False}
+    if plugin.provide_cluster_info:
+        authority = _text(cluster.certificate_authority_data, cluster.certificate_authority)
+        spec["cluster"] = msgspec.structs.replace(
+            cluster, certificate_authority="", certificate_authority_data=authority.encode()
+        )
+    request = {"apiVersion": plugin.api_version, "kind": "ExecCredential", "spec": spec}
+    env = {**os.environ, **{variable.name: variable.value for variable in plugin.env or ()}}
+    env["KUBERNETES_EXEC_INFO"] = msgspec.json.encode(request).decode()
+    try:
+        process = await asyncio.create_subprocess_exec(
+            plugin.command,
+            *plugin.args or (),
+            env=env,
+            stdin=asyncio.subprocess.DEVNULL,
+            stdout=asyncio.subprocess.PIPE,
+        )
+    except FileNotFoundError:
+        raise OSError(f"it is not installed. {plugin.install_hint}".strip()) from None
+    try:
+        output, _ = await asyncio.wait_for(process.communicate(), EXEC_TIMEOUT_SECONDS)
+    except TimeoutError:
+        raise OSError(f"it did not finish within {EXEC_TIMEOUT_SECONDS:g} s") from None
+    finally:
+        if process.returncode is None:
+            process.kill()
+            await process.wait()
+    if process.returncode:
+        raise OSError(f"it exited with status {process.returncode}")
+    try:
+        secrets = msgspec.json.decode(output, type=_ExecCredential).status
+    except msgspec.DecodeError as error:
+        raise ValueError(f"its output is not an ExecCredential: {error}") from None
+    if not (secrets.token or secrets.client_certificate_data):
+        raise ValueError("it gave neither a token nor a client certificate")
+    return secrets

@@ -1,0 +1,85 @@
+"""What can go wrong between us and the API server."""
+
+from typing import Any
+
+import msgspec
+
+from moorage.objects.errors import MoorageError
+
+
+class KubeError(MoorageError):
+    """A request did not succeed."""
+
+
+class CredentialError(KubeError):
+    """No credentials could be had, so nothing was sent."""
+
+
+class TransportError(KubeError):
+    """No usable answer came. A write may have been applied, or may yet be."""
+
+
+class ApiError(KubeError):
+    """The server, or a proxy in front of it, answered with an error."""
+
+    def __init__(self, code: int, message: str, reason: str = "") -> None:
+        super().__init__(message)
+        self.code = code
+        self.reason = reason
+
+
+class Unauthorized(ApiError):
+    """401."""
+
+
+class Forbidden(ApiError):
+    """403."""
+
+
+class NotFound(ApiError):
+    """404: no such object, or no such resource."""
+
+
+class Conflict(ApiError):
+    """409: it already exists, or a precondition failed."""
+
+
+class Gone(ApiError):
+    """410: the version or continue token is too old."""
+
+
+class Invalid(ApiError):
+    """422, which a patch also gets if it names the wrong UID."""
+
+
+class TooManyRequests(ApiError):
+    """429, still, after the retries."""
+
+
+_BY_CODE = {
+    401: Unauthorized,
+    403: Forbidden,
+    404: NotFound,
+    409: Conflict,
+    410: Gone,
+    422: Invalid,
+    429: TooManyRequests,
+}
+
+
+class _Status(msgspec.Struct):
+    code: int = 0
+    reason: str = ""
+    message: str = ""
+
+
+def api_error(code: int, body: Any) -> ApiError:
+    """The error for a response whose body is a Status, or whatever a proxy sent in its place."""
+    try:
+        status = msgspec.json.decode(body, type=_Status)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        status = _Status()
+    code = code or status.code
+    text = " ".join(bytes(body)[:200].decode(errors="replace").split())
+    message = status.message or f"HTTP {code} {text}".rstrip()
+    return _BY_CODE.get(code, ApiError)(code, message, status.reason)
