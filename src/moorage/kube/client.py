@@ -2,18 +2,16 @@
 
 import asyncio
 import random
-import socket
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import AbstractAsyncContextManager
 from enum import StrEnum
 from typing import Any, TypeVar
-from urllib.parse import quote, urlencode
+from urllib.parse import quote, urlencode, urlsplit
 
-import aiohttp
 import msgspec
-from yarl import URL
 
-from moorage.kube.credentials import Credentials, Identity
+from moorage.kube.connections import Answer, Pool
+from moorage.kube.credentials import Credentials
 from moorage.kube.decoding import Page, Undecodable, decoder, parse
 from moorage.kube.errors import KubeError, TransportError, api_error
 from moorage.kube.pacing import RateLimit
@@ -29,6 +27,7 @@ PAGE_SIZE = 500
 _RETRIES = 10
 _LONGEST_RETRY_AFTER_SECONDS = 60.0
 _LONGEST_LINE_BYTES = 64 << 20
+_encode = msgspec.json.Encoder().encode
 
 
 class Patch(StrEnum):
@@ -52,15 +51,18 @@ class Client:
     """
 
     def __init__(
-        self, session: aiohttp.ClientSession, credentials: Credentials, limit: RateLimit | None
+        self, pool: Pool, credentials: Credentials, limit: RateLimit | None, user_agent: str
     ) -> None:
         self.credentials = credentials
         self.before_write: Callable[[], None] | None = None
-        """Called just before each write is sent, retries included. It raises to forbid it."""
-        self.on_answer: Callable[[str, int], None] | None = None
-        """Told the method and status of each request; 0 if there was no answer."""
-        self._session = session
+        """Called at the instant before each write is sent, retries too. It raises to forbid it."""
+        self.answers = Counter[tuple[str, int]]()
+        """Requests by method and status, which is 0 where no answer came."""
+        self._pool = pool
         self._limit = limit
+        url = urlsplit(credentials.server)
+        self._prefix = url.path
+        self._headers = f"Host: {url.netloc}\r\nUser-Agent: {user_agent}\r\nAccept: {JSON}\r\n"
 
     async def get(self, kind: type[T], name: str, namespace: str = "") -> T:
         found = decoder(kind).object(await self.request("GET", path_of(kind, namespace, name)))
@@ -144,30 +146,19 @@ class Client:
         timeout: float = TIMEOUT_SECONDS,
     ) -> bytes:
         """Send `body`, as JSON unless it is bytes, and return the body of a successful answer."""
-        data = body if body is None or isinstance(body, bytes) else msgspec.json.encode(body)
-        target = _target(path, params)
+        data = body if isinstance(body, bytes) else b"" if body is None else _encode(body)
+        target = _target(path, params) if params else path
         renewed = False
         for retries_left in range(_RETRIES, -1, -1):
             if self._limit is not None:
                 await self._limit.wait()
-            identity = await self.credentials.identity()
-            if method != "GET" and self.before_write is not None:
-                self.before_write()
-            status = 0
-            try:
-                async with self._send(method, target, identity, data, content_type, timeout) as got:
-                    answer = await got.read()
-                    status, retry_after = got.status, got.headers.get("Retry-After", "")
-            except (aiohttp.ClientError, OSError) as error:
-                raise self._unreachable(error, timeout) from None
-            finally:
-                if self.on_answer is not None:
-                    self.on_answer(method, status)
-            if 200 <= status < 300:
+            status, answer, retry_after = await self._send(
+                method, target, data, content_type, timeout
+            )
+            if status < 300:
                 return answer
             if status == 401 and not renewed:
                 renewed = True
-                self.credentials.refused(identity)
             elif retries_left and (
                 status == 429 or (status >= 500 and retry_after and method == "GET")
             ):
@@ -184,59 +175,55 @@ class Client:
         *,
         timeout: float,
     ) -> None:
-        """Pass on each whole line of a long answer until it ends."""
-        identity = await self.credentials.identity()
-        try:
-            async with self._send(
-                "GET", _target(path, params), identity, None, JSON, timeout
-            ) as got:
-                if got.status == 401:
-                    self.credentials.refused(identity)
-                if got.status != 200:
-                    raise api_error(got.status, await got.read())
-                partial = bytearray()
-                async for chunk in got.content.iter_any():
-                    *lines, rest = chunk.split(b"\n")
-                    if lines and partial:
-                        lines[0] = bytes(partial) + lines[0]
-                        partial.clear()
-                    partial += rest
-                    if len(partial) > _LONGEST_LINE_BYTES:
-                        raise TransportError("a watch sent a line that does not end")
-                    for line in lines:
-                        if line:
-                            on_line(line)
-        except (aiohttp.ClientError, OSError) as error:
-            raise self._unreachable(error, timeout) from None
+        """Pass on each whole line of a long answer until it ends, or `on_line` raises."""
+        partial = bytearray()
 
-    def _send(
+        def on_data(data: bytes) -> None:
+            *lines, rest = data.split(b"\n")
+            if lines and partial:
+                lines[0] = bytes(partial) + lines[0]
+                partial.clear()
+            partial.extend(rest)
+            for line in lines:
+                if line:
+                    on_line(line)
+            if len(partial) > _LONGEST_LINE_BYTES:
+                raise TransportError("a watch sent a line that does not end")
+
+        answer = await self._send("GET", _target(path, params), b"", JSON, timeout, on_data)
+        if answer.retry_after:
+            await asyncio.sleep(_delay(answer.retry_after))
+        if answer.status != 200:
+            raise api_error(answer.status, answer.body)
+
+    async def _send(
         self,
         method: str,
         target: str,
-        identity: Identity,
-        data: bytes | None,
+        data: bytes,
         content_type: str,
         timeout: float,
-    ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
-        cluster = self.credentials.cluster
-        secure = self.credentials.server.startswith("https")
-        return self._session.request(
-            method,
-            URL(self.credentials.server + target, encoded=True),
-            data=data,
-            headers=(*identity.headers, ("Content-Type", content_type)),
-            ssl=identity.tls,
-            server_hostname=(cluster.tls_server_name or None) if secure else None,
-            proxy=cluster.proxy_url or None,
-            timeout=aiohttp.ClientTimeout(total=timeout),
-            allow_redirects=False,
+        on_data: Callable[[bytes], None] | None = None,
+    ) -> Answer:
+        identity = await self.credentials.identity()
+        head = (
+            f"{method} {self._prefix}{target} HTTP/1.1\r\n{self._headers}{identity.headers}"
+            f"Content-Type: {content_type}\r\nContent-Length: {len(data)}\r\n\r\n"
         )
-
-    def _unreachable(self, error: Exception, timeout: float) -> TransportError:
-        why = str(error) or (
-            f"timed out after {timeout:g} s" if isinstance(error, TimeoutError) else repr(error)
-        )
-        return TransportError(f"no answer from {self.credentials.server}: {why}")
+        connection = await self._pool.take(identity.tls)
+        try:
+            if method != "GET" and self.before_write is not None:
+                self.before_write()
+            answer = await connection.exchange(head.encode() + data, timeout, on_data)
+        except TransportError:
+            self.answers[method, 0] += 1
+            raise
+        finally:
+            self._pool.give_back(connection)
+        self.answers[method, answer.status] += 1
+        if answer.status == 401:
+            self.credentials.refused(identity)
+        return answer
 
 
 async def connect(
@@ -248,31 +235,19 @@ async def connect(
     user_agent: str = "moorage",
 ) -> Client:
     """A client with its own connections, closed with `lifetime`. No rate limit unless `qps` > 0."""
-    session = aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, socket_factory=_probed_socket),
-        headers={"Accept": JSON, "User-Agent": user_agent},
-        skip_auto_headers=["Accept-Encoding"],  # gzip costs both ends more than it saves
-        cookie_jar=aiohttp.DummyCookieJar(),
+    cluster = credentials.cluster
+    pool = Pool(
+        credentials.server, tls_server_name=cluster.tls_server_name, proxy=cluster.proxy_url
     )
-    lifetime.defer("API client", session.close)
-    return Client(session, credentials, RateLimit(qps, burst) if qps > 0 else None)
+    lifetime.defer("API client", pool.close)
+    return Client(pool, credentials, RateLimit(qps, burst) if qps > 0 else None, user_agent)
 
 
-def _probed_socket(address: aiohttp.AddrInfoType) -> socket.socket:
-    """A watch on a dead connection is merely silent, so have the kernel probe it."""
-    sock = socket.socket(*address[:3])
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for name, value in (("TCP_KEEPIDLE", 15), ("TCP_KEEPINTVL", 5), ("TCP_KEEPCNT", 3)):
-        if hasattr(socket, name):
-            sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
-    return sock
-
-
-def _target(path: str, params: Mapping[str, str] | None) -> str:
-    query = urlencode({key: value for key, value in params.items() if value}) if params else ""
+def _target(path: str, params: Mapping[str, str]) -> str:
+    query = urlencode({key: value for key, value in params.items() if value})
     return f"{path}?{query}" if query else path
 
 
-def _delay(retry_after: str) -> float:
-    seconds = int(retry_after) if retry_after.isdecimal() and len(retry_after) < 10 else 1
+def _delay(retry_after: bytes) -> float:
+    seconds = int(retry_after) if retry_after.isdigit() and len(retry_after) < 10 else 1
     return min(max(seconds, 0.1), _LONGEST_RETRY_AFTER_SECONDS) * random.uniform(1.0, 1.25)

@@ -29,7 +29,7 @@ _RENEWAL_GAP_SECONDS = 1.0
 class Identity:
     """What a request needs. `tls` is a new object only when a certificate has changed."""
 
-    headers: tuple[tuple[str, str], ...] = field(repr=False)
+    headers: str = field(repr=False)
     tls: ssl.SSLContext
 
 
@@ -60,7 +60,7 @@ class Credentials:
         self._renewed = self._expires = -_RENEWAL_GAP_SECONDS
         self._failure = ""
         try:
-            _check_url(self.server)
+            _check_urls(self.server, self.cluster.proxy_url)
             self._identity = self._build(self._read_files())
         except (OSError, ValueError) as error:
             raise InputError(f"cannot use the credentials for {self.server}: {error}") from None
@@ -128,7 +128,8 @@ class Credentials:
         for name, value in headers:
             if not value.isprintable():
                 raise ValueError(f"the value for {name} has a line break or a control character")
-        return Identity(tuple(header for header in headers if header[1]), self._tls[1])
+        lines = "".join(f"{name}: {value}\r\n" for name, value in headers if value)
+        return Identity(lines, self._tls[1])
 
 
 def load_credentials(kubeconfig: Path | None = None) -> Credentials:
@@ -136,10 +137,16 @@ def load_credentials(kubeconfig: Path | None = None) -> Credentials:
     return Credentials(find_access(kubeconfig))
 
 
-def _check_url(server: str) -> None:
-    parts = urlsplit(server)
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+def _check_urls(server: str, proxy: str) -> None:
+    def is_url(text: str, *schemes: str) -> bool:
+        parts = urlsplit(text)
+        whole = text.isprintable() and " " not in text
+        return whole and parts.scheme in schemes and bool(parts.hostname) and parts.port != 0
+
+    if not is_url(server, "http", "https"):
         raise ValueError("the server must be an address like https://host:6443")
+    if proxy and not is_url(proxy, "http"):
+        raise ValueError("proxy-url must be like http://host:3128; SOCKS and TLS are not supported")
 
 
 def _text(data: bytes, path: str) -> str:

@@ -19,6 +19,10 @@ class TransportError(KubeError):
     """No usable answer came. A write may have been applied, or may yet be."""
 
 
+class Unreachable(TransportError):
+    """No connection could be made, so nothing was sent."""
+
+
 class ApiError(KubeError):
     """The server, or a proxy in front of it, answered with an error."""
 

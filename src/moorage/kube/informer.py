@@ -8,11 +8,11 @@ from collections.abc import Callable
 from typing import Generic, Self, TypeVar
 
 from moorage.kube.client import Client, path_of
-from moorage.kube.decoding import Undecodable, decoder
-from moorage.kube.errors import ApiError, Gone, KubeError, NotFound, TooManyRequests
+from moorage.kube.decoding import Undecodable, decoder, parse
+from moorage.kube.errors import ApiError, Forbidden, Gone, KubeError, NotFound, TooManyRequests
 from moorage.kube.pacing import Backoff
 from moorage.lifetime import Lifetime
-from moorage.objects.meta import Object
+from moorage.objects.meta import Object, Part
 
 T = TypeVar("T", bound=Object)
 log = logging.getLogger(__name__)
@@ -21,6 +21,14 @@ WATCH_SECONDS = 300
 """A watch is renewed after one to two times this long, which bounds how long a mute one lasts."""
 ABSENT_POLL_SECONDS = 10.0
 _HEALTHY_WATCH_SECONDS = 2.0
+
+
+class _Resource(Part, frozen=True):
+    name: str
+
+
+class _Discovery(Part, frozen=True):
+    resources: tuple[_Resource, ...] = ()
 
 
 def _ignore(obj: Object) -> None:
@@ -124,13 +132,22 @@ class Informer(Generic[T]):
                 for bad in page.undecodable:
                     if (old := self._last_good(bad)) is not None:
                         found[bad.key] = old
-        except NotFound:
-            if not self._optional:
+        except (NotFound, Forbidden) as error:
+            if not self._optional or (isinstance(error, Forbidden) and await self._exists()):
                 raise
             found, version, served = {}, "", False
         self._replace(found)
         self._version, self.served, self.error = version, served, None
         self.synced.set()
+
+    async def _exists(self) -> bool:
+        """Access is checked first, so a resource that is not there may be forbidden too."""
+        group = path_of(self.kind).rpartition("/")[0]
+        try:
+            resources = parse(await self._client.request("GET", group), _Discovery).resources
+        except NotFound:
+            return False
+        return any(resource.name == self.kind.PLURAL for resource in resources)
 
     def _replace(self, found: dict[str, T]) -> None:
         before, self.objects = self.objects, found

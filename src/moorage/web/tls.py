@@ -12,9 +12,14 @@ from moorage.objects.errors import InputError
 log = logging.getLogger(__name__)
 
 
-def server_tls(certificate: Path, key: Path | None = None) -> ssl.SSLContext:
-    """A context whose new connections get the files as they are then. Raises InputError."""
-    files = (certificate, key or certificate)
+def server_tls(
+    certificate: Path, key: Path | None = None, *, client_authority: Path | None = None
+) -> ssl.SSLContext:
+    """A context whose new connections get the files as they are then. Raises InputError.
+
+    With `client_authority`, callers may present a certificate, which it must have signed.
+    """
+    files = (certificate, key or certificate, *filter(None, [client_authority]))
 
     def stamp() -> list[tuple[int, int]]:
         return [(status.st_ino, status.st_mtime_ns) for status in map(Path.stat, files)]
@@ -22,7 +27,7 @@ def server_tls(certificate: Path, key: Path | None = None) -> ssl.SSLContext:
     try:
         loaded, current = stamp(), _load(*files)
     except OSError as error:
-        raise InputError(f"cannot use {files[0]} with the key in {files[1]}: {error}") from None
+        raise InputError(f"cannot serve TLS with {', '.join(map(str, files))}: {error}") from None
 
     def on_hello(connection: ssl.SSLObject | ssl.SSLSocket, *_: object) -> None:
         nonlocal loaded, current
@@ -38,12 +43,15 @@ def server_tls(certificate: Path, key: Path | None = None) -> ssl.SSLContext:
     return current
 
 
-def self_signed_tls() -> ssl.SSLContext:
+def self_signed_tls(*, client_authority: Path | None = None) -> ssl.SSLContext:
     """A context for callers that do not verify it, such as the kubelet's probes."""
     with tempfile.NamedTemporaryFile() as file:  # ssl loads keys from files only
         file.write(self_signed_pem())
         file.flush()
-        return _load(Path(file.name), Path(file.name))
+        try:
+            return _load(Path(file.name), Path(file.name), client_authority)
+        except OSError as error:
+            raise InputError(f"cannot read {client_authority}: {error}") from None
 
 
 def self_signed_pem() -> bytes:
@@ -69,8 +77,11 @@ def self_signed_pem() -> bytes:
     )
 
 
-def _load(certificate: Path, key: Path) -> ssl.SSLContext:
+def _load(certificate: Path, key: Path, client_authority: Path | None = None) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.minimum_version = ssl.TLSVersion.TLSv1_2
     context.load_cert_chain(certificate, key, password="")
+    if client_authority is not None:
+        context.load_verify_locations(client_authority)
+        context.verify_mode = ssl.CERT_OPTIONAL
     return context

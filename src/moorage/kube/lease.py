@@ -1,0 +1,201 @@
+"""Leader election on a Lease, compatible with that of Kubernetes' own components."""
+
+import asyncio
+import logging
+import math
+import random
+import socket
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from moorage.kube.client import Client, Manifest
+from moorage.kube.errors import Conflict, KubeError, NotFound
+from moorage.kube.informer import Informer
+from moorage.kube.times import micro_time
+from moorage.lifetime import Lifetime
+from moorage.objects.errors import InputError, MoorageError
+from moorage.objects.meta import Object
+
+log = logging.getLogger(__name__)
+
+
+class Lease(Object, frozen=True):
+    API_VERSION = "coordination.k8s.io/v1"
+    KIND = "Lease"
+    PLURAL = "leases"
+
+
+class NotLeader(MoorageError):
+    """We do not hold the Lease, or can no longer be sure that we do."""
+
+
+@dataclass(frozen=True)
+class Timing:
+    """In seconds. The leader stops at `renew_deadline`; others wait for `lease_duration`."""
+
+    lease_duration: float = 15.0
+    renew_deadline: float = 10.0
+    retry_period: float = 2.0
+
+    def __post_init__(self) -> None:
+        if not self.lease_duration > self.renew_deadline > 1.2 * self.retry_period > 0:
+            raise InputError(
+                "leader election needs lease duration > renew deadline > 1.2 x retry period > 0, "
+                f"not {self.lease_duration:g}s, {self.renew_deadline:g}s and {self.retry_period:g}s"
+            )
+
+
+class Election:
+    """One candidate, for at most one term. Give it a client of its own, with no rate limit."""
+
+    def __init__(
+        self,
+        client: Client,
+        namespace: str,
+        name: str,
+        timing: Timing,
+        *,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.name = name
+        self.identity = f"{socket.gethostname()}_{uuid.uuid4()}"
+        self.error = ""
+        """Why the Lease could not be read or written, until it next can."""
+        self._client = client
+        self._namespace = namespace
+        self._timing = timing
+        self._clock = clock
+        self._lease: Manifest = {}
+        self._changed_at = clock()
+        self._deadline = -math.inf
+
+    @property
+    def leading(self) -> bool:
+        return self._clock() < self._deadline
+
+    def check(self) -> None:
+        """Call at the instant before each write."""
+        if self._clock() >= self._deadline:
+            raise self._lost(self.error or "it was not renewed in time")
+
+    async def acquire(self, lifetime: Lifetime) -> None:
+        """Wait until the Lease is ours."""
+        changed = asyncio.Event()
+        async with lifetime.child("watch of the Lease") as waiting:
+            # Only a hint to look again, so that a released Lease is taken at once.
+            watch = Informer(
+                self._client,
+                Lease,
+                lambda _: changed.set(),
+                namespace=self._namespace,
+                fields=f"metadata.name={self.name}",
+            )
+            if not await self._try(self.try_acquire, self._timing.renew_deadline):
+                watch.start(waiting)
+            while not self.leading:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(self._timing.retry_period * random.uniform(1, 1.2)):
+                        await changed.wait()
+                changed.clear()
+                await self._try(self.try_acquire, self._timing.renew_deadline)
+        log.info("leading: took the Lease %s/%s as %s", self._namespace, self.name, self.identity)
+
+    async def hold(self) -> None:
+        """Renew the Lease until that fails for too long, then raise `NotLeader`."""
+        while True:
+            await asyncio.sleep(min(self._timing.retry_period, self._deadline - self._clock()))
+            self.check()
+            # One dead connection must not use up all the time that is left.
+            patience = max(self._timing.renew_deadline / 2 - self._timing.retry_period, 1.0)
+            await self._try(self._renew, min(patience, self._deadline - self._clock()))
+
+    async def release(self) -> None:
+        """Hand over at once. Call after the last write."""
+        if not self.leading:
+            return
+        self._deadline = -math.inf
+        await self._read()  # a renewal that was cut short may have landed
+        if self._holder == self.identity:
+            await self._write({"holderIdentity": "", "leaseDurationSeconds": 1})
+            log.info("released the Lease %s/%s", self._namespace, self.name)
+
+    async def try_acquire(self) -> bool:
+        before = self._holder
+        await self._read()
+        spec = self._lease.get("spec", {})
+        if self._holder not in ("", self.identity):
+            if self._holder != before:
+                log.info("standing by: %s holds the Lease", self._holder)
+            # Our own clock only: the holder's may be set to anything.
+            if self._clock() - self._changed_at < spec.get("leaseDurationSeconds", 0):
+                return False
+        transitions = spec.get("leaseTransitions", -1) + (self._holder != self.identity)
+        await self._claim(acquireTime=micro_time(time.time()), leaseTransitions=transitions)
+        return True
+
+    async def _renew(self) -> bool:
+        try:
+            await self._claim()
+        except (Conflict, NotFound):
+            await self._read()
+            if self._lease and self._holder != self.identity:
+                self._deadline = -math.inf
+                raise self._lost(f"{self._holder or 'nobody'} holds it now") from None
+            await self._claim()
+        return True
+
+    async def _try(self, step: Callable[[], Any], timeout: float) -> bool:
+        try:
+            async with asyncio.timeout(timeout):
+                done: bool = await step()
+        except Conflict:
+            return False
+        except (KubeError, TimeoutError) as error:
+            if (problem := str(error) or "timed out") != self.error:
+                log.warning("cannot use the Lease %s/%s: %s", self._namespace, self.name, problem)
+            self.error = problem
+            return False
+        self.error = ""
+        return done
+
+    @property
+    def _holder(self) -> str:
+        holder: str = self._lease.get("spec", {}).get("holderIdentity", "")
+        return holder
+
+    async def _read(self) -> None:
+        try:
+            lease = await self._client.get_manifest(Lease, self.name, self._namespace)
+        except NotFound:
+            # Deleting the Lease does not stop its holder, who gets the usual time to notice.
+            if self._holder in ("", self.identity):
+                self._lease = {}
+            else:
+                self._lease.pop("metadata", None)
+            return
+        if lease.get("spec") != self._lease.get("spec"):
+            self._changed_at = self._clock()
+        self._lease = lease
+
+    async def _claim(self, **fields: object) -> None:
+        began = self._clock()
+        duration = math.ceil(self._timing.lease_duration)
+        await self._write(
+            {"holderIdentity": self.identity, "leaseDurationSeconds": duration, **fields}
+        )
+        self._deadline = began + self._timing.renew_deadline
+
+    async def _write(self, fields: Manifest) -> None:
+        spec = {**self._lease.get("spec", {}), **fields, "renewTime": micro_time(time.time())}
+        if "metadata" in self._lease:
+            self._lease = await self._client.update(Lease, {**self._lease, "spec": spec})
+        else:
+            metadata = {"name": self.name, "namespace": self._namespace}
+            self._lease = await self._client.create(Lease, {"metadata": metadata, "spec": spec})
+
+    def _lost(self, why: str) -> NotLeader:
+        return NotLeader(f"lost the Lease {self._namespace}/{self.name}: {why}")
