@@ -20,7 +20,7 @@ from moorage.objects.errors import InputError
 MAX_FILE_BYTES = 64 * 2**20
 MAX_DEPTH = 100
 MAX_ALIASED_VALUES = 2_000_000
-"""How many values all the aliases of one file may stand for."""
+"""How many values a file's aliases may stand for, besides one for each of its characters."""
 
 _ENCODINGS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -135,7 +135,7 @@ def plain_scalar(text: str) -> Any:
     return int(text.replace("_", ""), {"octal": 8, "based": 0, "whole": 10}[match.lastgroup])
 
 
-def _too_deep(where: str) -> InputError:
+def too_deep(where: str) -> InputError:
     return InputError(f"{where}: nested more than {MAX_DEPTH} levels deep, which is the limit")
 
 
@@ -156,7 +156,7 @@ def _load_json(text: str, source: str, strict: bool) -> list[Any]:
         try:
             document, position = decoder.raw_decode(text, space.end())
         except RecursionError:
-            raise _too_deep(source) from None
+            raise too_deep(source) from None
         documents.append(document)
     level = documents
     for _ in range(MAX_DEPTH + 1):
@@ -164,7 +164,7 @@ def _load_json(text: str, source: str, strict: bool) -> list[Any]:
         if not nested:
             return [document for document in documents if document is not None]
         level = [v for each in nested for v in (each.values() if isinstance(each, dict) else each)]
-    raise _too_deep(source)
+    raise too_deep(source)
 
 
 @contextmanager
@@ -176,7 +176,7 @@ def _yaml_errors(source: str, first_line: int) -> Iterator[None]:
         where = f" line {mark.line + first_line}, column {mark.column + 1}:" if mark else ""
         what = ", ".join(filter(None, (error.context, error.problem)))
         if "nesting depth" in what:  # the parser's own limit, met while it looked ahead
-            raise _too_deep(source) from None
+            raise too_deep(source) from None
         hint = "; indent with spaces, and quote such values" if "cannot start" in what else ""
         raise InputError(f"{source}:{where} not valid YAML: {what}{hint}") from None
     except (yaml.YAMLError, UnicodeError) as error:
@@ -188,7 +188,8 @@ def _load_yaml(text: str, source: str, strict: bool, first_line: int) -> list[An
         # Files joined with `cat` keep a byte order mark at the start of each.
         parser = _Parser(text.replace("\n\ufeff", "\n"))
         try:
-            return list(_Builder(parser, source, strict, first_line).documents())
+            alias_limit = MAX_ALIASED_VALUES + len(text)
+            return list(_Builder(parser, source, strict, first_line, alias_limit).documents())
         finally:
             parser.dispose()
 
@@ -196,7 +197,10 @@ def _load_yaml(text: str, source: str, strict: bool, first_line: int) -> list[An
 class _Builder:
     """Builds values from YAML events, counting what each alias stands for."""
 
-    def __init__(self, parser: Any, source: str, strict: bool, first_line: int) -> None:
+    def __init__(
+        self, parser: Any, source: str, strict: bool, first_line: int, alias_limit: int
+    ) -> None:
+        self._alias_limit = alias_limit
         self._next = parser.get_event
         self._source = source
         self._strict = strict
@@ -234,17 +238,17 @@ class _Builder:
         value, size, height = self._anchors[event.anchor]
         self._values += size
         self._aliased += size
-        if self._aliased > MAX_ALIASED_VALUES:
+        if self._aliased > self._alias_limit:
             raise InputError(
-                f"{self._where(event)}: aliases stand for more than {MAX_ALIASED_VALUES:,} values, "
-                "which is the limit"
+                f"{self._where(event)}: aliases stand for more than {self._alias_limit:,} values, "
+                "which is the limit for a file of this size"
             )
         self._reach(event, depth + height)
         return value
 
     def _reach(self, event: Any, depth: int) -> None:
         if depth > MAX_DEPTH:
-            raise _too_deep(self._where(event))
+            raise too_deep(self._where(event))
         self._deepest = max(self._deepest, depth)
 
     def _build(self, event: Any, depth: int) -> Any:

@@ -1,0 +1,48 @@
+"""A cluster's objects at one moment."""
+
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from moorage.objects.meta import Object
+from moorage.objects.pod import Pod
+
+K = TypeVar("K", bound=Object)
+
+
+@dataclass
+class Dump:
+    time: float = 0.0
+    """The newest timestamp among the objects, in Unix seconds."""
+    warnings: list[str] = field(default_factory=list)
+    _objects: dict[type[Object], dict[str, Any]] = field(default_factory=dict)
+    _uids_made: int = 0
+
+    @property
+    def kinds(self) -> list[type[Object]]:
+        return [kind for kind, objects in self._objects.items() if objects]
+
+    def of(self, kind: type[K]) -> dict[str, K]:
+        """The objects of one kind by key, in the order in which they were read."""
+        objects = self._objects.get(kind)
+        if objects is None:
+            objects = self._objects[kind] = {}
+        return objects
+
+    def pending_pods(self) -> list[Pod]:
+        return [
+            pod
+            for pod in self.of(Pod).values()
+            if not (pod.spec.node_name or pod.finished or pod.terminating)
+        ]
+
+    def put(self, obj: Object) -> None:
+        self.of(type(obj))[obj.key] = obj
+
+    def new_uid(self) -> str:
+        """Counted rather than random, so that the same input gives the same plan."""
+        self._uids_made += 1
+        return f"6d6f6f72-0000-4000-8000-{self._uids_made:012x}"
+
+    def copy(self) -> "Dump":
+        objects = {kind: dict(each) for kind, each in self._objects.items()}
+        return Dump(self.time, list(self.warnings), objects, self._uids_made)

@@ -1,0 +1,154 @@
+"""Completes what was read, as creating it in a cluster would."""
+
+from collections.abc import Iterable, Iterator
+from datetime import UTC, datetime
+
+from msgspec.structs import force_setattr, replace
+
+from moorage.objects.errors import InputError
+from moorage.objects.kinds import Namespace
+from moorage.objects.meta import Object, ObjectMeta
+from moorage.objects.node import HOSTNAME, Node
+from moorage.objects.pod import Pod
+from moorage.offline.dump import Dump
+from moorage.offline.reading.admission import Admission
+from moorage.offline.reading.budgets import fill_in_budgets
+from moorage.offline.reading.checks import check_workload
+from moorage.offline.reading.decoding import FieldError
+from moorage.offline.reading.defaults import default_object, default_pod_spec
+from moorage.offline.reading.kinds import Workload
+from moorage.offline.reading.reader import Reader
+from moorage.offline.reading.workloads import Controllers
+
+_TIME_WITHOUT_TIMESTAMPS = datetime(2025, 1, 1, tzinfo=UTC).timestamp()
+_LATEST_TIME = datetime(9000, 1, 1, tzinfo=UTC).timestamp()
+
+
+def create_all(reader: Reader, *, scale_up: bool = False) -> Dump:
+    """Give identities to what lacks them, admit pods and expand workloads.
+
+    A workload that has pods is left alone, unless `scale_up` asks for those that it is short of.
+    """
+    dump = reader.dump
+    read = [(source, obj) for source, obj in reader.read if dump.of(type(obj))[obj.key] is obj]
+    dump.warnings += reader.ignored_warning()
+    if len(read) < len(reader.read):
+        repeated = [obj for _, obj in reader.read if dump.of(type(obj))[obj.key] is not obj]
+        names = {f"{obj.KIND} {obj.key}": None for obj in repeated}
+        dump.warnings += _about(names, "given more than once; the last is used")
+    dump.time = max(dump.time, _newest(obj for _, obj in read)) or _TIME_WITHOUT_TIMESTAMPS
+    creator = _Creator(reader, scale_up)
+    for source, obj in read:
+        creator.create(source, obj)
+    creator.expand([(source, obj) for source, obj in read if isinstance(obj, Workload)])
+    for name in sorted({pod.metadata.namespace for pod in dump.of(Pod).values()}):
+        if name not in dump.of(Namespace):
+            dump.put(default_object(Namespace(ObjectMeta(name, uid=dump.new_uid()))))
+    fill_in_budgets(dump)
+    dump.warnings = list(dict.fromkeys([*dump.warnings, *_doubts(dump)]))
+    return dump
+
+
+class _Creator:
+    def __init__(self, reader: Reader, scale_up: bool) -> None:
+        self._reader = reader
+        self._dump = reader.dump
+        self._scale_up = scale_up
+        self._admission = Admission(reader.dump)
+        self._now = datetime.fromtimestamp(reader.dump.time, UTC)
+        self._pod_with_uid: dict[str, Pod] = {}
+        for pod in reader.dump.of(Pod).values():
+            self._pod_with_uid.setdefault(pod.metadata.uid, pod)
+
+    def create(self, source: str, obj: Object) -> None:
+        try:
+            self._complete(obj)
+        except FieldError as error:
+            raise InputError(f"{source}: {obj.KIND} {obj.key}: {error}") from None
+
+    def expand(self, workloads: list[tuple[str, Workload]]) -> None:
+        if not workloads:
+            return
+        controllers = Controllers(self._dump)
+        for source, workload in workloads:
+            if controllers.is_managed(workload) or workload.metadata.deletion_timestamp:
+                continue
+            if any(not pod.finished for pod in controllers.pods_of(workload)):
+                if not self._scale_up:
+                    continue
+                self._dump.warnings.append(
+                    f"{workload.KIND} {workload.key} keeps the pods that it has; "
+                    "only those that it is short of are added"
+                )
+            try:
+                self._expand(controllers, source, workload)
+            except FieldError as error:
+                problem = f"{workload.KIND} {workload.key}: {error}"
+                if not workload.metadata.resource_version:
+                    raise InputError(f"{source}: {problem}") from None
+                # The cluster holds this workload, and its controller cannot create pods either.
+                self._dump.warnings.append(f"not expanded: {problem}")
+
+    def _expand(self, controllers: Controllers, source: str, workload: Workload) -> None:
+        template = check_workload(workload)
+        if template is None:
+            return
+        template = replace(template, spec=default_pod_spec(template.spec))
+        for created in controllers.missing(workload, template):
+            if isinstance(created, Pod):
+                self._complete(created)
+                self._dump.put(created)
+                continue
+            key = f"{workload.namespace}/{created['metadata']['name']}"
+            kinds = self._reader.kinds_for(created["apiVersion"], created["kind"])
+            if any(key not in self._dump.of(kind) for kind in kinds):
+                self._reader.add_manifest(created, source)
+                for kind in kinds:
+                    self._complete(self._dump.of(kind)[key])
+
+    def _complete(self, obj: Object) -> None:
+        """Changes the object in place, which is safe while nothing else has seen it."""
+        meta = obj.metadata
+        new = not meta.uid
+        # A pod copied from a dump and renamed still has the UID of the original.
+        if new or (type(obj) is Pod and self._pod_with_uid.get(meta.uid, obj) is not obj):
+            force_setattr(meta, "uid", self._dump.new_uid())
+        if meta.creation_timestamp is None:
+            force_setattr(meta, "creation_timestamp", self._now)
+        if type(obj) is Pod and (new or obj.spec.priority is None):
+            spec = self._admission.admit(obj.spec, meta.namespace, meta.labels, new)
+            force_setattr(obj, "spec", spec)
+
+
+def _newest(objects: Iterable[Object]) -> float:
+    newest = 0.0
+    for obj in objects:
+        newest = max(newest, obj.created)
+        if type(obj) is Pod and obj.status.start_time:
+            newest = max(newest, obj.status.start_time.timestamp())
+    return min(newest, _LATEST_TIME)
+
+
+def _doubts(dump: Dump) -> Iterator[str]:
+    """What is valid, and yet probably not what the author of the input meant."""
+    nodes, pods = dump.of(Node), dump.of(Pod).values()
+    if not nodes:
+        yield "the input has no nodes; add the output of `kubectl get nodes -o yaml`"
+        return
+    slotless = [name for name, node in nodes.items() if "pods" not in node.status.allocatable]
+    yield from _about(slotless, "status.allocatable has no `pods`, so no pod fits there")
+    unnamed = [name for name, node in nodes.items() if HOSTNAME not in node.labels]
+    if unnamed and any(pod.spec.affinity or pod.spec.topology_spread_constraints for pod in pods):
+        yield from _about(unnamed, f"no label {HOSTNAME}, which rules about hosts rely on")
+    strays = [
+        pod.key
+        for pod in pods
+        if pod.spec.node_name and pod.spec.node_name not in nodes and not pod.finished
+    ]
+    yield from _about(strays, "spec.nodeName names a node that is not in the input")
+
+
+def _about(names: Iterable[str], remark: str) -> list[str]:
+    listed = list(names)
+    more = f" and {len(listed) - 3:,} more" if len(listed) > 3 else ""
+    return [f"{', '.join(listed[:3])}{more}: {remark}"] if listed else []

@@ -1,0 +1,90 @@
+"""Streams the manifests in files, folders and standard input."""
+
+import codecs
+import gzip
+import re
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from io import BufferedReader
+from itertools import chain
+from pathlib import Path
+from typing import cast
+
+from moorage.objects.documents import encoding_of, open_file
+from moorage.objects.errors import InputError
+from moorage.offline.reading.json_stream import split_json
+from moorage.offline.reading.manifest import Manifest
+from moorage.offline.reading.yaml_stream import split_yaml
+
+MAX_DUMP_BYTES = 16 * 2**30
+BLOCK_BYTES = 4 * 2**20
+
+_SUFFIXES = tuple(f".{form}{packed}" for form in ("yaml", "yml", "json") for packed in ("", ".gz"))
+_JSON_START = re.compile(rb'\s*(?:\[\s*)?\{\s*"')
+_GZIP_START = b"\x1f\x8b"
+
+
+def list_files(paths: Iterable[Path]) -> Iterator[Path]:
+    """The paths, each folder replaced by the YAML and JSON files below it that are not hidden."""
+    for path in paths:
+        if str(path) == "-" or not path.is_dir():
+            yield path
+            continue
+        found = sorted(
+            each
+            for each in path.rglob("*")
+            if each.name.lower().endswith(_SUFFIXES)
+            and each.is_file()
+            and not any(part.startswith(".") for part in each.relative_to(path).parts)
+        )
+        if not found:
+            raise InputError(f"{path}: the folder holds no .yaml, .yml or .json file")
+        yield from found
+
+
+def source_name(path: Path) -> str:
+    return "standard input" if str(path) == "-" else str(path)
+
+
+def read_manifests(path: Path, on_bytes: Callable[[int], None]) -> Iterator[Manifest]:
+    """The manifests in a file. `on_bytes` is told how much has been read so far."""
+    source = source_name(path)
+    blocks = _as_utf8(_read_blocks(path, source, on_bytes), source)
+    first = next(blocks, b"")
+    split = split_json if _JSON_START.match(first) else split_yaml
+    return split(chain([first], blocks), source)
+
+
+def _read_blocks(path: Path, source: str, on_bytes: Callable[[int], None]) -> Iterator[bytes]:
+    too_large = InputError(f"{source}: larger than the limit of {MAX_DUMP_BYTES // 2**30} GiB")
+    with open_file(path) as file:
+        if str(path) != "-" and path.stat().st_size > MAX_DUMP_BYTES:
+            raise too_large
+        packed = cast(BufferedReader, file).peek(2).startswith(_GZIP_START)
+        read = gzip.GzipFile(fileobj=file).read if packed else file.read
+        total = 0
+        try:
+            while block := read(BLOCK_BYTES):
+                total += len(block)
+                if total > MAX_DUMP_BYTES:
+                    raise too_large
+                on_bytes(total)
+                yield block
+        except (EOFError, zlib.error):
+            raise InputError(f"{source}: the gzip data is damaged or cut short") from None
+
+
+def _as_utf8(blocks: Iterator[bytes], source: str) -> Iterator[bytes]:
+    first = next(blocks, b"")
+    encoding = encoding_of(first)
+    if encoding.startswith("utf-8"):
+        if b"\0" in first:
+            raise InputError(f"{source}: this is a binary file, not YAML or JSON")
+        yield first.removeprefix(codecs.BOM_UTF8)
+        yield from blocks
+        return
+    try:
+        for text in codecs.iterdecode(chain([first], blocks), encoding):
+            yield text.encode()
+    except UnicodeError:
+        raise InputError(f"{source}: not {encoding.upper()} text; save it as UTF-8") from None

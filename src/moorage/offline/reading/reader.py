@@ -1,0 +1,198 @@
+"""Decodes manifests into a Dump, whatever kinds of object it is asked for."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import force_setattr
+
+from moorage.objects.errors import InputError
+from moorage.objects.kinds import ConfigMap, Namespace, PodDisruptionBudget, PriorityClass
+from moorage.objects.meta import Object, Part
+from moorage.objects.node import Node
+from moorage.objects.pod import Pod
+from moorage.offline.dump import Dump
+from moorage.offline.reading.checks import check_metadata, check_object
+from moorage.offline.reading.decoding import FieldError, as_value, decode
+from moorage.offline.reading.defaults import default_object
+from moorage.offline.reading.files import read_manifests, source_name
+from moorage.offline.reading.kinds import WORKLOADS, LimitRange, RuntimeClass, Snapshot
+from moorage.offline.reading.manifest import Manifest
+from moorage.offline.reading.sharing import PodParts
+from moorage.offline.reading.typos import find_typos
+from moorage.queues import CONFIG_MAP_NAMES
+
+_OWN_KINDS: tuple[type[Object], ...] = (
+    Snapshot,
+    Node,
+    Pod,
+    Namespace,
+    ConfigMap,
+    PriorityClass,
+    PodDisruptionBudget,
+    RuntimeClass,
+    LimitRange,
+    *WORKLOADS,
+)
+"""The kinds that reading itself needs, whatever the engine asks for."""
+
+_PROOFREAD = frozenset((Pod, Node, *WORKLOADS))
+_MAX_PROOFREAD = 500  # a longer input was not typed by hand
+_POD_START = re.compile(
+    rb'\s*\{\s*(?:"apiVersion":\s*"v1",\s*"kind":\s*"Pod"|"kind":\s*"Pod",\s*"apiVersion":\s*"v1")'
+)
+
+
+class _Header(Part, frozen=True):
+    api_version: str = ""
+    kind: str = ""
+    items: msgspec.Raw = msgspec.Raw()
+
+
+class Reader:
+    def __init__(self, kinds: Iterable[type[Object]], base: Dump | None = None) -> None:
+        """With a `base`, what is read is added to a copy of it, and replaces its namesakes."""
+        self.dump = base.copy() if base else Dump()
+        self.read: list[tuple[str, Object]] = []
+        """Each object read so far, with the name of its file."""
+        self.kinds = list(dict.fromkeys((*_OWN_KINDS, *kinds)))
+        self._kinds: dict[str, list[type[Object]]] = defaultdict(list)
+        for kind in self.kinds:
+            self._kinds[kind.KIND].append(kind)
+        self._parts = PodParts()
+        self._ignored: Counter[str] = Counter()
+        self._untyped: list[Manifest] = []  # the items of a PodList, say, until its kind is known
+        self.manifests = 0
+
+    def read_file(self, path: Path) -> Iterator[int]:
+        """Reads as it is iterated, pausing now and then to yield the bytes read so far."""
+        source = source_name(path)
+        sizes: list[int] = []
+        for manifest in read_manifests(path, sizes.append):
+            self.add_manifest(manifest, source)
+            if sizes:
+                yield sizes[-1]
+                sizes.clear()
+        self._add_untyped("", "", source)
+
+    def add_manifest(self, manifest: Manifest, source: str) -> None:
+        self.manifests += 1
+        if type(manifest) is bytes and _POD_START.match(manifest):
+            self._decode(manifest, Pod, source)
+            return
+        api_version, kind, items = self._header(manifest, source)
+        if items is not None:
+            for item in items:
+                self.add_manifest(item, source)
+            self._add_untyped(api_version, kind.removesuffix("List"), source)
+        elif kind:
+            self._add_typed(manifest, api_version, kind, source)
+        else:
+            self._untyped.append(manifest)
+
+    def add_object(self, obj: Object, source: str) -> None:
+        """Takes over a newly decoded object, which it may change in place. Raises FieldError."""
+        meta = obj.metadata
+        check_metadata(meta)
+        namespace = (meta.namespace or "default") if obj.NAMESPACED else ""
+        if namespace != meta.namespace:
+            force_setattr(meta, "namespace", namespace)
+        if type(obj) is Pod:
+            self._parts.share(obj)
+        elif type(obj) is ConfigMap and meta.name not in CONFIG_MAP_NAMES:
+            return
+        else:
+            check_object(obj)
+            obj = default_object(obj)
+        self.dump.put(obj)
+        self.read.append((source, obj))
+
+    def kinds_for(self, api_version: str, kind: str) -> list[type[Object]]:
+        """The types to decode into: of that version if we have it, else of the same API group."""
+        known = self._kinds.get(kind, [])
+        group = api_version.rpartition("/")[0]
+        return [each for each in known if api_version == each.API_VERSION] or [
+            each
+            for each in known
+            if not api_version or each.API_VERSION.rpartition("/")[0] == group
+        ]
+
+    def ignored_warning(self) -> list[str]:
+        counts = ", ".join(f"{n} {kind}" for kind, n in sorted(self._ignored.items()))
+        return [f"ignored objects of kinds that are not read: {counts}"] if counts else []
+
+    def _header(self, manifest: Manifest, source: str) -> tuple[str, str, list[Any] | None]:
+        """The API version, the kind and, for a list, its items."""
+        if type(manifest) is bytes:
+            with suppress(msgspec.DecodeError, UnicodeError):
+                header = msgspec.json.decode(manifest, type=_Header)
+                if not header.items and not header.kind.endswith("List"):
+                    return header.api_version, header.kind, None
+            manifest = as_value(manifest, source)
+        if manifest is None or isinstance(manifest, list):
+            return "", "", manifest or []
+        if not isinstance(manifest, dict):
+            raise InputError(
+                f"{source}: {str(manifest)[:60]!r} is not a Kubernetes object; "
+                "give what `kubectl get -o yaml` or `-o json` writes"
+            )
+        kind = str(manifest.get("kind") or "")
+        items = manifest.get("items")
+        is_list = kind == "List" or ("items" in manifest and (not kind or kind.endswith("List")))
+        if is_list and not isinstance(items, list | None):
+            raise InputError(f"{source}: {kind or 'List'}: items: must be a list")
+        return str(manifest.get("apiVersion") or ""), kind, (items or []) if is_list else None
+
+    def _add_untyped(self, api_version: str, kind: str, source: str) -> None:
+        untyped, self._untyped = self._untyped, []
+        for manifest in untyped:
+            if not kind:
+                value = as_value(manifest, source)
+                fix = "pass queues with --queues" if "partitions" in value else "add one, like Pod"
+                raise InputError(f"{source}: {_describe('object', value)}: kind: is missing; {fix}")
+            self._add_typed(manifest, api_version, kind, source)
+
+    def _add_typed(self, manifest: Manifest, api_version: str, kind: str, source: str) -> None:
+        types = self.kinds_for(api_version, kind)
+        if Snapshot in types and api_version != Snapshot.API_VERSION:
+            raise InputError(f"{source}: a snapshot in the format {api_version}; upgrade Moorage")
+        if not types:
+            self._ignored[f"{kind} of {api_version}" if self._kinds.get(kind) else kind] += 1
+        for each in types:
+            self._decode(manifest, each, source)
+
+    def _decode(self, manifest: Manifest, kind: type[Object], source: str) -> None:
+        try:
+            obj = decode(manifest, kind, source)
+            if not obj.metadata.name and (prefix := _name_prefix(as_value(manifest, source))):
+                meta = msgspec.structs.replace(obj.metadata, name=f"{prefix}{self.manifests:05}")
+                force_setattr(obj, "metadata", meta)
+            self.add_object(obj, source)
+            if len(self.read) <= _MAX_PROOFREAD and kind in _PROOFREAD and not obj.uid:
+                typos = islice(find_typos(as_value(manifest, source), kind), 5)
+                self.dump.warnings += [f"{source}: {kind.KIND} {obj.key}: {t}" for t in typos]
+        except FieldError as error:
+            described = _describe(kind.KIND, as_value(manifest, source))
+            raise InputError(f"{source}: {described}: {error}") from None
+
+
+def _metadata(manifest: dict[str, Any]) -> dict[str, Any]:
+    meta = manifest.get("metadata")
+    return meta if isinstance(meta, dict) else {}
+
+
+def _name_prefix(manifest: dict[str, Any]) -> str:
+    return str(_metadata(manifest).get("generateName") or "")
+
+
+def _describe(kind: str, manifest: dict[str, Any]) -> str:
+    meta = _metadata(manifest)
+    name = meta.get("name") or _name_prefix(manifest)
+    if not name:
+        return f"{kind} without a name"
+    return f"{kind} {'/'.join(str(each) for each in (meta.get('namespace'), name) if each)[:320]}"

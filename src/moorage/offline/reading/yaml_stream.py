@@ -1,0 +1,72 @@
+"""Cuts YAML into documents, and a List into its items, to parse them one at a time."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import chain
+from typing import Any
+
+from moorage.objects.documents import load_documents
+from moorage.objects.errors import InputError
+from moorage.offline.reading.block_yaml import BlockParser, NotPlain
+from moorage.offline.reading.manifest import MAX_PIECE_BYTES, Manifest, parse_rest, too_long
+
+_ENTRY_END = re.compile(rb"\n(?=[^\s#])")
+_ITEMS = re.compile(rb"items: *\r?\n(?: *(?:#.*)?\r?\n)*")
+_SEPARATOR = re.compile(rb"--- *(?: #.*)?\r?\n")
+_ANCHOR = re.compile(r"(?<![\w&>])&[\w-]")
+
+
+class _Entangled(Exception):
+    """A piece may depend on others, through an anchor or a quote, or else it is malformed."""
+
+
+def split_yaml(blocks: Iterator[bytes], source: str) -> Iterator[Manifest]:
+    parser = BlockParser()
+    entries = _entries(blocks, source)
+    document: list[bytes] = []  # the current document so far, less the items already yielded
+    line = 1
+    for entry in chain(entries, [b""]):
+        try:
+            if not entry or (separator := _SEPARATOR.match(entry)):
+                yield from _parse(parser, b"".join(document))
+                document = [entry[separator.end() :]] if entry and separator else []
+            elif entry.startswith(b"- ") and document and _ITEMS.fullmatch(document[-1]):
+                for items in _parse(parser, entry):
+                    yield from items
+            else:
+                document.append(entry)
+        except _Entangled:
+            start = b"".join(document)
+            yield from parse_rest(start + entry, entries, source, line - start.count(b"\n"))
+            return
+        line += entry.count(b"\n")
+
+
+def _entries(blocks: Iterator[bytes], source: str) -> Iterator[bytes]:
+    """Each line that starts in the first column, with the indented lines below it."""
+    held, line = bytearray(), 1
+    for block in blocks:
+        start, searched = 0, max(len(held) - 1, 0)
+        held += block
+        for end in [match.end() for match in _ENTRY_END.finditer(held, searched)]:
+            yield bytes(held[start:end])
+            start = end
+        line += held.count(b"\n", 0, start)
+        del held[:start]
+        if len(held) > MAX_PIECE_BYTES:
+            raise too_long(source, line)
+    if held:
+        yield bytes(held)
+
+
+def _parse(parser: BlockParser, piece: bytes) -> list[Any]:
+    with suppress(InputError, UnicodeDecodeError):
+        text = piece.decode().replace("\r\n", "\n")
+        with suppress(NotPlain):
+            value = parser.parse(text)
+            return [] if value is None else [value]
+        # Aliases are counted against one limit, so all of them must go through one parser.
+        if not _ANCHOR.search(text) and not text.startswith("%"):
+            return load_documents(text, "")
+    raise _Entangled

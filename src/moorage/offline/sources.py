@@ -1,0 +1,72 @@
+"""Where the objects come from: files, a cluster that is only read, or both."""
+
+import asyncio
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+
+from moorage.lifetime import Lifetime
+from moorage.objects.errors import InputError
+from moorage.objects.kinds import ConfigMap
+from moorage.objects.meta import Object, ObjectMeta
+from moorage.objects.node import Node
+from moorage.objects.pod import Pod
+from moorage.offline.progress import Progress
+from moorage.offline.reading.decoding import FieldError
+from moorage.offline.reading.files import list_files, source_name
+from moorage.offline.reading.kinds import Snapshot
+from moorage.offline.reading.reader import Reader
+from moorage.queues import CONFIG_MAP_NAMES
+
+_FIELD_SELECTORS: dict[type[Object], Iterable[str]] = {
+    Pod: ["status.phase!=Succeeded,status.phase!=Failed"],
+    ConfigMap: [f"metadata.name={name}" for name in CONFIG_MAP_NAMES],
+}
+
+
+async def read_files(reader: Reader, paths: Sequence[Path], progress: Progress) -> None:
+    for path in list_files(paths):
+        for size in reader.read_file(path):
+            progress(f"reading {source_name(path)}: {size // 2**20:,} MiB")
+            await asyncio.sleep(0)  # lets a signal through
+    if paths and not reader.manifests:
+        raise InputError(f"{', '.join(map(source_name, paths))}: empty; there is nothing to read")
+
+
+async def read_cluster(
+    reader: Reader, lifetime: Lifetime, kubeconfig: Path, progress: Progress
+) -> None:
+    """List every kind that the reader knows. Nothing is ever written."""
+    from moorage.kube.client import connect
+    from moorage.kube.credentials import load_credentials
+    from moorage.kube.errors import Forbidden, NotFound
+
+    credentials = load_credentials(kubeconfig)
+    client = await connect(lifetime, credentials)
+    taken = datetime.now(UTC).replace(microsecond=0)
+    reader.add_object(Snapshot(ObjectMeta("cluster", creation_timestamp=taken)), credentials.server)
+    forbidden = []
+    for kind in reader.kinds:
+        if kind is Snapshot:
+            continue
+        progress(f"listing {kind.PLURAL}")
+        objects: list[Object] = []
+        try:
+            with suppress(NotFound):  # an API group that this cluster does not have
+                for fields in _FIELD_SELECTORS.get(kind, [""]):
+                    objects += await client.list(kind, fields=fields)
+        except Forbidden:
+            if kind in (Node, Pod):
+                raise
+            forbidden.append(kind.PLURAL)
+        for obj in objects:
+            try:
+                reader.add_object(obj, credentials.server)
+            except FieldError as error:
+                # The cluster accepted it, so it holds its room. The engine fails it alone.
+                reader.dump.warnings.append(f"{obj.KIND} {obj.key}: {error}")
+                reader.dump.put(obj)
+    if forbidden:
+        names = ", ".join(dict.fromkeys(forbidden))
+        reader.dump.warnings.append(f"not allowed to list {names}; the result may be wrong")
