@@ -1,0 +1,345 @@
+"""Reads `queues.yaml`. What one value can get wrong is found here; the rest in `validation`."""
+
+import hashlib
+import re
+from dataclasses import replace
+
+from moorage.objects.documents import compose_documents, decode_text
+from moorage.objects.errors import InputError
+from moorage.queues.access import EVERYONE, GROUP_NAME, USER_NAME, Acl, Filter, Names, parse_acl
+from moorage.queues.config import (
+    DEFAULT_PARTITION,
+    MAX_QUEUE_DEPTH,
+    QUEUE_NAME,
+    QUEUE_NAME_RULE,
+    RECOVERY,
+    ROOT,
+    Limit,
+    NodeSort,
+    Partition,
+    QueueConfig,
+    QueueSpec,
+    Quota,
+    Rule,
+    Template,
+)
+from moorage.queues.fields import Field, Problems, printable
+from moorage.queues.patterns import compile_pattern
+from moorage.queues.properties import trap_in
+from moorage.queues.resources import Resources, parse_queue_quantity, unless_zero
+from moorage.queues.validation import check_partition, queue_place
+
+MAX_DOCUMENT_BYTES = 8 * 2**20
+_MAX_QUEUES = 50_000
+_RULES = ("provided", "user", "tag", "fixed")
+_TAGS = ("namespace", "namespace.parentqueue")
+_REGEX_CHARACTERS = frozenset("^$*+?()[{}|")
+_CHECKSUM_ENTRY = re.compile(r"checksum: .{64}\n?")
+_MISTAKEN_NAMES = {
+    "cpu": "vcore",
+    "cpus": "vcore",
+    "vcores": "vcore",
+    "mem": "memory",
+    "gpu": "nvidia.com/gpu or the like",
+    "storage": "ephemeral-storage",
+}
+_BUILT_IN_NAMES = ("vcore", "memory", "pods", "ephemeral-storage")
+
+
+def read_queues(data: bytes | str, source: str) -> QueueConfig:
+    """Read and check a queue document. The InputError lists every error, with its line."""
+    if len(data) > MAX_DOCUMENT_BYTES:
+        raise InputError(f"{source}: larger than the limit of {MAX_DOCUMENT_BYTES >> 20} MiB")
+    text = decode_text(data, source)
+    documents = compose_documents(text, source)
+    problems = Problems(source)
+    for later in documents[1:2]:
+        problems.warn(later.start_mark.line + 1, "", "only the first YAML document is read")
+    document = Field(documents[0] if documents else None, 1, "", "", problems)
+    fields = document.fields("partitions", "checksum")
+    fields["checksum"].text()
+    partitions: dict[str, Partition] = {}
+    for entry in fields["partitions"].items():
+        partition = _read_partition(entry)
+        if partitions.setdefault(partition.name, partition) is not partition:
+            entry.error(f"there are two partitions named {printable(partition.name)}; keep one")
+    if DEFAULT_PARTITION not in partitions:
+        if partitions:
+            fields["partitions"].warn("none is named default, so every pod will be rejected")
+            partitions[DEFAULT_PARTITION] = Partition(DEFAULT_PARTITION, QueueSpec(ROOT, 1))
+        else:
+            fields["partitions"].error("there is none; add one named default, with its queues")
+    if problems.errors:
+        raise InputError(*problems.listed(problems.errors))
+    checksum = hashlib.sha256(_CHECKSUM_ENTRY.sub("", text).encode()).hexdigest().upper()
+    warnings = tuple(problems.listed(problems.warnings))
+    return QueueConfig(tuple(partitions.values()), text, checksum, warnings)
+
+
+def _read_partition(entry: Field) -> Partition:
+    name = entry.peek("name").lower() or DEFAULT_PARTITION
+    fields = entry.at(f"partition {printable(name)}").fields(
+        "name",
+        "queues",
+        "placementrules",
+        "limits",
+        "preemption",
+        "nodesortpolicy",
+        "usergroupresolver",
+    )
+    fields["name"].text()
+    root = _QueueReader(name).read_root(fields["queues"])
+    limits = _read_limits(fields["limits"])
+    if limits and root.limits and limits != root.limits:
+        fields["limits"].error("differ from the limits of root; keep only one of the two")
+    preemption = fields["preemption"].fields("enabled", "quotapreemptionenabled")
+    resolver = fields["usergroupresolver"].fields("type")["type"]
+    if resolver.text() in ("os", "ldap"):
+        resolver.warn("groups are not looked up; they come from each pod's user.info annotation")
+    rules = [
+        _read_rule(each.at(f"{fields['name'].place}: placement rule {n}"))
+        for n, each in enumerate(fields["placementrules"].items(), 1)
+    ]
+    partition = Partition(
+        name,
+        replace(root, limits=root.limits or limits),
+        tuple(rules),
+        preemption["enabled"].boolean(default=True),
+        preemption["quotapreemptionenabled"].boolean(),
+        _read_node_sort(fields["nodesortpolicy"]),
+    )
+    check_partition(partition, entry.problems)
+    return partition
+
+
+def _read_node_sort(policy: Field) -> NodeSort | None:
+    fields = policy.fields("type", "resourceweights")
+    type_ = fields["type"].text()
+    if type_ not in ("", "fair", "binpacking"):
+        fields["type"].error(f"{type_[:40]!r} is neither fair nor binpacking")
+    weights = {}
+    for name, entry in fields["resourceweights"].entries().items():
+        weight = float(entry.number())
+        if weight < 0:
+            entry.error("a weight cannot be negative")
+        _warn_of_name(name, entry)
+        if name != "cpu":
+            weights["cpu" if name == "vcore" else name] = weight
+    if not (type_ or weights):
+        return None
+    return NodeSort(type_ or "fair", weights or {"cpu": 1.0, "memory": 1.0})
+
+
+class _QueueReader:
+    def __init__(self, partition: str) -> None:
+        self._partition = partition
+        self._count = 0
+
+    def read_root(self, queues: Field) -> QueueSpec:
+        if not queues:
+            queues.error("is missing; list at least the queue root")
+        entries = queues.items()
+        if len(entries) == 1 and entries[0].peek("name").lower() == ROOT:
+            return self._read(entries[0], ROOT)
+        return QueueSpec(ROOT, queues.line, children=self._read_children(entries, ROOT))
+
+    def _read_children(self, entries: list[Field], parent: str) -> tuple[QueueSpec, ...]:
+        children: list[QueueSpec] = []
+        lines: dict[str, int] = {}
+        for entry in entries:
+            self._count += 1
+            if self._count > _MAX_QUEUES:
+                problem = f"more than {_MAX_QUEUES:,} queues, which is the limit"
+                raise InputError(f"{entry.problems.source}: {problem}")
+            name = entry.peek("name")
+            path = f"{parent}.{printable(name.lower())}"
+            queue = entry.at(queue_place(self._partition, path))
+            if not QUEUE_NAME.fullmatch(name):
+                queue.error(f"the name {name[:80]!r} is not allowed: {QUEUE_NAME_RULE}")
+            elif path in lines:
+                queue.error(f"is a duplicate of the queue on line {lines[path]}; rename one")
+            elif path == RECOVERY:
+                queue.error("this name is reserved for pods that no rule can place")
+            elif path.count(".") > MAX_QUEUE_DEPTH:
+                queue.error(f"is more than {MAX_QUEUE_DEPTH} levels deep, which is the limit")
+            lines.setdefault(path, entry.line)
+            children.append(self._read(entry, path))
+        return tuple(children)
+
+    def _read(self, entry: Field, path: str) -> QueueSpec:
+        fields = entry.at(queue_place(self._partition, path)).fields(
+            "name",
+            "parent",
+            "resources",
+            "maxapplications",
+            "properties",
+            "adminacl",
+            "submitacl",
+            "childtemplate",
+            "queues",
+            "limits",
+        )
+        resources = fields["resources"].fields("guaranteed", "max")
+        if path == ROOT:
+            if fields["name"].text() != ROOT:
+                fields["name"].error("write root in lower case")
+            for bound in filter(None, resources.values()):
+                bound.error("root is as large as the cluster; set this on its children instead")
+        lines = {key: each.line for key, each in resources.items()}
+        spec = QueueSpec(
+            path,
+            entry.line,
+            fields["parent"].boolean(),
+            _read_quota(resources, fields["maxapplications"]),
+            _read_properties(fields["properties"]),
+            _read_acl(fields["adminacl"]),
+            _read_acl(fields["submitacl"]),
+            _read_template(fields["childtemplate"]),
+            _read_limits(fields["limits"]),
+            self._read_children(fields["queues"].items(), path),
+            lines | {"maxapplications": fields["maxapplications"].line},
+        )
+        if spec.is_leaf and spec.template:
+            fields["childtemplate"].warn("has no effect on a leaf; add `parent: true`")
+        return spec
+
+
+def _read_quota(resources: dict[str, Field], max_applications: Field) -> Quota:
+    bounds = {key: _read_resources(field) for key, field in resources.items()}
+    if bounds["max"] and not any(bounds["max"].values()):
+        resources["max"].warn("is zero throughout, which counts as no maximum at all")
+    return Quota(
+        unless_zero(bounds["guaranteed"]), unless_zero(bounds["max"]), max_applications.count()
+    )
+
+
+def _read_resources(resources: Field) -> Resources:
+    amounts = {}
+    for name, entry in resources.entries().items():
+        try:
+            amounts[name] = parse_queue_quantity(name, entry.text())
+        except ValueError as error:
+            entry.error(str(error))
+            continue
+        _warn_of_name(name, entry)
+        if name == "memory" and 0 < amounts[name] < 2**20:
+            entry.warn(f"is {amounts[name]} bytes; add a unit such as Mi or Gi")
+    return amounts
+
+
+def _warn_of_name(name: str, entry: Field) -> None:
+    if name not in _BUILT_IN_NAMES and "/" not in name and not name.startswith("hugepages-"):
+        meant = name.lower() if name.lower() in _BUILT_IN_NAMES else None
+        meant = _MISTAKEN_NAMES.get(name.lower(), meant)
+        hint = f"; write {meant}" if meant else ""
+        entry.warn(f"has no effect, since no pod's request is counted under this name{hint}")
+
+
+def _read_properties(properties: Field) -> dict[str, str]:
+    written = {}
+    for key, entry in properties.entries().items():
+        written[key] = entry.text()
+        if trap := trap_in(key, written[key]):
+            entry.warn(trap)
+    return written
+
+
+def _read_acl(field: Field) -> Acl:
+    try:
+        acl, dropped = parse_acl(field.text())
+    except ValueError as error:
+        field.error(str(error))
+        return Acl()
+    for name in dropped:
+        field.warn(f"{name[:80]!r} is not a valid name, and matches nobody")
+    return acl
+
+
+def _read_template(template: Field) -> Template | None:
+    fields = template.fields("maxapplications", "properties", "resources")
+    quota = _read_quota(fields["resources"].fields("guaranteed", "max"), fields["maxapplications"])
+    found = Template(quota, _read_properties(fields["properties"]))
+    return None if found == Template() else found
+
+
+def _read_limits(limits: Field) -> tuple[Limit, ...]:
+    found = []
+    for entry in limits.items():
+        fields = entry.fields("limit", "users", "groups", "maxresources", "maxapplications")
+        errors_before = len(entry.problems.errors)
+        limit = Limit(
+            fields["limit"].text(),
+            _read_limit_names(fields["users"], USER_NAME),
+            _read_limit_names(fields["groups"], GROUP_NAME),
+            _read_resources(fields["maxresources"]),
+            fields["maxapplications"].count(),
+            entry.line,
+        )
+        found.append(limit)
+        if len(entry.problems.errors) > errors_before:
+            continue  # what is missing below would only be what could not be read
+        if not (limit.users or limit.groups):
+            entry.error("a limit needs `users` or `groups`")
+        if limit.max_resources and not any(limit.max_resources.values()):
+            fields["maxresources"].error("needs at least one amount above zero")
+        elif not (limit.max_resources or limit.max_applications):
+            entry.error("a limit needs `maxresources`, or `maxapplications` above zero")
+    return tuple(found)
+
+
+def _read_limit_names(names: Field, valid: re.Pattern[str]) -> tuple[str, ...]:
+    found = []
+    for entry in names.items():
+        found.append(name := entry.text())
+        if name != EVERYONE and not valid.fullmatch(name):
+            entry.error(f'{name[:80]!r} is neither a valid name nor "*"')
+    return tuple(found)
+
+
+def _read_rule(entry: Field) -> Rule:
+    fields = entry.fields("name", "create", "value", "parent", "filter")
+    name, value = fields["name"].text().lower(), fields["value"].text().lower()
+    if name not in _RULES:
+        fields["name"].error(f"unknown rule {name[:40]!r}; the rules are {', '.join(_RULES)}")
+    elif name in ("tag", "fixed") and not value:
+        fields["value"].error(f"a {name} rule needs a value")
+    elif name == "tag" and value not in _TAGS:
+        fields["value"].warn(f"this rule never matches; the tags are {' and '.join(_TAGS)}")
+    elif name == "fixed" and not all(map(QUEUE_NAME.fullmatch, value.split("."))):
+        fields["value"].error(f"{value[:80]!r} is not a queue's path: {QUEUE_NAME_RULE}")
+    parent = _read_rule(fields["parent"]) if fields["parent"] else None
+    create = fields["create"].boolean()
+    return Rule(name, create, value, parent, _read_filter(fields["filter"]), entry.line)
+
+
+def _read_filter(entry: Field) -> Filter:
+    fields = entry.fields("type", "users", "groups")
+    type_ = fields["type"].text()
+    if type_.lower() not in ("", "allow", "deny"):
+        fields["type"].error(f"{type_[:40]!r} is neither allow nor deny")
+    elif type_.lower() == "deny" and type_ != "deny":
+        fields["type"].warn(f"{type_} denies here, but YuniKorn takes it for allow; write deny")
+    return Filter(
+        type_.lower() == "deny",
+        _read_filter_names(fields["users"], USER_NAME),
+        _read_filter_names(fields["groups"], GROUP_NAME),
+    )
+
+
+def _read_filter_names(names: Field, valid: re.Pattern[str]) -> Names:
+    entries = names.items()
+    texts = tuple(entry.text() for entry in entries)
+    if len(texts) == 1 and not _REGEX_CHARACTERS.isdisjoint(texts[0]):
+        try:
+            return Names(texts, pattern=compile_pattern(texts[0]))
+        except ValueError as error:
+            entries[0].error(str(error))
+            return Names(texts)
+    for entry, text in zip(entries, texts, strict=True):
+        if valid.fullmatch(text):
+            continue
+        if len(texts) == 1:
+            entry.error(f"{text[:80]!r} is neither a valid name nor a regular expression")
+        else:
+            entry.warn(f"{text[:80]!r} matches nobody; a regular expression must stand alone")
+    return Names(texts, frozenset(filter(valid.fullmatch, texts)))

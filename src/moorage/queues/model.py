@@ -1,0 +1,306 @@
+"""The things in a queue tree. Others read them; only this package changes them."""
+
+from collections.abc import Iterator, Mapping
+from enum import StrEnum
+from typing import TYPE_CHECKING, Any, Literal
+
+from moorage.objects.pod import Pod
+from moorage.queues.access import User
+from moorage.queues.config import QueueSpec, Quota, Template
+from moorage.queues.properties import Properties
+from moorage.queues.ranking import Rank, Ranking
+from moorage.queues.resources import Resources
+
+if TYPE_CHECKING:
+    from moorage.queues.holds import Bucket
+
+AccountKind = Literal["queue", "user", "group"]
+
+
+class State(StrEnum):
+    """An application's state, under YuniKorn's name."""
+
+    ACCEPTED = "Accepted"
+    RUNNING = "Running"
+    COMPLETING = "Completing"
+    COMPLETED = "Completed"
+    FAILING = "Failing"
+    FAILED = "Failed"
+
+
+class Account:
+    """What a queue's subtree uses, or one user or group within it, and the bounds on that."""
+
+    __slots__ = (
+        "applications",
+        "kind",
+        "max",
+        "max_applications",
+        "members",
+        "name",
+        "queue",
+        "used",
+        "waiting",
+    )
+
+    def __init__(self, kind: AccountKind, name: str, queue: "Queue") -> None:
+        self.kind = kind
+        self.name = name
+        self.queue = queue
+        self.max: Resources = {}
+        self.max_applications = 0
+        self.used: dict[str, int] = {}
+        self.applications = 0
+        """How many count against `max_applications`."""
+        self.members = 0
+        """How many applications are charged here, so that an idle user's account can go."""
+        self.waiting: dict[Any, Bucket] = {}
+        """The asks that these bounds hold back."""
+
+
+class Queue:
+    __slots__ = (
+        "account",
+        "applications",
+        "children",
+        "denominators",
+        "draining",
+        "guaranteed",
+        "is_leaf",
+        "limited",
+        "line",
+        "lineage",
+        "namespace",
+        "offered",
+        "over_since",
+        "parent",
+        "path",
+        "pending",
+        "preempting",
+        "priorities",
+        "priority",
+        "properties",
+        "serial",
+        "spec",
+        "template",
+        "template_quota",
+        "written_properties",
+    )
+
+    def __init__(self, path: str, parent: "Queue | None", is_leaf: bool, serial: int) -> None:
+        self.path = path
+        self.parent = parent
+        self.lineage: tuple[Queue, ...] = (self, *parent.lineage) if parent else (self,)
+        """This queue, then its ancestors up to root."""
+        self.is_leaf = is_leaf
+        self.serial = serial
+        self.children: dict[str, Queue] = {}
+        self.applications: dict[str, Application] = {}
+
+        self.spec: QueueSpec | None = None
+        """None for a dynamic queue."""
+        self.draining = False
+        self.written_properties: Mapping[str, str] = {}
+        self.properties = Properties()
+        self.template: Template | None = None
+        """For the dynamic queues below."""
+        self.template_quota = Quota()
+        """What a dynamic leaf was created with, before any namespace's annotations."""
+        self.namespace = ""
+        """Whose annotations give a dynamic leaf its quota."""
+
+        self.guaranteed: Resources = {}
+        self.account = Account("queue", path, self)
+        self.limited: dict[tuple[AccountKind, str], Account] = {}
+        """The accounts of the users and groups that this queue's limits apply to."""
+        self.preempting: dict[str, int] = {}
+        """The part of what is used that is on its way out."""
+        self.over_since: float | None = None
+
+        self.pending = 0
+        """The sum of all amounts pending. More in every resource gives a larger sum."""
+        self.priorities: dict[int, int] = {}
+        """How many children or applications have each priority."""
+        self.priority: int | None = None
+        """None while nothing is pending."""
+        self.denominators: Resources = {}
+        self.offered: Ranking[Any] = Ranking()
+        """The children, or a leaf's applications, that have an ask on offer."""
+        self.line: Ranking[Application] = Ranking()
+        """Under strict FIFO, the applications that hold back later ones."""
+
+    def __repr__(self) -> str:
+        return f"<Queue {self.path}>"
+
+    @property
+    def max(self) -> Resources:
+        return self.account.max
+
+    @property
+    def used(self) -> Resources:
+        return self.account.used
+
+    def staying(self, name: str) -> int:
+        """How much of a resource is used by pods that are not being preempted."""
+        return self.account.used.get(name, 0) - self.preempting.get(name, 0)
+
+    def walk(self) -> Iterator["Queue"]:
+        """This queue and its descendants, parents first."""
+        yield self
+        for child in self.children.values():
+            yield from child.walk()
+
+    def admits(self, user: User) -> bool:
+        return any(
+            queue.spec and (queue.spec.submit_acl.admits(user) or queue.spec.admin_acl.admits(user))
+            for queue in self.lineage
+        )
+
+
+class Application:
+    """The pods that share an application id."""
+
+    __slots__ = (
+        "accounts",
+        "asks",
+        "behind",
+        "bounded",
+        "buckets",
+        "charged",
+        "id",
+        "in_line",
+        "offered",
+        "originator",
+        "placed",
+        "priorities",
+        "priority",
+        "queue",
+        "seated",
+        "serial",
+        "since",
+        "state",
+        "submitted",
+        "usages",
+        "used",
+        "user",
+    )
+
+    def __init__(
+        self, id_: str, queue: Queue, user: User, originator: Pod, serial: int, now: float
+    ) -> None:
+        self.id = id_
+        self.queue = queue
+        self.user = user
+        self.originator = originator
+        """The first pod seen, which fixed the queue and the user. It may be gone."""
+        self.serial = serial
+        self.submitted = originator.created
+        self.state = State.ACCEPTED
+        self.since = now
+        """When the state last changed."""
+        self.asks: dict[Ask, None] = {}
+
+        self.used: dict[str, int] = {}
+        self.charged = 0
+        self.placed = 0
+        self.seated = False
+        """Keeps its place among the queue's `maxapplications`, even between two of its pods."""
+        self.accounts: tuple[Account, ...] = ()
+        self.bounded: tuple[Account, ...] = ()
+        """The accounts that have a bound, users and groups first."""
+        self.usages: tuple[dict[str, int], ...] = ()
+        """Its own `used` and that of each account."""
+
+        self.priorities: dict[int, int] = {}
+        """How many pending asks have each priority."""
+        self.priority: int | None = None
+        self.offered: Ranking[Ask] = Ranking()
+        self.in_line = 0
+        """How many of its asks hold back later applications under strict FIFO."""
+        self.behind: dict[Ask, None] = {}
+        """Its asks that strict FIFO holds back."""
+        self.buckets: dict[Bucket, Ranking[Ask]] = {}
+        """Its asks that quota holds back."""
+
+    def __repr__(self) -> str:
+        return f"<Application {self.id} in {self.queue.path}>"
+
+    def counts_against(self, account: Account) -> bool:
+        return self.charged > 0 or (self.seated and account.kind == "queue")
+
+
+class Ask:
+    """A pod in the tree, whether it is pending or placed."""
+
+    __slots__ = (
+        "application",
+        "bucket",
+        "charged",
+        "created",
+        "excused",
+        "held_with",
+        "hopeless",
+        "in_line",
+        "owner",
+        "pending",
+        "pinned",
+        "placed_at",
+        "placeholder",
+        "pod",
+        "preempted",
+        "preemptible",
+        "priority",
+        "rank",
+        "resources",
+        "scouts_for",
+    )
+
+    def __init__(
+        self, pod: Pod, application: Application, resources: Resources, serial: int
+    ) -> None:
+        self.pod = pod
+        self.application = application
+        self.resources = resources
+        self.priority = pod.spec.priority or 0
+        self.created = pod.created
+        self.rank: Rank = (-self.priority, self.created, serial)
+        self.pinned = ""
+        """The node of a DaemonSet's pod."""
+        self.preemptible = True
+        """False if the pod opted out, which moves it to the back of the line of victims."""
+        self.placeholder = False
+        self.owner: Any = None
+        """For the caller's own use."""
+
+        self.charged = False
+        self.placed_at: float | None = None
+        """When its charge was committed."""
+        self.preempted = False
+        self.pending = False
+        self.hopeless = False
+        self.excused = False
+        """Held by a limit that does not concern the applications behind it."""
+        self.in_line = False
+        self.bucket: Bucket | None = None
+        self.held_with: tuple[Ask, ...] = ()
+        self.scouts_for: Account | None = None
+
+    def __repr__(self) -> str:
+        return f"<Ask {self.pod.key}>"
+
+    @property
+    def may_preempt(self) -> bool:
+        return self.pod.spec.preemption_policy != "Never"
+
+    @property
+    def is_originator(self) -> bool:
+        first, own = self.application.originator.metadata, self.pod.metadata
+        return own.uid == first.uid and own.name == first.name and own.namespace == first.namespace
+
+    @property
+    def protected_until(self) -> float:
+        """The end of its queue's minimum run time."""
+        started = self.pod.status.start_time
+        start = started.timestamp() if started else self.placed_at or 0.0
+        min_run_time = self.application.queue.properties.min_run_time
+        return start + min_run_time if min_run_time else float("-inf")

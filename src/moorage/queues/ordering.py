@@ -1,0 +1,148 @@
+"""Whose turn it is. Each queue ranks its children or applications, each application its asks.
+
+An allocation changes the rank of one application and of the queues above it, and of nothing
+else, so only that path is ranked again.
+"""
+
+from moorage.queues.accounts import Blocked
+from moorage.queues.model import Application, Ask, Queue
+from moorage.queues.ranking import Rank
+from moorage.queues.resources import Resources
+
+_LOWEST, _HIGHEST = -(2**31), 2**31 - 1
+
+
+def application_rank(application: Application) -> Rank:
+    queue = application.queue
+    properties = queue.properties
+    priority = -(application.priority or 0)
+    if properties.fair and not properties.strict_fifo:
+        usage = _shares(application.used, queue.denominators)
+        usage.sort(reverse=True)
+        if properties.sort_by_priority:
+            return priority, usage, application.submitted, application.serial
+        return usage, priority, application.submitted, application.serial
+    if properties.sort_by_priority:
+        return priority, application.submitted, application.serial
+    return application.submitted, priority, application.serial
+
+
+def _shares(used: Resources, denominators: Resources) -> list[float]:
+    return [
+        amount / whole if (whole := denominators[name]) else 1.0
+        for name, amount in used.items()
+        if amount and name in denominators
+    ]
+
+
+def queue_rank(queue: Queue, parent: Queue) -> Rank:
+    share = 0.0
+    denominators = queue.denominators
+    for name, amount in queue.account.used.items():
+        if amount and (whole := denominators.get(name)) is not None:
+            part = amount / whole if whole else 1.0
+            if part > share:
+                share = part
+    share /= queue.properties.weight
+    if parent.properties.sort_by_priority:
+        return -(queue.priority or 0), share, -queue.pending, queue.serial
+    return share, -(queue.priority or 0), -queue.pending, queue.serial
+
+
+def path_rank(leaf: Queue) -> list[Rank]:
+    """Compares leaves as a descent from root would."""
+    return [queue_rank(queue, queue.parent) for queue in reversed(leaf.lineage) if queue.parent]
+
+
+def find_denominators(queue: Queue, capacity: Resources) -> None:
+    denominators = dict(capacity)
+    for ancestor in reversed(queue.lineage):
+        denominators.update(ancestor.max)
+    denominators.update(queue.guaranteed)
+    queue.denominators = denominators
+
+
+def rerank(application: Application) -> None:
+    """Bring the application and the queues above it to their present places."""
+    queue = application.queue
+    if application.offered.ranks:
+        queue.offered.put(application, application_rank(application))
+    else:
+        queue.offered.discard(application)
+    for bucket in application.buckets:
+        bucket.applications.put(application, application_rank(application))
+    while parent := queue.parent:
+        if queue.offered.ranks:
+            parent.offered.put(queue, queue_rank(queue, parent))
+        else:
+            parent.offered.discard(queue)
+        queue = parent
+
+
+def set_pending(ask: Ask, pending: bool) -> None:
+    if pending == ask.pending:
+        return
+    ask.pending = pending
+    application = ask.application
+    size = sum(ask.resources.values())
+    for queue in application.queue.lineage:
+        queue.pending += size if pending else -size
+    counts, priority = application.priorities, ask.priority
+    count = counts.get(priority, 0) + (1 if pending else -1)
+    if count:
+        counts[priority] = count
+    else:
+        del counts[priority]
+    if count == (1 if pending else 0):
+        before, application.priority = application.priority, max(counts) if counts else None
+        pass_priority_up(application.queue, before, application.priority)
+
+
+def pass_priority_up(leaf: Queue, before: int | None, after: int | None) -> None:
+    """One of the leaf's applications has changed its priority."""
+    for queue in leaf.lineage:
+        if before == after:
+            return
+        counts = queue.priorities
+        if before is not None:
+            counts[before] -= 1
+            if not counts[before]:
+                del counts[before]
+        if after is not None:
+            counts[after] = counts.get(after, 0) + 1
+        before = queue.priority
+        after = queue.priority = priority_outside(queue, max(counts)) if counts else None
+
+
+def priority_outside(queue: Queue, priority: int) -> int:
+    """What a priority inside the queue counts as among the queue's siblings."""
+    offset = queue.properties.priority_offset
+    if queue.properties.priority_fence:
+        return offset
+    return max(_LOWEST, min(priority + offset, _HIGHEST)) if offset else priority
+
+
+def update_line(ask: Ask) -> None:
+    """Note whether the ask holds back later applications. Only strict FIFO asks about that."""
+    application = ask.application
+    queue = application.queue
+    in_line = queue.properties.strict_fifo and ask.pending and not (ask.hopeless or ask.excused)
+    application.in_line += in_line - ask.in_line
+    ask.in_line = in_line
+    if application.in_line:
+        queue.line.put(application, application_rank(application))
+    else:
+        queue.line.discard(application)
+
+
+def find_earlier(application: Application, asks: tuple[Ask, ...]) -> Blocked | None:
+    """Under strict FIFO, the application that must start before this one."""
+    line = application.queue.line
+    if not line.ranks or asks[0].pinned:
+        return None
+    first = line.first()
+    if line.ranks[first] >= application_rank(application):
+        return None
+    if any(ask.application is first for ask in asks):
+        return None
+    return Blocked("order", first.id, application.queue, asks=asks)

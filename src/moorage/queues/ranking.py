@@ -1,0 +1,43 @@
+"""A priority queue whose items can be moved or removed."""
+
+from heapq import heapify, heappop, heappush
+from typing import Any, Generic, TypeVar
+
+Item = TypeVar("Item")
+Rank = tuple[Any, ...]
+
+
+class Ranking(Generic[Item]):
+    """Lowest rank first. Different items must have different ranks.
+
+    Moving an item leaves its old entry in the heap, to be skipped when it surfaces.
+    """
+
+    __slots__ = ("_heap", "ranks")
+
+    def __init__(self) -> None:
+        self._heap: list[tuple[Rank, Item]] = []
+        self.ranks: dict[Item, Rank] = {}
+
+    def put(self, item: Item, rank: Rank) -> None:
+        ranks = self.ranks
+        if ranks.get(item) != rank:
+            ranks[item] = rank
+            heappush(self._heap, (rank, item))
+            if len(self._heap) > 2 * len(ranks) + 16:
+                self._heap = [(rank, item) for item, rank in ranks.items()]
+                heapify(self._heap)
+
+    def discard(self, item: Item) -> None:
+        self.ranks.pop(item, None)
+        if not self.ranks:
+            self._heap.clear()
+
+    def first(self) -> Item:
+        """Raises IndexError if there is none."""
+        heap, ranks = self._heap, self.ranks
+        while True:
+            rank, item = heap[0]
+            if ranks.get(item) is rank:
+                return item
+            heappop(heap)

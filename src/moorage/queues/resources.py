@@ -1,0 +1,73 @@
+"""Amounts of resources, as the queue document and the tree count them.
+
+The tree uses Kubernetes' names. The queue document calls cpu `vcore`; both count millicores.
+"""
+
+import re
+from collections.abc import Iterable, Mapping
+
+from moorage.objects.quantity import format_amount
+
+Resources = Mapping[str, int]
+
+MAX_AMOUNT = 2**63 - 1
+_QUANTITY = re.compile(r"([0-9]+)\s*(m|k|[KMGTPE]i|[MGTPE])?")
+_FACTORS = {
+    "": 1,
+    **{letter: 1000**n for n, letter in enumerate("kMGTPE", 1)},
+    **{f"{letter}i": 1024**n for n, letter in enumerate("KMGTPE", 1)},
+}
+
+
+def parse_queue_quantity(name: str, text: str) -> int:
+    """Read a quantity of the queue document, whose grammar is narrower than Kubernetes'."""
+    match = _QUANTITY.fullmatch(text.strip()) if len(text) <= 100 else None
+    if match is None:
+        example = "4 or 500m" if name == "vcore" else "8, 100G or 512Mi"
+        raise ValueError(f"{text[:40]!r} is not a quantity; write a whole number like {example}")
+    digits, suffix = match.groups("")
+    if suffix == "m":
+        if name != "vcore":
+            raise ValueError(f"{text!r} has the suffix m, which only vcore takes")
+        amount = int(digits)
+    else:
+        amount = int(digits) * _FACTORS[suffix] * (1000 if name == "vcore" else 1)
+    if amount > MAX_AMOUNT:
+        raise ValueError(f"{text!r} does not fit in 64 bits")
+    return amount
+
+
+def to_kubernetes(amounts: Resources) -> dict[str, int]:
+    """Rename the document's resources. Its `cpu` is an unrelated name, which no pod requests."""
+    return {"cpu" if name == "vcore" else name: n for name, n in amounts.items() if name != "cpu"}
+
+
+def show(name: str, amount: int) -> str:
+    return format_amount("cpu" if name == "vcore" else name, amount)
+
+
+def add(total: dict[str, int], more: Resources, times: int = 1) -> None:
+    for name, amount in more.items():
+        total[name] = total.get(name, 0) + amount * times
+
+
+def total_of(parts: Iterable[Resources]) -> dict[str, int]:
+    total: dict[str, int] = {}
+    for part in parts:
+        add(total, part)
+    return total
+
+
+def exceeding(amounts: Resources, bound: Resources) -> list[str]:
+    """The names in which `amounts` is above `bound`. A name that `bound` lacks is unlimited."""
+    return [name for name, most in bound.items() if amounts.get(name, 0) > most]
+
+
+def lowest(first: Resources, second: Resources) -> dict[str, int]:
+    """The tighter of two bounds, name by name."""
+    return {**first, **{name: min(n, first.get(name, n)) for name, n in second.items()}}
+
+
+def unless_zero(amounts: Resources) -> Resources:
+    """A max or a guarantee that is zero throughout counts as unset."""
+    return amounts if any(amounts.values()) else {}

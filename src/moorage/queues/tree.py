@@ -1,0 +1,368 @@
+"""The queue tree, as the engine sees it."""
+
+from collections import OrderedDict, deque
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import count
+
+from moorage.objects.kinds import Namespace, PriorityClass
+from moorage.objects.pod import Pod
+from moorage.objects.size import Size
+from moorage.queues import accounts, metadata, ordering, preemption
+from moorage.queues.accounts import Blocked
+from moorage.queues.config import RECOVERY, QueueConfig, Quota
+from moorage.queues.fields import printable
+from moorage.queues.hierarchy import Hierarchy, annotated_quota, set_quota
+from moorage.queues.holds import Offers
+from moorage.queues.model import Application, Ask, Queue, State
+from moorage.queues.placement import Rejected, Submission, place
+from moorage.queues.preemption import Claim, Excess
+from moorage.queues.ranking import Ranking
+from moorage.queues.recount import recount
+from moorage.queues.resources import Resources
+
+COMPLETING_SECONDS = 30.0
+_MIN_QUOTA_DELAY = 1.0
+_MAX_FINISHED = 1000
+_MAX_SIZES = 16384
+_NO_QUOTA = Quota()
+
+
+class QueueTree:
+    """Queues, their applications, and what those use. Times are seconds that never go back."""
+
+    charge = staticmethod(accounts.charge)
+    uncharge = staticmethod(accounts.uncharge)
+    set_preempted = staticmethod(accounts.set_preempted)
+    exceeds_max = staticmethod(accounts.exceeds_max)
+
+    def __init__(self, config: QueueConfig) -> None:
+        self._hierarchy = Hierarchy()
+        self.root = self._hierarchy.root
+        self.queues: Mapping[str, Queue] = self._hierarchy.queues
+        self.applications: dict[str, Application] = {}
+        self.finished: deque[Application] = deque(maxlen=_MAX_FINISHED)
+        """The latest applications to complete or fail."""
+        self.capacity: Resources = {}
+        self._serials = count()
+        self._sizes: dict[Size, Resources] = {}
+        self._completing: OrderedDict[Application, None] = OrderedDict()  # the oldest first
+        self._overdue: Ranking[Queue] = Ranking()
+        self._shares_stale = False
+        self._offers = Offers(self.root)
+        self.offer = self._offers.offer
+        """Put an ask among those that `next` chooses from. Ends any hold on it."""
+        self.withdraw = self._offers.withdraw
+        """Undo `offer` or `hold`, if either is in force."""
+        self.hold = self._offers.hold
+        """Keep a blocked ask until it may pass; `next` then gives it again."""
+        self.reconfigure(config, 0.0)
+
+    # Configuration
+
+    def check(self, config: QueueConfig) -> None:
+        """Raise the InputError that `reconfigure` would."""
+        self._hierarchy.check(config.partition)
+
+    def reconfigure(self, config: QueueConfig, now: float) -> None:
+        """Keep every application and its usage, and offer the held asks again."""
+        self.check(config)
+        self.config = config
+        self._partition = partition = config.partition
+        for reshaped in self._hierarchy.reshaped(partition):
+            for idle in [a for queue in reshaped.walk() for a in queue.applications.values()]:
+                self._finish(idle, State.COMPLETED, now)
+        for application in self.applications.values():
+            self._offers.release(application)
+            accounts.close_accounts(application)
+        self._hierarchy.apply(partition)
+        self._overdue = Ranking()
+        for queue in self.queues.values():
+            # Ranks made under other policies do not compare with the new ones.
+            queue.offered, queue.line = Ranking(), Ranking()
+            queue.priorities, queue.priority = {}, None
+        for application in self.applications.values():
+            accounts.open_accounts(application)
+            ordering.pass_priority_up(application.queue, None, application.priority)
+            self._offers.changed[application] = None
+            if application.in_line or application.queue.properties.strict_fifo:
+                application.in_line = 0
+                for ask in application.asks:
+                    ask.in_line = False
+                    self._offers.requeue(ask)
+        self._police(self.queues.values(), now)
+        self._shares_stale = True
+
+    def set_capacity(self, capacity: Resources) -> None:
+        """The sum over the nodes. It weighs shares, and bounds nothing: the nodes do that."""
+        if capacity != self.capacity:
+            self.capacity = dict(capacity)
+            self._shares_stale = True
+
+    def update_namespace(self, namespace: Namespace) -> None:
+        """Apply its quota annotations to the dynamic queues that follow them."""
+        for queue in self.queues.values():
+            if queue.namespace == namespace.name:
+                self._annotate(queue, metadata.namespace_quota(namespace))
+
+    def _annotate(self, leaf: Queue, annotated: Quota) -> None:
+        quota = annotated_quota(leaf, annotated)
+        if quota != Quota(leaf.guaranteed, leaf.max, leaf.account.max_applications):
+            set_quota(leaf, quota)
+            ordering.find_denominators(leaf, self.capacity)
+            for application in leaf.applications.values():
+                self._offers.release(application)
+                self._offers.changed[application] = None
+                accounts.find_bounded(application)
+
+    # Pods
+
+    def add_pod(
+        self,
+        pod: Pod,
+        namespace: Namespace | None,
+        priority_class: PriorityClass | None,
+        now: float,
+    ) -> Ask:
+        """Raises Rejected. A bound pod is never rejected, and comes back charged and committed."""
+        resources = self._resources_of(pod)
+        id_ = metadata.application_id(pod, self.config.service.generate_unique_app_id)
+        application = self.applications.get(id_)
+        if application is None:
+            application = self._submit(id_, pod, namespace, now)
+        elif application.state is State.FAILING and not pod.spec.node_name:
+            raise Rejected(f"application {printable(id_)} has failed")
+        ask = Ask(pod, application, resources, next(self._serials))
+        annotations = pod.metadata.annotations
+        if annotations or priority_class:
+            ask.preemptible = metadata.allows_preemption(annotations, priority_class)
+            ask.placeholder = metadata.is_placeholder(pod)
+        if pod.spec.affinity:
+            ask.pinned = metadata.pinned_node(pod)
+        application.asks[ask] = None
+        if ask.created < application.submitted and not ask.placeholder:
+            application.submitted = ask.created
+        if pod.spec.node_name:
+            accounts.charge(ask)
+        self.commit(ask, now)
+        return ask
+
+    def _resources_of(self, pod: Pod) -> Resources:
+        size = pod.size
+        resources = self._sizes.get(size)
+        if resources is None:
+            if len(self._sizes) >= _MAX_SIZES:
+                self._sizes.clear()
+            resources = self._sizes[size] = {**size.requests, "pods": 1}
+        return resources
+
+    def _submit(self, id_: str, pod: Pod, namespace: Namespace | None, now: float) -> Application:
+        meta = pod.metadata
+        user = metadata.user_of(pod)
+        annotations = namespace.annotations if namespace else {}
+        tags = {
+            "namespace": meta.namespace,
+            "namespace.parentqueue": annotations.get(metadata.PARENT_QUEUE, ""),
+        }
+        submission = Submission(user, metadata.requested_queue(meta.labels, meta.annotations), tags)
+        try:
+            path = place(submission, self._partition.rules, self.queues)
+        except Rejected as reason:
+            if not pod.spec.node_name:
+                raise Rejected(f"application {printable(id_)} was rejected: {reason}") from None
+            path = RECOVERY
+        leaf = self.queues.get(path)
+        if leaf is None:
+            leaf = self._hierarchy.create(path)
+            for queue in leaf.lineage:
+                ordering.find_denominators(queue, self.capacity)
+        if leaf.spec is None and path != RECOVERY:
+            quota = metadata.namespace_quota(namespace) if namespace and annotations else _NO_QUOTA
+            if quota != _NO_QUOTA or not leaf.namespace:
+                leaf.namespace = meta.namespace
+                self._annotate(leaf, quota)
+        application = Application(id_, leaf, user, pod, next(self._serials), now)
+        self.applications[id_] = leaf.applications[id_] = application
+        accounts.open_accounts(application)
+        return application
+
+    def update_pod(self, ask: Ask, pod: Pod, now: float) -> None:
+        """Take a newer copy of the pod. One that grew in place is booked even beyond quota."""
+        if pod.metadata.annotations != ask.pod.metadata.annotations:
+            said = pod.metadata.annotations.get(metadata.ALLOW_PREEMPTION)
+            if said in ("true", "false"):
+                ask.preemptible = said == "true"
+        resources = self._resources_of(pod)
+        ask.pod = pod
+        if resources == ask.resources:
+            return
+        ordering.set_pending(ask, False)
+        charged = ask.charged
+        if charged:
+            accounts.uncharge(ask)
+        ask.resources = resources
+        if charged:
+            accounts.charge(ask)
+            self._offers.freed(ask.application)
+        elif ask.held_with:
+            self.offer(ask)
+        self.commit(ask, now)
+
+    def remove_pod(self, ask: Ask, now: float) -> None:
+        self.withdraw(ask)
+        if ask.charged:
+            accounts.uncharge(ask)
+        del ask.application.asks[ask]
+        self._settle(ask, False, now)
+
+    def commit(self, ask: Ask, now: float) -> None:
+        """Act on a `charge` or an `uncharge` that is to last."""
+        if ask.charged:
+            self.withdraw(ask)
+        self._settle(ask, not ask.charged, now)
+
+    def _settle(self, ask: Ask, pending: bool, now: float) -> None:
+        application, offers = ask.application, self._offers
+        ordering.set_pending(ask, pending)
+        offers.changed[application] = None
+        if application.queue.properties.strict_fifo:
+            offers.requeue(ask)
+        if ask.charged and ask.placed_at is None:
+            ask.placed_at = now
+            application.placed += 1
+            if application.placed == 1:
+                accounts.set_seated(application, True)
+                offers.started(application)
+        elif not ask.charged and ask.placed_at is not None:
+            ask.placed_at = None
+            application.placed -= 1
+            offers.freed(application)
+        if application.state is not State.RUNNING or not application.asks:
+            self._advance(application, now)
+        if self._partition.quota_preemption:
+            self._police(application.queue.lineage, now)
+
+    def _advance(self, application: Application, now: float) -> None:
+        state = application.state
+        if not application.asks:
+            accounts.set_seated(application, False)
+            self._offers.freed(application)
+            if state is State.FAILING:
+                self._finish(application, State.FAILED, now)
+            else:
+                application.state, application.since = State.COMPLETING, now
+                self._completing[application] = None
+        elif state is State.COMPLETING or (state is State.ACCEPTED and application.placed):
+            self._completing.pop(application, None)
+            application.state, application.since = State.RUNNING, now
+
+    def fail(self, application: Application, now: float) -> None:
+        """Refuse its further pods. It ends when the pods that it has are gone."""
+        if application.asks:
+            application.state, application.since = State.FAILING, now
+        elif application.state is State.COMPLETING:
+            self._finish(application, State.FAILED, now)
+
+    def _finish(self, application: Application, state: State, now: float) -> None:
+        application.state, application.since = state, now
+        self._completing.pop(application, None)
+        self._offers.changed.pop(application, None)
+        ordering.rerank(application)
+        accounts.close_accounts(application)
+        del self.applications[application.id], application.queue.applications[application.id]
+        self.finished.append(application)
+        self._hierarchy.prune(application.queue)
+
+    # Turns
+
+    @property
+    def ready(self) -> bool:
+        """Whether `next` would give an ask."""
+        if self._shares_stale:
+            self._weigh_shares()
+        return self._offers.any()
+
+    def next(self) -> Ask | None:
+        """Take the offered ask whose turn it is. Commit, hold or park it before asking again."""
+        if self._shares_stale:
+            self._weigh_shares()
+        return self._offers.take()
+
+    def _weigh_shares(self) -> None:
+        self._shares_stale = False
+        changed = self._offers.changed
+        for queue in self.queues.values():
+            ordering.find_denominators(queue, self.capacity)
+            if queue.is_leaf and queue.properties.fair:
+                changed.update(dict.fromkeys(queue.applications.values()))
+            elif queue.is_leaf and queue.offered.ranks:
+                changed[queue.offered.first()] = None
+
+    def blocked(self, asks: Sequence[Ask]) -> Blocked | None:
+        """Why these asks may not start together. Those that are charged are not counted twice."""
+        application = asks[0].application
+        if application.queue.line.ranks and (
+            earlier := ordering.find_earlier(application, tuple(asks))
+        ):
+            return earlier
+        return accounts.find_blocked(asks)
+
+    def set_hopeless(self, asks: Iterable[Ask], hopeless: bool) -> None:
+        """Asks that cannot start however long they wait hold back nobody under strict FIFO."""
+        for ask in asks:
+            ask.hopeless = hopeless and ask not in ask.application.behind
+            self._offers.requeue(ask)
+
+    # Preemption
+
+    def reclaim(self, asks: Sequence[Ask]) -> Claim | None:
+        """What these uncharged asks may take back for their queue's guarantee."""
+        return preemption.reclaim(asks) if self._partition.preemption else None
+
+    def outrank(self, asks: Sequence[Ask]) -> Claim | None:
+        """What these uncharged asks may take from pods of lower priority in their leaf."""
+        return preemption.outrank(asks) if self._partition.preemption else None
+
+    def _police(self, queues: Iterable[Queue], now: float) -> None:
+        enabled = self._partition.preemption and self._partition.quota_preemption
+        for queue in queues:
+            delay = queue.properties.quota_preemption_delay
+            if enabled and delay and queue.spec and preemption.excess_of(queue):
+                if queue.over_since is None:
+                    queue.over_since = now
+                due = queue.over_since + max(delay, _MIN_QUOTA_DELAY)
+                self._overdue.put(queue, (due, -len(queue.lineage), queue.serial))
+            else:
+                queue.over_since = None
+                self._overdue.discard(queue)
+
+    def quota_preemptions(self, now: float) -> list[Excess]:
+        """What is due to be freed. A queue that stays over its maximum is due again a delay on."""
+        due = []
+        while self._overdue.ranks and self._overdue.ranks[queue := self._overdue.first()][0] <= now:
+            due += preemption.divide_excess(queue)
+            queue.over_since = None
+            self._police([queue], now)
+        return due
+
+    # Time
+
+    def tick(self, now: float) -> None:
+        """Complete the applications that have been empty for long enough."""
+        while self._completing:
+            application = next(iter(self._completing))
+            if application.since + COMPLETING_SECONDS > now:
+                break
+            self._finish(application, State.COMPLETED, now)
+
+    def next_time(self) -> float | None:
+        """When `tick` or `quota_preemptions` next has something to do."""
+        times = []
+        if self._completing:
+            times.append(next(iter(self._completing)).since + COMPLETING_SECONDS)
+        if self._overdue.ranks:
+            times.append(self._overdue.ranks[self._overdue.first()][0])
+        return min(times, default=None)
+
+    def recount(self) -> list[str]:
+        """Work out every total afresh, and list those that differ from the running ones."""
+        return recount(self.root)
