@@ -10,12 +10,11 @@ from urllib.parse import quote
 import msgspec
 
 from moorage.kube.client import Client, Manifest, Patch
-from moorage.kube.errors import Conflict, NotFound
+from moorage.kube.errors import Conflict, Forbidden, NotFound
 
 T = TypeVar("T")
 
-_CONCURRENT_REQUESTS = 16
-_NEW_KIND_SECONDS = 5.0
+_SETTLE_SECONDS = 5.0
 _SERVER_OWNED = ("uid", "resourceVersion", "creationTimestamp", "deletionTimestamp", "generation")
 
 
@@ -36,15 +35,17 @@ def group_path(api_version: str) -> str:
     return f"/apis/{api_version}" if "/" in api_version else f"/api/{api_version}"
 
 
-async def concurrently(act: Callable[[T], Awaitable[object]], items: Iterable[T]) -> None:
-    """Await `act` on each item, a few at a time. The first failure cancels the rest."""
+async def concurrently(
+    act: Callable[[T], Awaitable[object]], items: Iterable[T], *, width: int = 16
+) -> None:
+    """Await `act` on each item, `width` at a time. The first failure cancels the rest."""
     remaining = iter(items)
 
     async def work() -> None:
         for item in remaining:
             await act(item)
 
-    workers = [asyncio.ensure_future(work()) for _ in range(_CONCURRENT_REQUESTS)]
+    workers = [asyncio.ensure_future(work()) for _ in range(width)]
     try:
         await asyncio.gather(*workers)
     finally:
@@ -82,7 +83,7 @@ class Manifests:
         metadata = {k: v for k, v in manifest["metadata"].items() if k not in _SERVER_OWNED}
         body = {**manifest, "metadata": metadata}
         try:
-            stored = await self._send("POST", await self.collection_path(body), body)
+            stored = await self._create(body)
         except Conflict:
             stored = await self._send("PATCH", await self.path(body), body)
         path = await self.path(stored)
@@ -93,6 +94,18 @@ class Manifests:
             stored = await self._send("DELETE", path, None)
         return stored
 
+    async def _create(self, body: Manifest) -> Manifest:
+        """Waits a little, since admission learns of a new PriorityClass through a cache."""
+        path = await self.collection_path(body)
+        deadline = time.monotonic() + _SETTLE_SECONDS
+        while True:
+            try:
+                return await self._send("POST", path, body)
+            except Forbidden as error:
+                if "no PriorityClass" not in str(error) or time.monotonic() > deadline:
+                    raise
+            await asyncio.sleep(0.05)
+
     async def _send(self, method: str, path: str, body: object) -> Manifest:
         content_type = Patch.MERGE.value if method == "PATCH" else "application/json"
         answer = await self._client.request(method, path, body, content_type=content_type)
@@ -100,7 +113,7 @@ class Manifests:
 
     async def _resource(self, api_version: str, kind: str) -> Resource:
         """Waits a little, since a custom resource is served only soon after it is defined."""
-        deadline = time.monotonic() + _NEW_KIND_SECONDS
+        deadline = time.monotonic() + _SETTLE_SECONDS
         while (api_version, kind) not in self._resources:
             if time.monotonic() > deadline:
                 raise NotFound(404, f"the server has no kind {kind} in {api_version}")
