@@ -20,6 +20,7 @@ from moorage.sandbox.certificates import write_certificate, write_key
 from moorage.sandbox.processes import Process, ProcessGroup
 from moorage.sandbox.programs import find_programs
 
+CONTEXT = "moorage-sandbox"
 START_TIMEOUT_SECONDS = 120.0
 _PORT_ATTEMPTS = 3
 
@@ -97,14 +98,13 @@ class ControlPlane:
                 self.certificate_file.read_bytes()
             ).decode(),
         }
-        name = "moorage-sandbox"
         kubeconfig = {
             "apiVersion": "v1",
             "kind": "Config",
-            "clusters": [{"name": name, "cluster": cluster}],
-            "users": [{"name": name, "user": {"token": token or self.token}}],
-            "contexts": [{"name": name, "context": {"cluster": name, "user": name}}],
-            "current-context": name,
+            "clusters": [{"name": CONTEXT, "cluster": cluster}],
+            "users": [{"name": CONTEXT, "user": {"token": token or self.token}}],
+            "contexts": [{"name": CONTEXT, "context": {"cluster": CONTEXT, "user": CONTEXT}}],
+            "current-context": CONTEXT,
         }
         return json.dumps(kubeconfig, indent=2) + "\n"
 

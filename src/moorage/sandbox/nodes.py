@@ -16,6 +16,7 @@ from moorage.objects.pod import Pod
 
 log = logging.getLogger("moorage.sandbox")
 
+GPU = "nvidia.com/gpu"
 RUN_SECONDS = "moorage.dev/sandbox-run-seconds"
 STOP_SECONDS = "moorage.dev/sandbox-stop-seconds"
 _WRITERS = 8
