@@ -1,0 +1,337 @@
+"""The life of a request, from its arrival to its end, whoever carries its bytes."""
+
+import logging
+from collections import deque
+from collections.abc import Collection, Sequence
+from random import Random
+from time import perf_counter
+from typing import Any, NamedTuple, Protocol, cast
+
+from moorage.routing import refusal as reasons
+from moorage.routing.bodies import edit_body, read_body
+from moorage.routing.catalog import Catalog
+from moorage.routing.endpoint import Endpoint
+from moorage.routing.flow import FlowQueue
+from moorage.routing.policy import Policy
+from moorage.routing.pool import Hold, Member, Pool, is_listed
+from moorage.routing.profile import Decision
+from moorage.routing.refusal import Refusal
+from moorage.routing.replies import ReplyReader
+from moorage.routing.request import BYTES_PER_TOKEN, Request, Response
+from moorage.routing.tally import RequestTally
+
+log = logging.getLogger("moorage.route")
+
+KEPT_DECISIONS = 256
+# Servers' reports must have time to show what one eviction freed.
+_EVICTION_PAUSE_SECONDS = 0.1
+
+
+class Caller(Protocol):
+    """Whoever carries a request. Either method may be called before `submit` returns."""
+
+    def dispatched(self, ticket: "Ticket") -> None:
+        """Send the request to `ticket.endpoint`."""
+
+    def refused(self, refusal: Refusal) -> None:
+        """The ticket has ended. After `dispatched`, this is an eviction."""
+
+
+class Ticket:
+    """One request's passage. Its caller must `end` it, unless it was refused."""
+
+    endpoint: Member
+    decision: Decision
+    policy: Policy
+
+    def __init__(self, request: Request, caller: Caller, tally: RequestTally, now: float) -> None:
+        self.request = request
+        self.caller = caller
+        self.tally = tally
+        self.arrived = self.picked = now
+        self.subset: frozenset[str] | None = None
+        self.holds: list[Hold] = []
+        self.output_tokens = 0
+        self.reply: ReplyReader | None = None
+        self.ended = False
+
+    def open_reply(self, status: int, content_type: str) -> ReplyReader:
+        self.reply = ReplyReader(self.request, status, content_type)
+        return self.reply
+
+    def see(self, piece: bytes, now: float) -> bytes:
+        """Take in a piece of the reply's body, and return what to pass on."""
+        reply = self.reply
+        assert reply is not None
+        if reply.last_time is not None:
+            if reply.response.streamed:
+                self.tally.itl.observe(now - reply.last_time)
+        elif self.holds:
+            reply.response.first_token_seconds = now - self.picked
+            if reply.response.status == 200:
+                self.tally.ttft.observe(now - self.arrived)
+            self.end_prefill()
+            self.endpoint.begin(self.holds[0])
+        reply.last_time = now
+        return reply.feed(piece)
+
+    def end_prefill(self) -> None:
+        """Release the endpoint that only read the prompt, if there is one."""
+        while len(self.holds) > 1:
+            hold = self.holds.pop()
+            hold.member.release(hold)
+
+
+class _Record(NamedTuple):
+    id: str
+    model: str
+    target_model: str
+    priority: int
+    prompt_tokens: int
+    decision: Decision
+
+
+class Dispatcher:
+    """Choosing an endpoint and reserving its load are one step here, so that a burst spreads."""
+
+    def __init__(self, policy: Policy, pool: Pool, *, seed: int | None = None) -> None:
+        self.policy = policy
+        self.pool = pool
+        self.catalog = Catalog()
+        self.tally = policy.tally
+        self.random = Random(seed)
+        self.queue: FlowQueue[Ticket] = FlowQueue(policy)
+        self.in_flight: dict[Ticket, None] = {}
+        self._queueing = policy.config.flow_control_on
+        self._records: deque[_Record] = deque(maxlen=KEPT_DECISIONS)
+        self._next_eviction = 0.0
+        self._pumping = False
+
+    def configure(self, policy: Policy) -> None:
+        """Switch policies. Those waiting keep their places; those in flight, their plugins."""
+        policy.inherit(self.policy)
+        waiting, self.queue = self.queue, FlowQueue(policy)
+        self.policy, self._queueing = policy, policy.config.flow_control_on
+        for ticket in waiting:
+            self.queue.add(ticket, ticket.request, ticket.arrived)
+
+    def open(self, request: Request, caller: Caller, now: float) -> Ticket:
+        """Read the request and apply rewrites to its body, or raise a Refusal."""
+        request.random = self.random
+        try:
+            if request.path.rstrip("/").endswith(self.policy.parsed_paths):
+                read_body(request)
+        except Refusal as refusal:
+            self.count_refusal(refusal)
+            raise
+        rule = self.catalog.resolve(request)
+        tally = self.tally.of(request)
+        if rule is not None:
+            self.tally.rewrites[rule, *tally.labels[:2]] += 1
+        tally.total += 1
+        tally.request_size.observe(len(request.body))
+        if request.target_model != request.model:
+            request.body = edit_body(request.body, {"model": request.target_model})
+        return Ticket(request, caller, tally, now)
+
+    def count_refusal(self, refusal: Refusal) -> None:
+        """Count a request that was refused before it had a ticket."""
+        self.tally.of(Request()).errors[refusal.code] += 1
+
+    def submit(self, ticket: Ticket, now: float) -> None:
+        """Dispatch, queue or refuse the request. While any wait, call `pump` every millisecond."""
+        request = ticket.request
+        if not self._queueing:
+            if request.priority < 0 and self.pool.members and self.saturation(now) >= 1:
+                message = "the pool is saturated, and this request is sheddable"
+                self.refuse(ticket, Refusal(429, message, reasons.SATURATED), now)
+            else:
+                self._dispatch(ticket, now)
+        elif self.queue.has_room(request):
+            self.queue.add(ticket, request, ticket.arrived)
+            self.pump(now)
+        else:
+            ticket.tally.queue_outcomes["RejectedCapacity"].observe(0)
+            self.refuse(ticket, Refusal(429, "the queue is full", reasons.SATURATED), now)
+
+    def pump(self, now: float) -> None:
+        """Let waiting requests go as far as there is room, and refuse those that are overdue."""
+        if self._pumping:
+            return
+        self._pumping = True
+        try:
+            self._expire(now)
+            while self.queue and self.pool.members:
+                ticket = self.queue.next(self.saturation(now) if self._queueing else 0, now)
+                if ticket is None:
+                    self._evict(now)
+                    break
+                self._leave_queue(ticket, "Dispatched", now)
+                self._dispatch(ticket, now)
+        finally:
+            self._pumping = False
+
+    def saturation(self, now: float) -> float:
+        return self.policy.detector.saturation(self.pool.healthy(self.pool.members, now))
+
+    def candidates(
+        self, now: float, subset: frozenset[str] | None = None, without: Collection[Member] = ()
+    ) -> list[Member]:
+        """Raises a Refusal if there are none."""
+        members = self.pool.members
+        if subset is not None:
+            members = [each for each in members if is_listed(each, subset)]
+        if without:
+            members = [each for each in members if each not in without]
+        if not members:
+            where = "the pool" if subset is None else "the gateway's subset"
+            raise Refusal(503, f"there are no endpoints in {where}", reasons.NO_ENDPOINTS)
+        return self.pool.healthy(members, now)
+
+    def retry(self, ticket: Ticket, without: Collection[Member], now: float) -> bool:
+        """End this attempt, and pick the best of the other endpoints if any will do."""
+        self._release(ticket, now)
+        try:
+            decision = self._decide(ticket, self.candidates(now, ticket.subset, without), now)
+        except Refusal:
+            return False
+        self.tally.retries += 1
+        return self._reserve(ticket, decision, decision.picked[0], now)
+
+    def move(self, ticket: Ticket, address: str, now: float) -> None:
+        """The gateway reports which endpoint served the request, perhaps a fallback."""
+        served = self.pool.find(address)
+        if served is None or served is ticket.endpoint or ticket.decision.port or not ticket.holds:
+            return
+        self._release(ticket, now)
+        picks = ticket.request.picks
+        picks.update({name: served for name, each in picks.items() if each is ticket.endpoint})
+        self._reserve(ticket, ticket.decision, served, now)
+
+    def refuse(self, ticket: Ticket, refusal: Refusal, now: float) -> None:
+        if not ticket.ended:
+            self.end(ticket, now, error=refusal.code)
+            ticket.caller.refused(refusal)
+
+    def end(self, ticket: Ticket, now: float, *, error: str = "") -> None:
+        """End the ticket; a second call does nothing. Without `error`, its reply is complete."""
+        if ticket.ended:
+            return
+        ticket.ended = True
+        if ticket in self.queue:
+            self._leave_queue(ticket, "EvictedContextCancelled", now)
+        reply = ticket.reply
+        if reply is not None and not error:
+            reply.response.complete = True
+        self._release(ticket, now)
+        if reply is not None and not error and reply.response.status >= 400:
+            error = "ModelServerError"
+        if error:
+            ticket.tally.errors[error] += 1
+        elif reply is not None:
+            ticket.tally.complete(reply, now - ticket.arrived)
+
+    def explain(self, request_id: str | None = None) -> list[dict[str, Any]]:
+        """The latest decisions, oldest first; or only those for one request."""
+        return [
+            {**record._asdict(), "decision": record.decision.explain()}
+            for record in self._records
+            if request_id in (None, record.id)
+        ]
+
+    def _dispatch(self, ticket: Ticket, now: float) -> None:
+        try:
+            decision = self._decide(ticket, self.candidates(now, ticket.subset), now)
+        except Refusal as refusal:
+            self.tally.attempts["failure", ticket.tally.labels[1], "", "", ""] += 1
+            self.refuse(ticket, refusal, now)
+            return
+        if self._reserve(ticket, decision, decision.picked[0], now):
+            ticket.caller.dispatched(ticket)
+
+    def _decide(self, ticket: Ticket, candidates: Sequence[Endpoint], now: float) -> Decision:
+        request, decision, start = ticket.request, Decision(candidates), perf_counter()
+        request.time, ticket.policy = now, self.policy
+        names = request.id, request.model, request.target_model
+        self._records.append(_Record(*names, request.priority, request.prompt_tokens, decision))
+        try:
+            self.policy.decide(request, decision)
+            conditional = "if-available" in request.headers.get("prefer", "").lower()
+            if conditional and not request.cached_tokens[decision.picked[0]]:
+                raise Refusal(412, "the chosen endpoint has none of this prompt cached")
+        except Refusal as refusal:
+            decision.refusal = refusal.message
+            if refusal.status == 500:
+                log.error("%s", refusal)
+            raise
+        finally:
+            self.tally.scheduling.observe(perf_counter() - start)
+        return decision
+
+    def _reserve(self, ticket: Ticket, decision: Decision, picked: Endpoint, now: float) -> bool:
+        """False if a plugin failed, in which case the ticket has been refused."""
+        request, tally, member = ticket.request, self.tally, cast(Member, picked)
+        reader = cast(Member, decision.prefill or member)
+        cached = request.cached_tokens.get(reader, 0)
+        uncached = request.prompt_tokens - cached
+        ticket.holds.append(member.reserve(uncached if reader is member else 0))
+        if reader is not member:
+            ticket.holds.append(reader.reserve(uncached))
+        ticket.output_tokens = ticket.policy.load.output_tokens(request)
+        member.in_flight_tokens += ticket.output_tokens
+        ticket.endpoint, ticket.decision = member, decision
+        ticket.picked, ticket.reply = now, None
+        ticket.tally.running += 1
+        self.in_flight[ticket] = None
+
+        target, port = ticket.tally.labels[1], str(member.location.port)
+        tally.attempts["success", target, member.name, member.namespace, port] += 1
+        if request.prompt_tokens:
+            tally.hit_ratio.observe(cached / request.prompt_tokens)
+            tally.hit_bytes.observe(cached * BYTES_PER_TOKEN)
+        if decision.stages:
+            tally.stages[target, decision.stages] += 1
+        try:
+            ticket.policy.post_schedule(request, member)
+        except Refusal as refusal:
+            log.error("%s", refusal)
+            self.refuse(ticket, refusal, now)
+        return not ticket.ended
+
+    def _release(self, ticket: Ticket, now: float) -> None:
+        if not ticket.holds:
+            return
+        ticket.end_prefill()
+        ticket.endpoint.release(ticket.holds.pop())
+        ticket.endpoint.in_flight_tokens -= ticket.output_tokens
+        ticket.tally.running -= 1
+        del self.in_flight[ticket]
+        response = ticket.reply.result() if ticket.reply else Response()
+        response.seconds = now - ticket.picked
+        ticket.request.time = now
+        ticket.policy.post_response(ticket.request, ticket.endpoint, response)
+
+    def _leave_queue(self, ticket: Ticket, outcome: str, now: float) -> None:
+        self.queue.remove(ticket)
+        ticket.tally.queue_outcomes[outcome].observe(now - ticket.arrived)
+
+    def _expire(self, now: float) -> None:
+        empty = not self.pool.members
+        while (ticket := self.queue.overdue(now, pool_is_empty=empty)) is not None:
+            self._leave_queue(ticket, "EvictedTTL", now)
+            if empty:
+                refusal = Refusal(503, "no endpoint appeared in time", reasons.NO_ENDPOINTS)
+            else:
+                refusal = Refusal(429, "the pool stayed saturated", reasons.TTL_EXPIRED)
+            self.refuse(ticket, refusal, now)
+
+    def _evict(self, now: float) -> None:
+        if not self.policy.config.flow_control.enable_eviction or now < self._next_eviction:
+            return
+        self._next_eviction = now + _EVICTION_PAUSE_SECONDS
+        below = min(self.queue.highest_priority, 0)
+        victims = [each for each in reversed(self.in_flight) if each.request.priority < below]
+        if victims:
+            victim = min(victims, key=lambda each: each.request.priority)
+            message = "evicted to make room for a request of higher priority"
+            self.refuse(victim, Refusal(429, message, reasons.EVICTED), now)

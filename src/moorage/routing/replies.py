@@ -1,0 +1,88 @@
+"""Watching a reply go by: its usage, its pace, and the model's name if that was rewritten."""
+
+import json
+import re
+
+from moorage.routing.request import Request, Response
+
+_MARK = b'"usage"'
+_USAGE_BYTES = 512
+_COUNT = re.compile(
+    rb'"(prompt|input|completion|output|cached|cache_read_input)_tokens"\s*:\s*(\d{1,9})\b'
+)
+_MAX_HELD_BYTES = 16 * 2**20
+
+
+class ReplyReader:
+    """Reads a reply's body in the pieces in which it arrives, keeping little of it."""
+
+    __slots__ = ("_first", "_held", "_rename", "_window", "last_time", "response", "size")
+
+    def __init__(self, request: Request, status: int, content_type: str) -> None:
+        self.response = Response(status=status, streamed="text/event-stream" in content_type)
+        self.size = 0
+        self.last_time: float | None = None
+        self._window = b""  # from the latest usage mark on, or else enough to complete one
+        self._first = b""
+        self._held = bytearray()
+        self._rename: tuple[re.Pattern[bytes], bytes] | None = None
+        if request.model and request.target_model != request.model:
+            spellings = {json.dumps(request.target_model, ensure_ascii=a) for a in (True, False)}
+            names = b"|".join(re.escape(spelling.encode()) for spelling in spellings)
+            pattern = re.compile(rb'("model"\s*:\s*)(?:%b)' % names)
+            self._rename = pattern, json.dumps(request.model).encode()
+
+    @property
+    def rewrites(self) -> bool:
+        return self._rename is not None
+
+    def feed(self, piece: bytes) -> bytes:
+        """Take the next piece, and return what may be passed on now."""
+        self.size += len(piece)
+        window = self._window + piece
+        at = window.rfind(_MARK)
+        if at < 0:
+            self._window = window[-len(_MARK) :]
+        else:
+            if len(self._first) < _USAGE_BYTES:  # Anthropic counts the prompt in the first event
+                self._first = window[window.find(_MARK) :][:_USAGE_BYTES]
+            window = window[at:]
+            if len(window) > 2 * _USAGE_BYTES:
+                window = window[:_USAGE_BYTES] + b" " + window[-len(_MARK) :]
+            self._window = window
+        return piece if self._rename is None else self._renamed(piece)
+
+    def flush(self) -> bytes:
+        """The end of the body, if some was held back."""
+        if self._rename is None:
+            return b""
+        held, self._held = bytes(self._held), bytearray()
+        pattern, name = self._rename
+        return pattern.sub(lambda match: match[1] + name, held)
+
+    def _renamed(self, piece: bytes) -> bytes:
+        # The name may straddle two pieces, but never two lines.
+        end = piece.rfind(b"\n") + 1
+        if not end and len(self._held) < _MAX_HELD_BYTES:
+            self._held += piece
+            return b""
+        self._held += piece[:end]
+        ready = self.flush()
+        self._held += piece[end:]
+        return ready
+
+    def result(self) -> Response:
+        response = self.response
+        if self._first:
+            counts = dict(_COUNT.findall(self._first))
+            if self._window != self._first:
+                counts.update(_COUNT.findall(self._window))
+            response.prompt_tokens = _count(counts, b"prompt", b"input")
+            response.completion_tokens = _count(counts, b"completion", b"output")
+            response.cached_tokens = _count(counts, b"cached", b"cache_read_input")
+        return response
+
+
+def _count(counts: dict[bytes, bytes], name: bytes, other_name: bytes) -> int | None:
+    digits = counts.get(name) or counts.get(other_name)
+    return int(digits) if digits else None
