@@ -1,1 +1,1 @@
-"""The node agent, which gives containers their CPUs."""
+"""The node agent: gives containers their CPUs, and tells the cluster what is left."""

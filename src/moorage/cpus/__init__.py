@@ -1,1 +1,1 @@
-"""CPU topology and allocation, shared by scheduler and agent."""
+"""CPU topology and allocation, without I/O. The agent decides with it; the scheduler predicts."""

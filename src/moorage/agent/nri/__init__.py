@@ -1,0 +1,1 @@
+"""Reaching containers through the runtime's Node Resource Interface."""

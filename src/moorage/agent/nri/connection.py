@@ -1,0 +1,97 @@
+"""Calls in both directions over one connection to the runtime."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from itertools import count
+
+from google.protobuf.message import DecodeError
+
+from moorage.agent.nri.frames import (
+    CALLS_TO_PLUGIN,
+    CALLS_TO_RUNTIME,
+    REQUEST,
+    RESPONSE,
+    Frame,
+    FrameReader,
+    ProtocolError,
+)
+from moorage.agent.nri.messages import RUNTIME_SERVICE, Code, ttrpc
+from moorage.agent.protos import Message
+
+_READ_BYTES = 256 * 1024
+
+
+class CallError(Exception):
+    """A call was answered, or is to be answered, with an error status."""
+
+    def __init__(self, code: int, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+def decode(kind: Message, data: bytes) -> Message:
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        raise CallError(
+            Code.INVALID_ARGUMENT, f"malformed {kind.DESCRIPTOR.name} message"
+        ) from None
+
+
+class Connection:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader = reader
+        self._writer = writer
+        self._streams = count(1, 2)
+        self._waiting: dict[int, asyncio.Future[bytes]] = {}
+
+    async def call(self, method: str, message: Message, timeout: float) -> bytes:
+        """Works only while `serve` runs, and never from inside its handler."""
+        request = ttrpc.Request(
+            service=RUNTIME_SERVICE,
+            method=method,
+            payload=message.SerializeToString(),
+            timeout_nano=int(timeout * 1e9),
+        )
+        stream = next(self._streams)
+        answer = self._waiting[stream] = asyncio.get_running_loop().create_future()
+        try:
+            async with asyncio.timeout(timeout):
+                await self._send(
+                    Frame(CALLS_TO_RUNTIME, stream, REQUEST, request.SerializeToString())
+                )
+                response = decode(ttrpc.Response, await answer)
+        except TimeoutError:
+            raise ProtocolError(f"{method} was not answered within {timeout:g} s") from None
+        finally:
+            del self._waiting[stream]
+        if response.status.code:
+            raise CallError(response.status.code, f"{method} failed: {response.status.message}")
+        return bytes(response.payload)
+
+    async def serve(self, handle: Callable[[Message], Awaitable[Message]]) -> None:
+        """Answer the runtime's calls in order, until the connection ends with an error."""
+        frames = FrameReader()
+        while data := await self._reader.read(_READ_BYTES):
+            for frame in frames.feed(data):
+                if frame.connection == CALLS_TO_PLUGIN:
+                    await self._answer(frame, handle)
+                elif (answer := self._waiting.get(frame.stream)) and not answer.done():
+                    answer.set_result(frame.body)
+        raise ProtocolError("the runtime closed the connection")
+
+    async def _answer(self, frame: Frame, handle: Callable[[Message], Awaitable[Message]]) -> None:
+        try:
+            result = await handle(decode(ttrpc.Request, frame.body))
+            response = ttrpc.Response(payload=result.SerializeToString())
+        except CallError as error:
+            response = ttrpc.Response(status=ttrpc.Status(code=error.code, message=str(error)))
+        await self._send(
+            Frame(CALLS_TO_PLUGIN, frame.stream, RESPONSE, response.SerializeToString())
+        )
+
+    async def _send(self, frame: Frame) -> None:
+        if self._writer.is_closing():
+            raise ProtocolError("the runtime closed the connection")
+        self._writer.write(frame.encode())
+        await self._writer.drain()
