@@ -16,6 +16,7 @@ import signal
 import sys
 import time
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import aiohttp
@@ -33,6 +34,7 @@ from moorage.sandbox.nodes import PretendKubelet, pretend_node
 
 # Generous, because CI machines stall. A passing test never waits this long.
 TIMEOUT_SECONDS = 60.0
+_SCHEDULER_RBAC = Path(__file__).parents[2] / "deploy/scheduler/rbac.yaml"
 _SERVER_KEPT = {"componentstatuses", "apiservices", "ipaddresses", "servicecidrs"}
 
 
@@ -194,8 +196,15 @@ class Cluster:
         return _shown_at_end(self, self.plane.processes.start(self.lifetime, "moorage", command))
 
     async def run_moorage(self, *flags, server=None, kubeconfig=None, wait=True):
-        """Start `moorage run`, perhaps through a proxy at `server`, and wait until it is ready."""
-        kubeconfig = kubeconfig or self.write_kubeconfig(server=server)
+        """Start `moorage run`, perhaps through a proxy at `server`, and wait until it is ready.
+
+        Unless given a `kubeconfig`, it has only the rights that deploy/ grants the scheduler.
+        """
+        if kubeconfig is None:
+            words = [word for flag in flags for word in str(flag).split("=", 1)]
+            namespace = dict(pairwise(words)).get("--namespace", "default")
+            token = await self._scheduler_token(namespace)
+            kubeconfig = self.write_kubeconfig(token=token, server=server)
         port = free_port()
         process = self.start_moorage(
             "run", "--kubeconfig", kubeconfig, "--listen", f"127.0.0.1:{port}", *flags
@@ -204,6 +213,13 @@ class Cluster:
         if wait:
             await moorage.wait_ready()
         return moorage
+
+    async def _scheduler_token(self, namespace):
+        rbac = _SCHEDULER_RBAC.read_text().replace("namespace: moorage", f"namespace: {namespace}")
+        await self.apply(
+            {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": namespace}}, rbac
+        )
+        return await self.token(namespace, "moorage-scheduler")
 
 
 def _shown_at_end(cluster, process):

@@ -1,0 +1,34 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: moorage-agent
+  namespace: moorage
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: moorage-agent
+rules:
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [get]
+  - apiGroups: [topology.node.k8s.io]
+    resources: [noderesourcetopologies]
+    verbs: [create, patch]
+  # Only for the dynamic policy's reclaimed resources, pressure taint and evictions.
+  - apiGroups: [""]
+    resources: [nodes, nodes/status]
+    verbs: [patch]
+  - apiGroups: [""]
+    resources: [pods/eviction]
+    verbs: [create]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: moorage-agent
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: moorage-agent}
+subjects: [{kind: ServiceAccount, name: moorage-agent, namespace: moorage}]

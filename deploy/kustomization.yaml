@@ -1,0 +1,14 @@
+# kubectl apply --kustomize deploy
+# Each part works without the others; docs/deploying.md says what each needs.
+resources:
+  - namespace.yaml
+  - scheduler
+  # - shadow
+  # - admission
+  # - agent
+  # - topology
+  # - router
+images:
+  - name: moorage
+    newName: registry.example.com/moorage # where you pushed the image
+    newTag: 0.1.0

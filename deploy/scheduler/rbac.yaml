@@ -1,0 +1,113 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: moorage-scheduler
+  namespace: moorage
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: moorage-scheduler-read
+rules:
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [get, list, watch]
+  - apiGroups: [""]
+    resources: [namespaces, nodes, replicationcontrollers, services]
+    verbs: [list, watch]
+  - apiGroups: [apps]
+    resources: [replicasets, statefulsets]
+    verbs: [list, watch]
+  - apiGroups: [policy]
+    resources: [poddisruptionbudgets]
+    verbs: [list, watch]
+  - apiGroups: [scheduling.k8s.io]
+    resources: [podgroups, priorityclasses, workloads]
+    verbs: [list, watch]
+  - apiGroups: [scheduling.run.ai, scheduling.volcano.sh, scheduling.x-k8s.io]
+    resources: [podgroups]
+    verbs: [list, watch]
+  - apiGroups: [topology.node.k8s.io]
+    resources: [noderesourcetopologies]
+    verbs: [list, watch]
+  # To check the callers of its HTTPS port. Reviews store nothing.
+  - apiGroups: [authentication.k8s.io]
+    resources: [tokenreviews]
+    verbs: [create]
+  - apiGroups: [authorization.k8s.io]
+    resources: [subjectaccessreviews]
+    verbs: [create]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: moorage-scheduler-read
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: moorage-scheduler-read}
+subjects: [{kind: ServiceAccount, name: moorage-scheduler, namespace: moorage}]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: moorage-scheduler-write
+rules:
+  - apiGroups: [""]
+    resources: [pods/binding]
+    verbs: [create]
+  - apiGroups: [""]
+    resources: [pods/status]
+    verbs: [patch]
+  # `create` is only for the placeholders of task groups; `delete` is also for preemption.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [create, delete]
+  - apiGroups: [events.k8s.io]
+    resources: [events]
+    verbs: [create, patch]
+  - apiGroups: [scheduling.k8s.io, scheduling.run.ai, scheduling.volcano.sh, scheduling.x-k8s.io]
+    resources: [podgroups/status]
+    verbs: [patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: moorage-scheduler-write
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: moorage-scheduler-write}
+subjects: [{kind: ServiceAccount, name: moorage-scheduler, namespace: moorage}]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: moorage-scheduler-read
+  namespace: moorage
+rules:
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [yunikorn-configs, yunikorn-defaults]
+    verbs: [list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: moorage-scheduler-read
+  namespace: moorage
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: moorage-scheduler-read}
+subjects: [{kind: ServiceAccount, name: moorage-scheduler, namespace: moorage}]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: moorage-scheduler-write
+  namespace: moorage
+rules:
+  # Not by name, since the Lease is named after whichever scheduler name you serve first.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create, get, list, update, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: moorage-scheduler-write
+  namespace: moorage
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: moorage-scheduler-write}
+subjects: [{kind: ServiceAccount, name: moorage-scheduler, namespace: moorage}]
