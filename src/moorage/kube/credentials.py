@@ -12,6 +12,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import msgspec
+from msgspec.structs import replace
 
 from moorage.kube.errors import CredentialError
 from moorage.kube.kubeconfig import Access, Cluster, Exec, find_access
@@ -132,9 +133,12 @@ class Credentials:
         return Identity(lines, self._tls[1])
 
 
-def load_credentials(kubeconfig: Path | None = None) -> Credentials:
+def load_credentials(kubeconfig: Path | None = None, *, server: str = "") -> Credentials:
     """From `kubeconfig`, $KUBECONFIG, the service account or ~/.kube/config. Raises InputError."""
-    return Credentials(find_access(kubeconfig))
+    access = find_access(kubeconfig)
+    if server:
+        access = replace(access, cluster=replace(access.cluster, server=server))
+    return Credentials(access)
 
 
 def _check_urls(server: str, proxy: str) -> None:
@@ -175,7 +179,7 @@ async def _run_plugin(plugin: Exec, cluster: Cluster) -> _Secrets:
     spec: dict[str, object] = {"interactive": False}
     if plugin.provide_cluster_info:
         authority = _text(cluster.certificate_authority_data, cluster.certificate_authority)
-        spec["cluster"] = msgspec.structs.replace(
+        spec["cluster"] = replace(
             cluster, certificate_authority="", certificate_authority_data=authority.encode()
         )
     request = {"apiVersion": plugin.api_version, "kind": "ExecCredential", "spec": spec}

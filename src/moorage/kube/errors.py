@@ -10,6 +10,9 @@ from moorage.objects.errors import MoorageError
 class KubeError(MoorageError):
     """A request did not succeed."""
 
+    code = 0
+    """The HTTP status, if an answer came."""
+
 
 class CredentialError(KubeError):
     """No credentials could be had, so nothing was sent."""
@@ -87,3 +90,16 @@ def api_error(code: int, body: Any) -> ApiError:
     text = " ".join(bytes(body)[:200].decode(errors="replace").split())
     message = status.message or f"HTTP {code} {text}".rstrip()
     return _BY_CODE.get(code, ApiError)(code, message, status.reason)
+
+
+def may_pass(error: KubeError) -> bool:
+    """Whether the same request could succeed later, with nothing changed on our side."""
+    return not isinstance(error, ApiError) or error.code in (401, 408, 429) or error.code >= 500
+
+
+def may_have_applied(error: KubeError) -> bool:
+    """Whether the write that raised `error` may have been applied, or may yet be."""
+    if isinstance(error, ApiError):
+        # Admission comes before storage.
+        return error.code == 408 or (error.code >= 500 and "failed calling webhook" not in str(error))
+    return isinstance(error, TransportError) and not isinstance(error, Unreachable)

@@ -155,7 +155,7 @@ class Informer(Generic[T]):
             if key not in found or found[key].uid != old.uid:
                 self._on_delete(old)
         changed = [new for key, new in found.items() if before.get(key) is not new]
-        for new in sorted(changed, key=lambda each: each.created):
+        for new in sorted(changed, key=age_order):
             self._on_apply(new)
 
     async def _watch(self) -> None:
@@ -198,6 +198,12 @@ class Informer(Generic[T]):
         log.error("%s %s cannot be read: %s", self.kind.KIND, bad.key, bad.problem)
         old = self.objects.get(bad.key)
         return old if old is not None and old.uid == bad.uid else None
+
+
+def age_order(obj: Object) -> tuple[float, int, str]:
+    """Oldest first. Creation times are whole seconds, so versions, which count up, break ties."""
+    version = obj.metadata.resource_version
+    return obj.created, len(version), version
 
 
 def _same(old: Object, new: Object) -> bool:
