@@ -1,1 +1,1 @@
-"""The admission webhook."""
+"""The admission webhook: it sends pods to the scheduler, and vouches for who submitted them."""

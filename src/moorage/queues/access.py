@@ -27,13 +27,15 @@ class Acl:
 
 def parse_acl(text: str) -> tuple[Acl, list[str]]:
     """Return the ACL and the names in it that can match nobody, or raise ValueError."""
+    if text.strip() == EVERYONE:
+        return Acl(text, everyone=True), []
     if text.count(" ") > 1 or len(text.split()) > 2:
         raise ValueError(
             f"{text[:80]!r} has more than one space; write users, one space, then groups, "
             'like "sue,bob dev"'
         )
     user_list, _, group_list = text.partition(" ")
-    if text.strip() == EVERYONE or EVERYONE in (user_list, group_list):
+    if EVERYONE in (user_list, group_list):
         return Acl(text, everyone=True), []
     users, groups = user_list.split(","), group_list.split(",")
     valid_users = frozenset(filter(USER_NAME.fullmatch, users))

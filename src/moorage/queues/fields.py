@@ -10,8 +10,10 @@ from dataclasses import dataclass, field
 import yaml
 
 from moorage.objects.documents import plain_scalar
+from moorage.objects.errors import InputError
 
 _MAX_PROBLEMS = 200
+_GIVE_UP_AFTER = 5000
 _NULL = "tag:yaml.org,2002:null"
 _MERGE = "tag:yaml.org,2002:merge"
 _SHORT_BOOLEANS = {"y": True, "Y": True, "n": False, "N": False}
@@ -25,6 +27,8 @@ class Problems:
 
     def error(self, line: int, place: str, text: str) -> None:
         self.errors.append((line, f"{place}: {text}" if place else text))
+        if len(self.errors) > _GIVE_UP_AFTER:
+            raise InputError(*self.listed(self.errors), f"{self.source}: too many errors to go on")
 
     def warn(self, line: int, place: str, text: str) -> None:
         self.warnings.append((line, f"{place}: {text}" if place else text))
@@ -120,7 +124,7 @@ class Field:
 
     def peek(self, key: str) -> str:
         """The text of one entry of a map, noting nothing."""
-        quiet = Field(self.node, self.line, "", "", Problems(""))
+        quiet = Field(self.node, self.line, self.place, "", Problems(self.problems.source))
         entry = quiet.entries().get(key)
         return entry.text() if entry else ""
 

@@ -20,6 +20,8 @@ class Submission(NamedTuple):
     user: User
     queue: str
     tags: Mapping[str, str]
+    bound: bool
+    """Its first pod already has a node, so it cannot be turned away."""
 
 
 class _NoResult(Exception):
@@ -28,6 +30,15 @@ class _NoResult(Exception):
 
 def place(submission: Submission, rules: Sequence[Rule], queues: Mapping[str, Queue]) -> str:
     """The path of a leaf that exists or may be created, or raise Rejected."""
+    try:
+        return _apply_rules(submission, rules, queues)
+    except Rejected:
+        if submission.bound:
+            return RECOVERY
+        raise
+
+
+def _apply_rules(submission: Submission, rules: Sequence[Rule], queues: Mapping[str, Queue]) -> str:
     reasons = []
     for number, rule in enumerate(rules or _WITHOUT_RULES, 1):
         try:
@@ -37,7 +48,7 @@ def place(submission: Submission, rules: Sequence[Rule], queues: Mapping[str, Qu
             reasons.append(f"rule {number} ({rule.name}): {reason}" if rules else str(reason))
         else:
             return path
-    if _LAST_RESORT in queues:
+    if _LAST_RESORT in queues and not submission.bound:
         try:
             _check_destination(_LAST_RESORT, submission.user, queues)
         except _NoResult as reason:

@@ -210,15 +210,19 @@ class Excess:
         return sorted(found, key=_priority_victim_order)
 
     def may_take(self, victims: Sequence[Ask]) -> bool:
-        """Whether these pods, still charged, are no more than what remains to be freed."""
+        """Whether these pods, still charged, are no more than what remains to be freed.
+
+        A leaf's last victim may overshoot its part, or no pod might be small enough for any leaf.
+        """
         lost = total_of(ask.resources for ask in victims if ask.charged and not ask.preempted)
         leaf, queue = self.leaf, self.queue
-        return all(
-            leaf.staying(name) - lost[name] >= floor
-            and queue.staying(name) - lost[name] >= queue.max[name]
-            for name, floor in self._floor.items()
-            if name in lost
-        ) and all(_keeps_guarantee(each, lost) for each in leaf.lineage if queue in each.lineage)
+        excess = excess_of(queue)
+        owed = [name for name, floor in self._floor.items() if leaf.staying(name) > floor]
+        return (
+            any(name in lost and name in excess for name in owed)
+            and all(lost.get(name, 0) <= amount for name, amount in excess.items())
+            and all(_keeps_guarantee(each, lost) for each in leaf.lineage if queue in each.lineage)
+        )
 
 
 def excess_of(queue: Queue) -> dict[str, int]:

@@ -4,6 +4,7 @@ import difflib
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from moorage.objects.duration import parse_duration
@@ -105,6 +106,7 @@ def parse_properties(written: Mapping[str, str]) -> Properties:
     return Properties(**values)
 
 
+@lru_cache(maxsize=1024)
 def trap_in(key: str, text: str) -> str | None:
     """Why this property will not do what its author meant, if we can tell."""
     if key in _KNOWN:

@@ -27,7 +27,7 @@ from moorage.queues.gangs import (
     GangSpec,
     TaskGroup,
 )
-from moorage.queues.metadata import APP_ID, PLACEHOLDER, QUEUE
+from moorage.queues.metadata import APP_ID, PLACEHOLDER, QUEUE, USER_INFO
 from moorage.queues.properties import parse_integer
 from moorage.queues.resources import MAX_AMOUNT, add
 
@@ -193,7 +193,8 @@ def placeholder_manifest(
         "namespace": originator.namespace,
         "labels": {key: text for key, text in group.labels.items() if key not in identity} | labels,
         "annotations": {
-            **group.annotations,
+            # The admission webhook may trust us, and the group's author must not borrow that.
+            **{key: text for key, text in group.annotations.items() if key != USER_INFO},
             **identity,
             **copied,
             PLACEHOLDER: "true",

@@ -163,13 +163,12 @@ class QueueTree:
             "namespace": meta.namespace,
             "namespace.parentqueue": annotations.get(metadata.PARENT_QUEUE, ""),
         }
-        submission = Submission(user, metadata.requested_queue(meta.labels, meta.annotations), tags)
+        requested = metadata.requested_queue(meta.labels, meta.annotations)
+        submission = Submission(user, requested, tags, bool(pod.spec.node_name))
         try:
             path = place(submission, self._partition.rules, self.queues)
         except Rejected as reason:
-            if not pod.spec.node_name:
-                raise Rejected(f"application {printable(id_)} was rejected: {reason}") from None
-            path = RECOVERY
+            raise Rejected(f"application {printable(id_)} was rejected: {reason}") from None
         leaf = self.queues.get(path)
         if leaf is None:
             leaf = self._hierarchy.create(path)
