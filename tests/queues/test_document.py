@@ -1,6 +1,7 @@
 import contextlib
 import copy
 from itertools import pairwise
+from pathlib import Path
 from random import Random
 
 import pytest
@@ -70,6 +71,15 @@ def test_the_whole_schema_is_read_with_scalars_as_written():
 def test_a_file_saved_on_windows_reads_like_a_clean_one(encoding):
     saved = WHOLE_SCHEMA.replace("\n", "\r\n").encode(encoding)
     assert read_queues(saved, "q").partitions == read_queues(WHOLE_SCHEMA, "q").partitions
+
+
+def test_the_manuals_example_does_what_the_manual_says():
+    page = (Path(__file__).parents[2] / "docs/queues.md").read_text()
+    config = read_queues(page.split("```")[1].removeprefix("yaml"), "the manual")
+    tree = QueueTree(config)
+    asks = [tree.add_pod(p, None, None, 0) for p in (pod("a", "root.training"), pod("b", ns="ml"))]
+    assert [ask.application.queue.path for ask in asks] == ["root.training", "root.teams.ml"]
+    assert config.warnings == ()
 
 
 def test_root_is_put_above_other_queues():
