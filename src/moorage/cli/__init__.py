@@ -28,11 +28,9 @@ _EXTRA_OF_MODULE = {
     "google": "router,agent",
     "grpc": "router,agent",
     "grpc_health": "router",
-    "httptools": "router",
     "matplotlib": "plot",
     "rattler": "sandbox",
     "wasmtime": "wasm",
-    "xxhash": "router",
     "zmq": "router",
 }
 

@@ -27,7 +27,7 @@ class Column:
 
     def _set(self, data: Ints) -> None:
         self._data = data
-        self.cells = memoryview(data)  # three times as fast as NumPy for one element
+        self.cells = data.data  # three times as fast as NumPy for one element
         self.values = data.view()
         self.values.flags.writeable = False
 
@@ -156,6 +156,9 @@ class NodeTable:
         cpu, memory = size.non_zero
         self.non_zero["cpu"].add(row, sign * cpu)
         self.non_zero["memory"].add(row, sign * memory)
+
+    def capacity(self) -> dict[str, int]:
+        return {name: sum(each.cells) for name, each in self.allocatable.items()}
 
     def label(self, key: str) -> Interned:
         return self._interned.get(key) or self._intern(key, lambda node: node.labels.get(key))

@@ -24,11 +24,14 @@ class Cluster:
         self.strays: dict[str, Placed] = {}
         """By UID, the pods whose node we have not seen yet, or no longer see."""
         self.pods_on: dict[str, dict[str, Placed]] = {}
+        self.held = 0
+        """How many of `pods` are only held."""
         self.counts = PodCounts(self.pods)
         self.objects: dict[type[Object], dict[str, dict[str, Any]]] = {}
         """By kind, namespace and name."""
         self.on_pod_added: list[PodHook] = []
         self.on_pod_removed: list[PodHook] = []
+        self.on_node_touched: Callable[[str], None] = lambda node: None
         self._changed_rows: list[int] = []
         self.version = 0
         """Counts changes to rows. It never goes back: undoing a change is another change."""
@@ -75,7 +78,9 @@ class Cluster:
         pod = placed.pod
         self.table.use(row, pod.size, sign)
         self.counts.update(placed, sign)
+        self.held += sign * placed.held
         self.touch(row)
+        self.on_node_touched(placed.node)
         for hook in hooks:
             hook(pod, placed.node)
 

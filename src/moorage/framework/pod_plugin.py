@@ -102,7 +102,7 @@ class PodPlugin(Plugin):
         return None
 
     def applies_to(self, pod: Pod) -> bool:
-        """Return False to skip every hook below, down to `post_bind`, for this pod."""
+        """Return False to skip this pod's filtering, scoring, allocating and binding hooks."""
         return True
 
     def pre_filter(self, pod: Pod) -> Reject | Collection[str] | None:

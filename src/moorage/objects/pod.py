@@ -137,9 +137,12 @@ class Pod(Object, frozen=True, dict=True):
     @property
     def host_ports(self) -> list[tuple[str, int, str]]:
         """The protocol, number and address of each host port held while the pod runs."""
+        spec = self.spec
         return [
             (port.protocol or "TCP", port.host_port, port.host_ip or "0.0.0.0")
-            for container in self.running_containers()
+            for container in (
+                self.running_containers() if spec.init_containers else spec.containers
+            )
             for port in container.ports
             if port.host_port > 0
         ]

@@ -1,0 +1,113 @@
+"""What the engine asks a driver to do. Each action says which answer, if any, it expects."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from moorage.framework.profile import Profile
+from moorage.objects.meta import Object
+from moorage.objects.pod import Pod
+
+
+class Bind(msgspec.Struct, frozen=True, eq=False, gc=False):
+    """Bind the pod. Answer with `Engine.bound`, or `Engine.bind_failed` once it surely is not.
+
+    The pod holds its room until the answer, so an ambiguous outcome must be resolved first.
+    """
+
+    attempt: int
+    pod: Pod
+    node: str
+    annotations: Mapping[str, str]
+    profile: Profile
+    attempts: int = 1
+    """How often the pod has been tried."""
+    seen_at: float = 0.0
+    """When the engine first saw the pod."""
+
+
+class Prepare(msgspec.Struct, frozen=True, eq=False):
+    """Run Permit for all of these pods, then PreBind. No `Bind` is issued until all have passed.
+
+    Answer with `Engine.prepared` or `Engine.prepare_failed`.
+    """
+
+    attempt: int
+    binds: tuple[Bind, ...]
+
+
+class Abandon(msgspec.Struct, frozen=True):
+    """Cancel the work on an attempt. Its answer would be ignored."""
+
+    attempt: int
+
+
+class SetCondition(msgspec.Struct, frozen=True):
+    """Set PodScheduled to False, and record a FailedScheduling Event with the same message.
+
+    Issued only when something differs from what the pod shows or was last told.
+    """
+
+    pod: Pod
+    reason: str
+    """`Unschedulable` only if a new node could help, since autoscalers act on that reason."""
+    message: str
+    nominated_node: str
+    """The value for `status.nominatedNodeName`; empty clears it."""
+
+
+class Evict(msgspec.Struct, frozen=True):
+    """Set DisruptionTarget, delete the pod by UID, and record a Preempted Event.
+
+    If the pod could not be deleted, answer with `Engine.write_failed`.
+    """
+
+    pod: Pod
+    scheduler_name: str
+    message: str
+    """For the DisruptionTarget condition."""
+    note: str
+    """For the Event: who displaced the pod, and why."""
+    preemptor: Pod | None
+
+
+class CreatePod(msgspec.Struct, frozen=True):
+    """Create a placeholder. One that exists is a success; else answer `Engine.write_failed`."""
+
+    manifest: dict[str, Any]
+
+
+class DeletePod(msgspec.Struct, frozen=True):
+    """Delete a placeholder by UID. If that fails, answer with `Engine.write_failed`."""
+
+    pod: Pod
+
+
+class FailPod(msgspec.Struct, frozen=True):
+    """Set a pending pod's phase to Failed. If that fails, answer with `Engine.write_failed`."""
+
+    pod: Pod
+    reason: str
+    message: str
+
+
+class SetStatus(msgspec.Struct, frozen=True):
+    """Merge these fields into an object's status, or else answer with `Engine.write_failed`."""
+
+    target: Object
+    status: dict[str, Any]
+
+
+class Record(msgspec.Struct, frozen=True):
+    """Record an Event. Best effort."""
+
+    regarding: Object
+    type: str
+    reason: str
+    action: str
+    note: str
+
+
+Write = Evict | CreatePod | DeletePod | FailPod | SetStatus
+Action = Bind | Prepare | Abandon | SetCondition | Record | Write

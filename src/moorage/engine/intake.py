@@ -1,0 +1,274 @@
+"""Following pods as the cluster reports them."""
+
+from collections.abc import Collection
+from contextlib import suppress
+
+from moorage.cluster.placed import Placed
+from moorage.engine import topics
+from moorage.engine.attempts import Attempts
+from moorage.engine.backlog import Backlog
+from moorage.engine.ledger import FIRM, Ledger
+from moorage.engine.roster import Roster
+from moorage.engine.tasks import Hold, Stage, Task, Waiting
+from moorage.framework.profile import Profile, Profiles
+from moorage.framework.step import PluginError
+from moorage.objects.kinds import Namespace, PriorityClass
+from moorage.objects.pod import Pod, with_allocations
+from moorage.queues import Rejected
+
+# A pod can reach us before its namespace, whose annotations may choose its queue.
+_NAMESPACE_WAIT_SECONDS = 2.0
+
+
+class Intake:
+    """Emits no actions, so that a standby can follow the cluster without deciding anything."""
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        backlog: Backlog,
+        attempts: Attempts,
+        roster: Roster,
+        profiles: Profiles,
+        take_all: bool,
+        also_ours: Collection[str] | None,
+    ) -> None:
+        self._ledger = ledger
+        self._backlog = backlog
+        self._attempts = attempts
+        self._roster = roster
+        self.profiles = profiles
+        self._take_all = take_all
+        self._also_ours = also_ours
+
+    def profile_for(self, pod: Pod) -> Profile | None:
+        name = pod.spec.scheduler_name
+        profile = self.profiles.by_name.get(name)
+        if not self._take_all:
+            return profile
+        if pod.spec.node_name and self._also_ours is not None and name not in self._also_ours:
+            return None
+        return profile or self.profiles.default
+
+    def apply(self, pod: Pod) -> None:
+        ledger, uid = self._ledger, pod.metadata.uid
+        task = ledger.tasks.get(uid)
+        if pod.finished:
+            if task is not None:
+                self._remove(task)
+            self._roster.note(pod, self.profile_for(pod) is not None, True)
+        elif task is None:
+            task = ledger.tasks[uid] = Task(pod, self.profile_for(pod), ledger.now)
+            self._add(task)
+        else:
+            self._update(task, pod)
+
+    def delete(self, pod: Pod) -> None:
+        task = self._ledger.tasks.get(pod.metadata.uid)
+        if task is not None:
+            if task.gang is not None and task.placed is not None:
+                task.gang.broken = True
+            self._remove(task)
+        if task is None or task.profile is None:
+            self._roster.note(pod, self.profile_for(pod) is not None, False)
+
+    def _add(self, task: Task) -> None:
+        pod = task.pod
+        if task.profile is None:
+            self._roster.note(pod, False, True)
+        if pod.spec.node_name:
+            self._arrive(task)
+        elif pod.metadata.deletion_timestamp is not None:
+            task.leaving = True
+        elif task.profile is not None:
+            self.admit(task)
+            if (
+                pod.status.nominated_node_name
+                and not task.verdict
+                and task.stage is not Stage.GATED
+            ):
+                self._adopt_nomination(task)
+
+    def _arrive(self, task: Task) -> None:
+        """The pod is on a node, and not by an attempt of ours that is still open."""
+        ledger, pod = self._ledger, task.pod
+        try:
+            ledger.place(task, pod.spec.node_name)
+        except ValueError:
+            return  # an API server would not have stored such a quantity
+        task.bound, task.waiting, task.verdict = True, None, None
+        if task.profile is not None:
+            self.enrol(task)
+        if pod.metadata.deletion_timestamp is not None or task.leaving:
+            ledger.set_leaving(task, True)
+        self._backlog.notify(topics.POD_ARRIVED)
+
+    def admit(self, task: Task) -> None:
+        """Put a pending pod of ours behind its gate, in its gang, or in the backlog."""
+        pod, profile = task.pod, task.profile
+        assert profile is not None
+        task.verdict = None
+        try:
+            pod.size  # noqa: B018 - raises for a malformed quantity
+            if self._gated(task, profile):
+                return
+            if profile.queue_sort.sort_key:
+                task.sort_key = profile.queue_sort.sort_key(pod)
+            self.enrol(task)
+        except Rejected as reason:
+            task.verdict = Waiting("rejected", str(reason))
+        except (PluginError, ValueError) as error:
+            task.verdict = Waiting("error", str(error))
+        if task.verdict is not None:
+            self._roster.leave(task)
+        if task.gang is None:
+            self._backlog.activate(task)
+        else:
+            task.order = task.order or self._backlog.next_serial()
+            self._roster.mark(task.gang)
+
+    def _gated(self, task: Task, profile: Profile) -> bool:
+        ledger, pod = self._ledger, task.pod
+        for step in profile.pre_enqueue:
+            if step.pre_enqueue and (reason := step.pre_enqueue(pod)):
+                task.waiting = Waiting("gate", reason, None, (step.name,))
+                self._roster.leave(task)
+                self._backlog.park(task, set(topics.of_step(step)), stage=Stage.GATED)
+                return True
+        if ledger.tree is not None and not self._take_all and task.ask is None:
+            until = task.seen_at + _NAMESPACE_WAIT_SECONDS
+            if ledger.now < until and ledger.cluster.get(Namespace, pod.namespace) is None:
+                self._backlog.park(task, [Namespace], until, Stage.GATED)
+                return True
+        return False
+
+    def enrol(self, task: Task) -> None:
+        """Give a pod of ours its queue and its gang. Raises Rejected, unless it is bound."""
+        ledger, pod = self._ledger, task.pod
+        if ledger.tree is not None and task.ask is None:
+            namespace = ledger.cluster.get(Namespace, pod.namespace)
+            class_ = ledger.cluster.get(PriorityClass, pod.spec.priority_class_name)
+            task.ask = ledger.tree.add_pod(pod, namespace, class_, ledger.now)
+            task.ask.owner = task
+        if task.ask is not None and task.placed is not None:
+            ledger.settle(task, True)
+        if task.gang is None:
+            self._roster.join(task)
+
+    def enrol_placed(self, task: Task) -> None:
+        """After a reload. A pod that is being bound may be refused a queue, and goes on without."""
+        with suppress(Rejected):
+            self.enrol(task)
+        if task.leaving:
+            self._ledger.set_leaving(task, True)
+
+    def disown(self, task: Task) -> None:
+        """After a reload, the pod's scheduler name is not among ours."""
+        self._attempts.withdraw(task)
+        self._roster.leave(task)
+        self._leave_queue(task)
+
+    def _leave_queue(self, task: Task) -> None:
+        if task.ask is not None and self._ledger.tree is not None:
+            self._ledger.tree.remove_pod(task.ask, self._ledger.now)
+            task.ask = None
+
+    def _adopt_nomination(self, task: Task) -> None:
+        ledger, pod = self._ledger, task.pod
+        self._backlog.remove(task)
+        rank = pod.priority if ledger.tree is None else FIRM
+        ledger.set_hold(task, Hold(Placed(pod, pod.status.nominated_node_name, True), rank, False))
+        ledger.settle(task, True)
+        if task.gang is None:
+            self._backlog.activate(task)
+
+    def _update(self, task: Task, pod: Pod) -> None:
+        ledger, old = self._ledger, task.pod
+        try:
+            pod.size  # noqa: B018
+        except ValueError:
+            return
+        task.pod = pod
+        if task.ask is not None and ledger.tree is not None:
+            ledger.tree.update_pod(task.ask, pod, ledger.now)
+        node, placed = pod.spec.node_name, task.placed
+        if node and not (placed and placed.node == node and not self._attempts.is_preparing(task)):
+            self._stop_deciding(task)
+            if task.placed is not None:
+                ledger.lift(task)
+                self._attempts.vacated(task)
+            self._arrive(task)
+            return
+        if node and not task.bound:
+            self._attempts.bound(task)
+        if placed is not None:
+            self._refresh(task, placed)
+        if pod.terminating and not old.terminating:
+            self._terminating(task)
+        elif task.gang is not None and old.status.phase != pod.status.phase:
+            self._roster.mark(task.gang)
+        elif placed is None and task.profile and not task.leaving and _edited(old, pod):
+            self._reconsider(task)
+
+    def _terminating(self, task: Task) -> None:
+        self._ledger.set_leaving(task, True)
+        if task.placed is None or self._attempts.is_preparing(task):
+            self._stop_deciding(task)
+        if task.gang is not None:
+            self._roster.mark(task.gang)
+
+    def _reconsider(self, task: Task) -> None:
+        """A pending pod was edited: its gates, tolerations, labels or size, for instance."""
+        if task.stage is Stage.GATED or (task.verdict and task.verdict.kind == "error"):
+            self._backlog.remove(task)
+            self.admit(task)
+            return
+        for unit in (task, task.gang):
+            if unit is not None and unit.stage in (Stage.PARKED, Stage.OVER_QUOTA):
+                self._backlog.wake(unit)
+
+    def _refresh(self, task: Task, placed: Placed) -> None:
+        """Show plugins the new copy of a placed pod, and recount it if that could matter."""
+        old, pod = placed.pod, task.pod
+        if details := old.allocations:
+            pod = with_allocations(pod, task.bind.annotations if task.bind else {}, details)
+        before, after = old.metadata, pod.metadata
+        shrank = old.size is not pod.size and old.size.key != pod.size.key
+        relabelled = before.labels != after.labels or old.terminating != pod.terminating
+        if shrank or relabelled or before.annotations != after.annotations:
+            self._ledger.place(task, placed.node, pod)
+            if shrank or relabelled:
+                self._backlog.notify(topics.POD_LEFT, topics.POD_ARRIVED)
+        else:
+            placed.pod = pod
+            if old.status.start_time != pod.status.start_time:
+                self._ledger.cluster.on_node_touched(placed.node)
+
+    def _stop_deciding(self, task: Task) -> None:
+        if task.bind is not None:
+            self._attempts.cancel(task)
+        if task.stage is not None or task.hold is not None or task.awaited:
+            self._attempts.withdraw(task)
+        if task.gang is not None:
+            self._roster.drop_from_plan(task.gang, task)
+
+    def _remove(self, task: Task) -> None:
+        ledger = self._ledger
+        task.leaving = True
+        self._stop_deciding(task)
+        self._roster.leave(task)
+        self._leave_queue(task)
+        if task.placed is not None:
+            ledger.lift(task)
+            self._attempts.vacated(task)
+        del ledger.tasks[task.pod.metadata.uid]
+
+
+def _edited(old: Pod, new: Pod) -> bool:
+    """Not counting the status that we write ourselves."""
+    return (
+        old.spec != new.spec
+        or old.labels != new.labels
+        or old.annotations != new.annotations
+        or old.status.resource_claim_statuses != new.status.resource_claim_statuses
+    )

@@ -1,0 +1,280 @@
+"""Filtering and scoring the nodes for one pod."""
+
+import random
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from moorage.cluster.columns import Ints, Mask
+from moorage.cluster.nodes import Nodes
+from moorage.cluster.state import Cluster
+from moorage.engine.diagnosis import Diagnosis, Rejection
+from moorage.engine.shapes import build_tiers, shape_function, weighted
+from moorage.framework.pod_plugin import Reject
+from moorage.framework.profile import FIT, Profile
+from moorage.framework.step import PluginError, Step
+from moorage.objects.meta import Object
+from moorage.objects.pod import Pod
+from moorage.plugins.node_resources_fit import NodeResourcesFit
+
+_NO_ROWS: Ints = np.zeros(0, np.int64)
+_NOISE_BITS = 12
+
+
+class TieBreaker:
+    """Seeded noise, smaller than any difference in score, that picks among equal nodes."""
+
+    def __init__(self, seed: int) -> None:
+        self._random = random.Random(seed)
+        self._noise = _NO_ROWS
+
+    def draw(self, length: int) -> Ints:
+        if len(self._noise) < length + 2**_NOISE_BITS:
+            raw = self._random.randbytes(4 * (length + 2**_NOISE_BITS))
+            self._noise = np.frombuffer(raw, "<u2").astype(np.int64) >> (16 - _NOISE_BITS)
+        start = self._random.getrandbits(_NOISE_BITS)
+        return self._noise[start : start + length]
+
+
+class Pipeline:
+    def __init__(
+        self, profile: Profile, cluster: Cluster, ties: TieBreaker, cached: bool = True
+    ) -> None:
+        self.profile = profile
+        self._cluster = cluster
+        self._ties = ties
+        deciding = [*profile.pre_filter, *profile.filter, *profile.filter_node]
+        self._steps = [s for s in profile.steps.values() if s in deciding or s in profile.score]
+        self._tiers = build_tiers(cluster, profile, self._steps) if cached else []
+        in_tiers = {step for tier in self._tiers for step in tier.steps}
+        self._fresh = [step for step in self._steps if step not in in_tiers]
+        self._shapes = {step: shape_function([step]) for step in deciding}
+
+    def shape(self, pod: Pod) -> Hashable | None:
+        """Equal for pods that the filters cannot tell apart, or None if one does not say."""
+        steps = [step for step in self._shapes if step.applies(pod)]
+        if not all(step.reads for step in steps):
+            return None
+        return tuple([(step, self._shapes[step](pod)) for step in steps])
+
+    def changed(self, kind: type[Object]) -> None:
+        for tier in self._tiers:
+            tier.changed(kind)
+
+    def needs(self, pod: Pod) -> dict[str, int]:
+        """What the resource filter wants free on a node for this pod."""
+        step = self.profile.steps.get(FIT)
+        fit = step.plugin if step and step in self.profile.filter else None
+        if not isinstance(fit, NodeResourcesFit):
+            return {}
+        return {"pods": 1} | {name: n for name, n in pod.requests.items() if not fit.ignores(name)}
+
+    def is_local(self, pod: Pod) -> bool:
+        """Whether only node-local filters concern this pod."""
+        return all(
+            step.reads and step.reads.node_local
+            for step in self.profile.filter + self.profile.filter_node
+            if step.applies(pod)
+        )
+
+    def choose(self, pod: Pod, within: Mask | None = None, bonus: Ints | None = None) -> int | None:
+        """The row of the best node, if any is feasible. `bonus` is added to the nodes' totals."""
+        count = len(self._cluster.table.names)
+        if not count:
+            return None
+        total = base = self._ties.draw(count) if bonus is None else self._ties.draw(count) + bonus
+        raw: list[tuple[Step, Ints]] = []
+        steps = self._fresh
+        try:
+            for tier in self._tiers:
+                if not tier.optional or any(step.applies(pod) for step in tier.steps):
+                    entry = tier.get(pod)
+                    total = total if entry.total is None else total + entry.total
+                    raw += entry.raw
+        except PluginError:
+            # The cache shows plugins nodes that others have rejected. Judge on the rest alone.
+            total, raw, steps = base, [], self._steps
+        steps = [step for step in steps if step.applies_to is None or step.applies_to(pod)]
+        if not steps and not raw and within is None:
+            best = int(total.argmax())
+            return best if total[best] >= 0 else None
+        rows = np.flatnonzero(total >= 0 if within is None else (total >= 0) & within)
+        rows = self._filter(pod, rows, steps, None)
+        if len(rows) < 2:
+            return int(rows[0]) if len(rows) else None
+        everywhere = len(rows) == count
+        total = total.copy() if everywhere else total[rows]
+        for step, scores in raw:
+            total += self._final(
+                step, pod, scores.copy() if everywhere else scores[rows]
+            ) * weighted(step)
+        for step, scores in self._score(pod, rows, steps):
+            total += scores * weighted(step)
+        return int(rows[total.argmax()])
+
+    def diagnose(self, pod: Pod, rows: Ints | None = None, *, sample: bool = True) -> Diagnosis:
+        """Filter without the cache, keeping the reasons."""
+        count = len(self._cluster.table.names)
+        diagnosis = Diagnosis(count, _NO_ROWS)
+        steps = [step for step in self._steps if step.applies(pod)]
+        rows = np.arange(count) if rows is None else rows
+        diagnosis.feasible = self._filter(pod, rows, steps, diagnosis, sample)
+        return diagnosis
+
+    def fits(self, pod: Pod, row: int) -> bool:
+        steps = [step for step in self._steps if step.applies(pod)]
+        return bool(len(self._filter(pod, np.array([row]), steps, None)))
+
+    def fits_locally(self, pod: Pod, row: int) -> bool:
+        """Ignoring the rules that later placements elsewhere may rightly have unbalanced."""
+        steps = [step for step in self._steps if step.cacheable and step.applies(pod)]
+        return bool(len(self._filter(pod, np.array([row]), steps, None)))
+
+    def objections(self, pod: Pod) -> list[Rejection]:
+        """What each filter has against each node, not just the first to object."""
+        count = len(self._cluster.table.names)
+        diagnosis = Diagnosis(count, _NO_ROWS)
+        for step in self._steps:
+            if step.applies(pod):
+                self._filter(pod, np.arange(count), [step], diagnosis, sample=False)
+        return diagnosis.rejections
+
+    def scores(self, pod: Pod, rows: Ints) -> dict[str, Any]:
+        """Each plugin's weighted scores for these feasible nodes."""
+        steps = [step for step in self._steps if step.applies(pod)]
+        return {
+            step.name: np.broadcast_to(scores * step.weight, len(rows))
+            for step, scores in self._score(pod, rows, steps)
+        }
+
+    def _view(self, rows: Ints, held: bool = True) -> Nodes:
+        cluster = self._cluster
+        return Nodes(cluster, None if len(rows) == len(cluster.table.names) else rows, held)
+
+    def _filter(
+        self,
+        pod: Pod,
+        rows: Ints,
+        steps: Collection[Step],
+        diagnosis: Diagnosis | None,
+        sample: bool = True,
+    ) -> Ints:
+        profile = self.profile
+        rows = self._pre_filter(pod, rows, [s for s in profile.pre_filter if s in steps], diagnosis)
+        filters = [step for step in profile.filter if step in steps]
+        # A held pod may never arrive, so a rule that looks at other pods must also hold without.
+        again = (
+            [s for s in filters if s.reads_pods and not s.cacheable] if self._cluster.held else []
+        )
+        for held, group in ((True, filters), (False, again)):
+            for step in group:
+                if len(rows) and step.filter:
+                    rows = _apply(step, step.filter(pod, self._view(rows, held)), rows, diagnosis)
+        if len(rows) and any(step.per_node for step in steps):
+            filters = [step for step in profile.filter_node if step in steps]
+            rows = self._filter_each(pod, rows, filters, diagnosis, sample)
+        return rows
+
+    def _pre_filter(
+        self, pod: Pod, rows: Ints, steps: Sequence[Step], diagnosis: Diagnosis | None
+    ) -> Ints:
+        names: set[str] | None = None
+        narrowing: list[Step] = []
+        verdict: tuple[Step, Reject] | None = None
+        for step in steps:
+            result = step.pre_filter(pod) if step.pre_filter else None
+            if isinstance(result, Reject):
+                verdict = step, result
+                if not result.evictable:
+                    break
+            elif result is not None:
+                names = set(result) if names is None else names.intersection(result)
+                narrowing.append(step)
+                if not names:
+                    who = (
+                        f"(s) {_listed(narrowing)} simultaneously"
+                        if narrowing[1:]
+                        else f" {step.name}"
+                    )
+                    verdict = step, Reject(True, f"node(s) didn't satisfy plugin{who}")
+                    break
+        if verdict is not None and len(rows):
+            _apply(*verdict, rows, diagnosis)
+            if diagnosis is not None:
+                diagnosis.whole = diagnosis.rejections[-1]
+            return _NO_ROWS
+        if names is None:
+            return rows
+        reason = f"node(s) didn't satisfy plugin(s) {_listed(narrowing)}"
+        return _apply(
+            narrowing[-1], Reject(~self._view(rows).has_name(names), reason), rows, diagnosis
+        )
+
+    def _filter_each(
+        self, pod: Pod, rows: Ints, steps: Sequence[Step], diagnosis: Diagnosis | None, sample: bool
+    ) -> Ints:
+        """Ask per-node plugins, from a random start, until enough nodes have passed."""
+        wanted = self.sample_size() if sample else len(rows)
+        if len(rows) > wanted:
+            rows = np.roll(rows, -int(self._ties.draw(len(rows)).argmax()))
+        passed: list[int] = []
+        refused: dict[tuple[Step, str, bool], list[int]] = {}
+        for row, node in zip(rows.tolist(), Nodes(self._cluster, rows), strict=True):
+            for step in steps:
+                if step.filter_node and (reject := step.filter_node(pod, node)):
+                    refused.setdefault((step, reject.reason, reject.evictable), []).append(row)
+                    break
+            else:
+                passed.append(row)
+                if len(passed) == wanted:
+                    break
+        for (step, reason, evictable), each in refused.items():
+            _apply(step, Reject(True, reason, evictable), np.array(each), diagnosis)
+        return np.array(sorted(passed), np.int64)
+
+    def sample_size(self) -> int:
+        """How many feasible nodes the slow kinds of plugin see, by percentageOfNodesToScore."""
+        count = len(self._cluster.table.names)
+        percentage = self.profile.percentage_of_nodes_to_score or max(5, 50 - count // 125)
+        return max(100, count * percentage // 100)
+
+    def _score(self, pod: Pod, rows: Ints, steps: Collection[Step]) -> Iterator[tuple[Step, Ints]]:
+        nodes = self._view(rows)
+        for step in self.profile.score:
+            if step not in steps:
+                continue
+            if step.pre_score and step in self.profile.pre_score and not step.pre_score(pod, nodes):
+                continue
+            scores: Any = None
+            if step.score:
+                scores = step.score(pod, nodes)
+            elif step.score_node:
+                scores = np.array([step.score_node(pod, node) or 0 for node in nodes])
+            if scores is not None:
+                if step.normalize_score:
+                    scores = np.broadcast_to(scores, len(rows)).copy()
+                yield step, self._final(step, pod, scores)
+
+    def _final(self, step: Step, pod: Pod, scores: Any) -> Ints:
+        if step.normalize_score is None:
+            return step.checked_scores(scores)
+        normalized = step.normalize_score(pod, scores)
+        return step.checked_scores(scores if normalized is None else normalized, "normalize_score")
+
+
+def _listed(steps: Sequence[Step]) -> str:
+    return f"[{' '.join(sorted(step.name for step in steps))}]"
+
+
+def _apply(step: Step, result: Any, rows: Ints, diagnosis: Diagnosis | None) -> Ints:
+    """The rows that a filter's result leaves."""
+    rejected = None
+    for each in [result] if isinstance(result, Reject) else result or ():
+        if np.count_nonzero(each.mask):
+            mask = each.mask if np.ndim(each.mask) else np.ones(len(rows), bool)
+            rejected = mask if rejected is None else rejected | mask
+            if diagnosis is not None:
+                evictable = np.broadcast_to(each.evictable, len(rows))[mask]
+                diagnosis.rejections.append(Rejection(step, each.reason, rows[mask], evictable))
+    return rows if rejected is None else rows[~rejected]

@@ -1,0 +1,55 @@
+from typing import Any
+
+import numpy as np
+
+from moorage.cluster.columns import Ints
+from moorage.cluster.nodes import Nodes
+from moorage.framework.args import Strict, convert
+from moorage.framework.pod_plugin import PodPlugin, Reads
+from moorage.objects.errors import InputError
+from moorage.objects.pod import Pod
+from moorage.plugins._resources import DEFAULT_RESOURCES, ResourceSpec, scored
+
+
+class Args(Strict, frozen=True):
+    resources: tuple[ResourceSpec, ...] = ()
+
+
+class NodeResourcesBalancedAllocation(PodPlugin):
+    """Prefers nodes whose resources would be used in equal proportion."""
+
+    reads = Reads(pod=["requests"], node=["allocatable", "requested"], node_local=True)
+
+    def __init__(self, **args: Any) -> None:
+        self._resources = convert(args, Args).resources or DEFAULT_RESOURCES
+        if any(each.weight > 1 for each in self._resources):
+            raise InputError("resources: every weight must be 1")
+        if len({each.name for each in self._resources}) < len(self._resources):
+            raise InputError("resources: one is listed twice")
+
+    def applies_to(self, pod: Pod) -> bool:
+        return any(each.name in pod.requests for each in self._resources)
+
+    def score(self, pod: Pod, nodes: Nodes) -> Ints:
+        names = [each.name for each in scored(self._resources, pod)]
+        allocatable = [nodes.allocatable(name) for name in names]
+        used = [nodes.requested(name) + pod.requests.get(name, 0) for name in names]
+        if len(names) == 2 and all(np.count_nonzero(each) == len(each) for each in allocatable):
+            first = np.minimum(used[0], allocatable[0]) / allocatable[0]
+            second = np.minimum(used[1], allocatable[1]) / allocatable[1]
+            deviation = np.abs(first - second) * 0.5
+        else:
+            deviation = _deviation(np.array(used), np.array(allocatable))
+        score: Ints = ((1.0 - deviation) * 100.0).astype(np.int64)
+        return score
+
+
+def _deviation(used: Ints, allocatable: Ints) -> Any:
+    """Over the resources that each node has. The order of operations decides the last digit."""
+    has = allocatable > 0
+    count = np.maximum(has.sum(axis=0), 1)
+    fractions = np.minimum(used, allocatable) / np.maximum(allocatable, 1)
+    mean = sum(fractions) / count
+    spread = np.sqrt(sum(has * (fractions - mean) ** 2) / count)
+    pair = (fractions.max(axis=0) - np.where(has, fractions, 1).min(axis=0)) / 2
+    return np.where(count == 2, pair, spread)

@@ -1,0 +1,116 @@
+from itertools import pairwise
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from msgspec import Meta
+
+from moorage.cluster.columns import Ints
+from moorage.cluster.nodes import Nodes
+from moorage.framework.args import Strict, convert
+from moorage.framework.pod_plugin import PodPlugin, Reads, Reject
+from moorage.objects.errors import InputError
+from moorage.objects.pod import Pod
+from moorage.objects.size import is_extended
+from moorage.plugins._resources import DEFAULT_RESOURCES, ResourceSpec, scored
+
+
+class Point(Strict, frozen=True):
+    utilization: Annotated[int, Meta(ge=0, le=100)] = 0
+    score: Annotated[int, Meta(ge=0, le=10)] = 0
+
+
+class Ratio(Strict, frozen=True):
+    shape: tuple[Point, ...] = ()
+
+
+class ScoringStrategy(Strict, frozen=True):
+    type: Literal["LeastAllocated", "MostAllocated", "RequestedToCapacityRatio"] = "LeastAllocated"
+    resources: tuple[ResourceSpec, ...] = ()
+    requested_to_capacity_ratio: Ratio = Ratio()
+
+
+class Args(Strict, frozen=True):
+    ignored_resources: frozenset[str] = frozenset()
+    ignored_resource_groups: frozenset[str] = frozenset()
+    scoring_strategy: ScoringStrategy = ScoringStrategy()
+
+
+class NodeResourcesFit(PodPlugin):
+    """Keeps nodes from being overfilled, and scores them by how full they would be."""
+
+    reads = Reads(pod=["requests"], node=["allocatable", "requested"], node_local=True)
+
+    def __init__(self, **args: Any) -> None:
+        self._args = convert(args, Args)
+        if any("/" in group for group in self._args.ignored_resource_groups):
+            raise InputError("ignoredResourceGroups: a group is a domain, with no '/' in it")
+        self.score_by(None)
+
+    def score_by(self, strategy: ScoringStrategy | None) -> None:
+        """Score as a queue configuration's node sort policy says, or with None as configured."""
+        strategy = strategy or self._args.scoring_strategy
+        self._resources = strategy.resources or DEFAULT_RESOURCES
+        self._most = strategy.type == "MostAllocated"
+        self._curve = None
+        if strategy.type == "RequestedToCapacityRatio":
+            self._curve = _curve(strategy.requested_to_capacity_ratio.shape)
+
+    def ignores(self, resource: str) -> bool:
+        args = self._args
+        return is_extended(resource) and (
+            resource in args.ignored_resources
+            or resource.partition("/")[0] in args.ignored_resource_groups
+        )
+
+    def filter(self, pod: Pod, nodes: Nodes) -> list[Reject]:
+        rejects = [
+            Reject(nodes.requested("pods") >= nodes.allocatable("pods"), "Too many pods", True)
+        ]
+        for name, amount in pod.requests.items():
+            if "/" not in name or not self.ignores(name):
+                spare = nodes.allocatable(name) - amount
+                short = nodes.requested(name) > spare
+                if np.count_nonzero(short):
+                    rejects.append(Reject(short, f"Insufficient {name}", spare >= 0))
+        return rejects
+
+    def score(self, pod: Pod, nodes: Nodes) -> Ints | int:
+        cpu, memory = pod.size.non_zero_incoming
+        total: Any = 0
+        weights: Any = 0
+        for resource in scored(self._resources, pod):
+            name, weight = resource.name, resource.weight or 1
+            own = (
+                cpu if name == "cpu" else memory if name == "memory" else pod.requests.get(name, 0)
+            )
+            allocatable = nodes.allocatable(name)
+            used = np.minimum(nodes.requested(name, non_zero=True) + own, allocatable)
+            part = used if self._most or self._curve is not None else allocatable - used
+            counted: Any = True
+            if np.count_nonzero(allocatable) < len(allocatable):
+                counted, allocatable = allocatable > 0, np.maximum(allocatable, 1)
+            score = part * 100 // allocatable
+            if self._curve is not None:
+                score = self._curve[score] * counted
+                counted = score > 0
+            total += score if weight == 1 else score * weight
+            weights += counted * weight
+        weights = weights or 1 if isinstance(weights, int) else np.maximum(weights, 1)
+        if self._curve is not None:  # this strategy rounds, where the others truncate
+            total, weights = 2 * total + weights, 2 * weights
+        return total // weights  # type: ignore[no-any-return]
+
+
+def _curve(shape: tuple[Point, ...]) -> Ints:
+    """The score at each whole percentage of use."""
+    if not shape or any(a.utilization >= b.utilization for a, b in pairwise(shape)):
+        raise InputError(
+            "scoringStrategy.requestedToCapacityRatio.shape: needs points of rising utilization"
+        )
+    curve = np.full(101, shape[0].score * 10)
+    for a, b in pairwise(shape):
+        rise, run = (b.score - a.score) * 10, b.utilization - a.utilization
+        for step in range(run + 1):
+            curve[a.utilization + step] = a.score * 10 + int(rise * step / run)
+    curve[shape[-1].utilization :] = shape[-1].score * 10
+    return curve
