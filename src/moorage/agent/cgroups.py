@@ -24,6 +24,13 @@ class Cgroups:
                     return cpus
         return None
 
+    def is_removed(self, cgroup: str) -> bool:
+        """False if even its parent is missing, since we may be looking in the wrong place."""
+        with contextlib.suppress(OSError, ValueError):
+            folder = self._folder("cpu", cgroup)
+            return folder.parent.is_dir() and not folder.is_dir()
+        return False
+
     def lift_quota(self, cgroup: str) -> None:
         name, unlimited = ("cpu.max", "max") if self._unified else ("cpu.cfs_quota_us", "-1")
         self._ensure(cgroup, name, unlimited)

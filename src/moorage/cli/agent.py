@@ -6,39 +6,16 @@ from dataclasses import Field, fields
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
 
 from moorage.agent.flags import DynamicFlags, Flags, GeneralFlags, NativeFlags, flag_name
+from moorage.cli._go_flags import GoFlags
 from moorage.cli._output import Format, LoggingFormat, Verbosity, start_logging
-from moorage.cpus.options import parse_boolean
-from moorage.objects.errors import InputError
 
 log = logging.getLogger("moorage.agent")
 
 _GROUPS = {"general": GeneralFlags, "native": NativeFlags, "dynamic": DynamicFlags}
 _FIELDS = {field.name: (name, field) for name, group in _GROUPS.items() for field in fields(group)}
-_SWITCHES = {flag_name(name) for name, (_, field) in _FIELDS.items() if field.type is bool}
-
-
-class _WithGoSwitches(TyperCommand):
-    """Also reads `--switch=true` and `--switch=false`, as Katalyst's manifests write them."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        plain: list[str] = []
-        for arg in args:
-            name, has_value, value = arg.partition("=")
-            if name not in _SWITCHES or not has_value:
-                plain.append(arg)
-                continue
-            try:
-                on = parse_boolean(name, value)
-            except ValueError as error:
-                raise InputError(str(error)) from None
-            plain = [*plain, name] if on else [each for each in plain if each != name]
-        return super().parse_args(ctx, plain)
-
-
-SETTINGS = {"cls": _WithGoSwitches}
+SETTINGS = {"cls": GoFlags}
 
 
 def command(logging_format: LoggingFormat = Format.TEXT, v: Verbosity = 0, **values: Any) -> None:

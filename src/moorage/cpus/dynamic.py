@@ -43,7 +43,7 @@ def end_ramp_ups(state: State, now: float) -> State:
     over = [
         e for e in state if e.ramp_up_until and not 0 < e.ramp_up_until - now <= RAMP_UP_SECONDS
     ]
-    return state.with_entries(replace(entry, ramp_up_until=0.0) for entry in over)
+    return state.with_entries(replace(entry, ramp_up_until=0) for entry in over)
 
 
 class DynamicPolicy(Policy):

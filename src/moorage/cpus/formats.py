@@ -73,7 +73,7 @@ class EntryRecord(_Record, frozen=True):
     pool: str = ""
     numa_binding: bool = False
     numa_exclusive: bool = False
-    ramp_up_until: float = 0.0
+    ramp_up_until: float = 0
 
 
 def _converted(struct: Any, convert_cpus: Callable[[Any], Any]) -> dict[str, Any]:

@@ -25,7 +25,7 @@ class Entry(Struct, frozen=True):
     pool: str = ""
     numa_binding: bool = False
     numa_exclusive: bool = False
-    ramp_up_until: float = 0.0
+    ramp_up_until: float = 0
     """When it joins its pool, in Unix seconds, or 0 if it has."""
 
 

@@ -16,9 +16,15 @@ class ZoneResource(Part, frozen=True):
     available: Quantity = 0
 
 
+class Cost(Part, frozen=True):
+    name: str = ""
+    value: int = 0
+
+
 class Zone(Part, frozen=True):
     name: str = ""
     type: str = ""
+    costs: tuple[Cost, ...] = ()
     resources: tuple[ZoneResource, ...] = ()
 
 

@@ -172,13 +172,19 @@ class Containers:
     def _without_ended(self, state: State) -> State:
         """A pod that the API server says goes on keeps its CPUs while its sandbox is replaced."""
         running = {container.sandbox.uid for container in self.live.values()}
+        # containerd 1.7 never reports the end of a sandbox that is older than its last restart,
+        # and it lists stopped sandboxes like any other. kubelet removes the cgroup of both.
+        self._sandboxes = {
+            each.id: each
+            for each in self._sandboxes.values()
+            if each.uid in running or not self._cgroups.is_removed(each.cgroup)
+        }
         sandboxed = {sandbox.uid for sandbox in self._sandboxes.values()}
 
         def ended(uid: str) -> bool:
             pod = self._pods.by_uid.get(uid)
-            if pod is not None and not pod.terminating:
-                return pod.finished and uid not in running
-            return uid not in sandboxed and uid not in running
+            over = pod.finished or pod.terminating if pod else uid not in sandboxed
+            return over and uid not in running
 
         for uid in list(filter(ended, self._exited)):
             del self._exited[uid]

@@ -34,7 +34,9 @@ class Frame(NamedTuple):
 class FrameReader:
     """Neither reads nor multiplexed chunks need line up with frames."""
 
-    def __init__(self) -> None:
+    def __init__(self, serving: int = CALLS_TO_PLUGIN) -> None:
+        """Requests come on the connection that we are `serving`, and responses on the other."""
+        self._serving = serving
         self._socket = bytearray()
         self._streams = {CALLS_TO_PLUGIN: bytearray(), CALLS_TO_RUNTIME: bytearray()}
 
@@ -55,7 +57,7 @@ class FrameReader:
 
     def _frames(self, connection: int) -> Iterator[Frame]:
         buffer = self._streams[connection]
-        expected = REQUEST if connection == CALLS_TO_PLUGIN else RESPONSE
+        expected = REQUEST if connection == self._serving else RESPONSE
         while len(buffer) >= _TTRPC_HEADER.size:
             length, stream, type_, _ = _TTRPC_HEADER.unpack_from(buffer)
             _check_length(length, MAX_BODY_BYTES)

@@ -1,0 +1,225 @@
+"""What a node will say to a pod, from what it last published and the pods sent to it since.
+
+A `Ledger` follows one node. Its `Outlook` is a value, so nodes that stand alike are judged once.
+"""
+
+import contextlib
+import logging
+import struct
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from operator import is_
+from typing import NamedTuple
+
+import xxhash
+from msgspec.structs import replace
+
+from moorage.cpus.cpulist import Cpus
+from moorage.cpus.formats import CPU_STATE, Published, decode_published, with_promise
+from moorage.cpus.policy import Policy
+from moorage.cpus.request import Kind, NumaCounts, PodRequest, Refusal, request_of, runtime_uid
+from moorage.cpus.scoring import Strategy
+from moorage.cpus.state import State
+from moorage.cpus.zones import Demand, Zones, demand_of, read_zones
+from moorage.objects.pod import Pod
+from moorage.objects.topology import NodeResourceTopology
+
+log = logging.getLogger(__name__)
+
+_CANNOT_ALIGN = "node(s) couldn't align the pod with their NUMA zones"
+_REASONS = {
+    Refusal.TOPOLOGY: _CANNOT_ALIGN,
+    Refusal.WHOLE_CORES: "node(s) didn't have enough whole cores free",
+    Refusal.OTHER: "node(s) didn't have enough CPUs to give out",
+}
+
+
+class Verdict(NamedTuple):
+    score: int = 0
+    objection: str = ""
+    evictable: bool = False
+
+
+@dataclass(frozen=True)
+class AgentOutlook:
+    """A node that our agent runs, so that we can run its allocator."""
+
+    policy: Policy
+    taken: Cpus
+    has_pooled_containers: bool
+    state: State = field(compare=False)
+
+    def promise(self, pod: PodRequest) -> dict[str, NumaCounts]:
+        """Where each container's CPUs would be. Raises Refusal."""
+        return self._admit(self.state, pod)
+
+    def judge(self, pod: Pod, strategy: Strategy) -> Verdict:
+        request = request_of(pod)
+        try:
+            promise = self._admit(self.state, request)
+        except Refusal as refusal:
+            try:
+                self._admit(State(), request)
+            except Refusal as for_good:
+                why = _REASONS[for_good.reason] if for_good.reason == Refusal.TOPOLOGY else ""
+                return Verdict(0, why or f"node(s) would refuse the pod ({for_good.message})")
+            return Verdict(0, _REASONS[refusal.reason], evictable=True)
+        nodes = sorted(self.policy.topology.numa_nodes)
+        widest = max(promise.values(), key=len, default={})
+        demand = tuple((Kind.APP, (("cpu", sum(each.values())),)) for each in promise.values())
+        zones = self._zones(nodes)
+        return Verdict(strategy.score(zones, zones.available, demand, (*map(nodes.index, widest),)))
+
+    def _admit(self, state: State, request: PodRequest) -> dict[str, NumaCounts]:
+        entries = self.policy.admit(state, replace(request, uid="?")).of_pod("?")
+        count_by_node = self.policy.topology.count_by_node
+        return {name: count_by_node(entry.cpus) for name, entry in entries.items() if entry.cpus}
+
+    def _zones(self, nodes: list[int]) -> Zones:
+        topology, alignment = self.policy.topology, self.policy.alignment
+        sizes = [topology.numa_nodes[node] for node in nodes]
+        free = self.policy.assignable(self.state)
+        return Zones(
+            alignment.policy,
+            alignment.scope,
+            ("cpu",),
+            (tuple(each.bit_count() for each in sizes),),
+            (tuple((each & free).bit_count() for each in sizes),),
+            tuple(tuple(topology.distance(one, other) for other in nodes) for one in nodes),
+            max(Zones.max_zones, len(nodes)),
+        )
+
+
+class AgentLedger:
+    """A pod's promise stands in for it until the agent publishes the pod's UID."""
+
+    def __init__(self) -> None:
+        self._gone: set[str] = set()
+        self._replayed: list[Pod] = []
+        self._state: State | None = None
+
+    def publish(self, published: Published) -> None:
+        self._published = published
+        self._gone &= set(published.state.pods)
+        self._state = None
+
+    def pod_added(self, pod: Pod) -> None:
+        if (uid := runtime_uid(pod)) in self._gone:
+            self._gone.remove(uid)
+            self._state = None
+
+    def pod_removed(self, pod: Pod) -> None:
+        if (uid := runtime_uid(pod)) in self._published.state.pods:
+            self._gone.add(uid)
+            self._state = None
+
+    def outlook(self, pods: list[Pod]) -> AgentOutlook:
+        policy, state, done = self._published.policy, self._state, len(self._replayed)
+        if state is None or len(pods) < done or not all(map(is_, pods, self._replayed)):
+            state, done = self._published.state.without_pods(self._gone), 0
+        for pod in pods[done:]:
+            request = request_of(pod)
+            if policy.wants_exclusive(request):
+                with contextlib.suppress(Refusal):  # as the agent will
+                    state = policy.admit(state, self._outstanding(request))
+        self._state, self._replayed = state, pods
+        return AgentOutlook(policy, state.exclusive, "" in state.pods, state)
+
+    def _outstanding(self, pod: PodRequest) -> PodRequest:
+        """Without the init containers that the agent has seen finish."""
+        if known := self._published.state.of_pod(pod.uid):
+            left = (c for c in pod.containers if c.kind is not Kind.INIT or c.name in known)
+            pod = replace(pod, containers=tuple(left))
+        return with_promise(pod)
+
+
+@dataclass(frozen=True)
+class ExporterOutlook:
+    """A node whose kubelet chooses, and tells us only the totals."""
+
+    zones: Zones
+    uncounted: tuple[Demand, ...]
+
+    def judge(self, pod: Pod, strategy: Strategy) -> Verdict:
+        zones = self.zones
+        demand = zones.listed(demand_of(pod))
+        if demand and zones.strict and not zones.fits_in_any_order([*self.uncounted, demand]):
+            # Not evictable: nothing says which zone a victim would free.
+            return Verdict(0, _CANNOT_ALIGN)
+        free = zones.available
+        for earlier in self.uncounted:
+            placement = zones.place(free, earlier)
+            free = placement.free if placement else free
+        placement = zones.place(free, demand)
+        return Verdict(strategy.score(zones, free, demand, placement.widest) if placement else 0)
+
+
+class ExporterLedger:
+    """A pod is counted in the zones if the fingerprint says so, or if it has started and the
+    object has changed since the pod came."""
+
+    def __init__(self) -> None:
+        self._recent: set[str] = set()
+        self._counted: set[str] = set()
+
+    def publish(self, zones: Zones, fingerprint: str) -> None:
+        self._zones, self._fingerprint = zones, fingerprint
+        self._recent.clear()
+
+    def pod_added(self, pod: Pod) -> None:
+        if not _started(pod):
+            self._recent.add(pod.uid)
+
+    def pod_removed(self, pod: Pod) -> None:
+        pass  # its room shows in the next object
+
+    def outlook(self, pods: list[Pod]) -> ExporterOutlook:
+        demands = {pod.uid: self._zones.listed(demand_of(pod)) for pod in pods}
+        # The exporter lists either all pods or those with exclusive resources.
+        exclusive = [pod for pod in pods if demands[pod.uid]]
+        if self._fingerprint and self._fingerprint in map(fingerprint, (pods, exclusive)):
+            self._counted = set(demands)
+        uncounted = (
+            demands[pod.uid]
+            for pod in exclusive
+            if pod.uid not in self._counted and (pod.uid in self._recent or not _started(pod))
+        )
+        return ExporterOutlook(self._zones, tuple(sorted(uncounted)))
+
+
+Ledger = AgentLedger | ExporterLedger
+Outlook = AgentOutlook | ExporterOutlook
+
+
+def follow(ledger: Ledger | None, published: NodeResourceTopology) -> Ledger | None:
+    """The node's ledger after a new object. One that cannot be read leaves it as it was."""
+    if CPU_STATE in published.annotations:
+        try:
+            state = decode_published(published.annotations[CPU_STATE])
+        except ValueError as error:
+            log.warning("node %s: using its zones, not %s: %s", published.name, CPU_STATE, error)
+        else:
+            ledger = ledger if isinstance(ledger, AgentLedger) else AgentLedger()
+            ledger.publish(state)
+            return ledger
+    try:
+        zones = read_zones(published)
+    except ValueError as error:
+        log.warning("node %s: ignoring its %s: %s", published.name, published.KIND, error)
+        return ledger
+    ledger = ledger if isinstance(ledger, ExporterLedger) else ExporterLedger()
+    ledger.publish(zones, published.attribute("nodeTopologyPodsFingerprint"))
+    return ledger
+
+
+def fingerprint(pods: Iterable[Pod]) -> str:
+    """The podfingerprint format, by which exporters say which pods they counted."""
+    digest = xxhash.xxh64_intdigest
+    hashes: Sequence[int] = sorted(
+        digest(pod.name.encode(), digest(pod.namespace.encode())) for pod in pods
+    )
+    return f"pfp0v001{digest(struct.pack(f'<{len(hashes)}Q', *hashes)):016x}"
+
+
+def _started(pod: Pod) -> bool:
+    return pod.status.phase == "Running"

@@ -1,0 +1,196 @@
+"""A stand-in for containerd and kubelet: NRI on a socket, and cgroups as plain files."""
+
+import asyncio
+import contextlib
+import shutil
+import tempfile
+from dataclasses import dataclass, field
+from itertools import count
+from pathlib import Path
+
+from moorage.agent.nri.frames import (
+    CALLS_TO_PLUGIN,
+    CALLS_TO_RUNTIME,
+    REQUEST,
+    RESPONSE,
+    Frame,
+    FrameReader,
+)
+from moorage.agent.nri.messages import CONTAINER_STOPPED, PLUGIN_SERVICE, Event, nri, ttrpc
+from tests.support.machines import CPU, write_files
+
+
+class Refused(Exception):
+    pass
+
+
+@dataclass
+class Runtime:
+    """Containers are known as `pod/container`. A pod's UID is its name unless given."""
+
+    folder: Path
+    sysfs: dict
+    cgroup_version: int = 1
+    pods: dict = field(default_factory=dict)
+    containers: dict = field(default_factory=dict)
+    synchronizations: int = 0
+    writer: asyncio.StreamWriter | None = None
+
+    async def start(self, lifetime):
+        # A socket's path is limited to about a hundred bytes.
+        self.sockets = Path(tempfile.mkdtemp(prefix="nri"))
+        lifetime.defer("sockets", lambda: shutil.rmtree(self.sockets))
+        write_files(self.folder / "sys", self.sysfs)
+        write_files(self.folder / "cgroup", {"cgroup.controllers": ""} if self._unified else {})
+        self._lifetime, self._answers, self._streams = lifetime, {}, count(1, 2)
+        self._turn = asyncio.Lock()
+        server = await asyncio.start_unix_server(self._serve, self.sockets / "nri.sock")
+        lifetime.defer("runtime", server.close)
+        lifetime.defer("connection", self.disconnect)
+        return self
+
+    @property
+    def flags(self):
+        """Those that keep an agent away from the machine that runs the test."""
+        return {
+            "nri_socket": self.sockets / "nri.sock",
+            "sysfs": self.folder / "sys",
+            "procfs": self.folder / "proc",
+            "cgroup_root": self.folder / "cgroup",
+            "qrm_state_dir": self.folder / "state",
+            "kubelet_root_dir": self.folder / "kubelet",
+            "listen": "127.0.0.1:0",
+        }
+
+    @property
+    def arguments(self):
+        return [f"--{name.replace('_', '-')}={value}" for name, value in self.flags.items()]
+
+    @property
+    def _unified(self):
+        return self.cgroup_version == 2
+
+    def cgroup(self, controller, path):
+        return self.folder / "cgroup" / ("" if self._unified else controller) / path.lstrip("/")
+
+    def cpuset_file(self, key):
+        return self.cgroup("cpuset", self.containers[key].linux.cgroups_path) / "cpuset.cpus"
+
+    def cpus(self):
+        """What each running container's cgroup says."""
+        running = (k for k, each in self.containers.items() if each.state != CONTAINER_STOPPED)
+        return {key: self.cpuset_file(key).read_text() for key in running}
+
+    async def add_pod(self, name, qos="", annotations=None, uid=None):
+        """`qos` is `burstable`, `besteffort`, or nothing for Guaranteed."""
+        pod = self.pods[name] = nri.Pod(
+            id=f"sandbox-{name}", name=name, uid=uid or name, namespace="default"
+        )
+        pod.annotations.update(annotations or {})
+        pod.linux.cgroup_parent = str(Path("/kubepods", qos, f"pod{pod.uid}"))
+        quota = {"cpu.max": "100000 100000"} if self._unified else {"cpu.cfs_quota_us": "100000"}
+        write_files(self.cgroup("cpu", pod.linux.cgroup_parent), quota)
+        await self._notify(Event.RUN_POD_SANDBOX, pod)
+
+    async def run(self, key, cpus=0, **pod_fields):
+        """Create and start a container, and its pod if need be. Returns its CPUs."""
+        pod_name, name = key.split("/")
+        if pod_name not in self.pods:
+            await self.add_pod(pod_name, **{"qos": "" if cpus else "besteffort", **pod_fields})
+        pod = self.pods[pod_name]
+        container = nri.Container(id=key, pod_sandbox_id=pod.id, name=name, state=3)
+        container.linux.cgroups_path = f"{pod.linux.cgroup_parent}/{name}"
+        container.linux.resources.cpu.shares.value = max(2, int(cpus * 1024))
+        async with self._turn:
+            request = nri.ContainerRequest(pod=pod, container=container)
+            response = nri.CreateResponse.FromString(await self.call("CreateContainer", request))
+            self.containers[key] = container
+            self.cpuset_file(key).parent.mkdir(parents=True, exist_ok=True)
+            self.cpuset_file(key).write_text(self.sysfs[f"{CPU}/online"].strip())
+            self._apply(key, response.adjust.linux.resources)
+            self._apply_updates(response)
+        await self._notify(Event.POST_START_CONTAINER, pod, container)
+        return self.cpuset_file(key).read_text()
+
+    async def resize(self, key, cpus):
+        request = nri.ContainerRequest(container=self.containers[key])
+        request.linux_resources.cpu.shares.value = int(cpus * 1024)
+        self._apply_updates(nri.Updates.FromString(await self.call("UpdateContainer", request)))
+
+    async def exit(self, key):
+        self.containers[key].state = CONTAINER_STOPPED
+        await self.call("StopContainer", nri.ContainerRequest(container=self.containers[key]))
+
+    async def remove_pod(self, name, *, report=True):
+        for key in [key for key in self.containers if key.startswith(f"{name}/")]:
+            await self.exit(key)
+            del self.containers[key]
+        pod = self.pods.pop(name)
+        if report:
+            await self._notify(Event.STOP_POD_SANDBOX, pod)
+        shutil.rmtree(self.cgroup("cpu", pod.linux.cgroup_parent))
+
+    def disconnect(self):
+        if self.writer:
+            self.writer.close()
+        self.writer = None
+
+    async def call(self, method, message):
+        """The answer's payload. As NRI fails open, that is empty if no plugin is there."""
+        if self.writer is None:
+            return b""
+        payload = message if isinstance(message, bytes) else message.SerializeToString()
+        request = ttrpc.Request(service=PLUGIN_SERVICE, method=method, payload=payload)
+        stream = next(self._streams)
+        answer = self._answers[stream] = asyncio.get_running_loop().create_future()
+        self.writer.write(
+            Frame(CALLS_TO_PLUGIN, stream, REQUEST, request.SerializeToString()).encode()
+        )
+        response = ttrpc.Response.FromString(await asyncio.wait_for(answer, 30))
+        if response.status.code:
+            raise Refused(f"{response.status.code} {response.status.message}")
+        return response.payload
+
+    async def _notify(self, event, pod, container=None):
+        await self.call("StateChange", nri.StateChange(event=event, pod=pod, container=container))
+
+    async def _serve(self, reader, writer):
+        frames = FrameReader(serving=CALLS_TO_RUNTIME)
+        with contextlib.suppress(ConnectionError):
+            while data := await reader.read(65536):
+                for frame in frames.feed(data):
+                    if frame.connection == CALLS_TO_PLUGIN:
+                        self._answers.pop(frame.stream).set_result(frame.body)
+                    else:
+                        self._lifetime.spawn("call", self._answer(frame, writer))
+        if self.writer is writer:
+            self.writer = None
+        writer.close()
+
+    async def _answer(self, frame, writer):
+        request = ttrpc.Request.FromString(frame.body)
+        async with self._turn:
+            if request.method == "UpdateContainers":
+                self._apply_updates(nri.Updates.FromString(request.payload))
+            writer.write(Frame(CALLS_TO_RUNTIME, frame.stream, RESPONSE, b"").encode())
+            if request.method == "RegisterPlugin":
+                self.writer = writer
+                await self._synchronize()
+
+    async def _synchronize(self):
+        await self.call("Configure", nri.ConfigureRequest(runtime_name="stand-in"))
+        first = nri.SynchronizeRequest(pods=self.pods.values(), more=True)
+        assert await self.call("Synchronize", first) == b"\x10\x01"  # more, and no updates
+        last = nri.SynchronizeRequest(containers=self.containers.values())
+        self._apply_updates(nri.Updates.FromString(await self.call("Synchronize", last)))
+        self.synchronizations += 1
+
+    def _apply_updates(self, message):
+        for update in message.update:
+            if update.container_id in self.containers:
+                self._apply(update.container_id, update.linux.resources)
+
+    def _apply(self, key, resources):
+        self.containers[key].linux.resources.MergeFrom(resources)
+        if resources.cpu.cpus:
+            self.cpuset_file(key).write_text(resources.cpu.cpus)
