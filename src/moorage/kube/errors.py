@@ -101,5 +101,7 @@ def may_have_applied(error: KubeError) -> bool:
     """Whether the write that raised `error` may have been applied, or may yet be."""
     if isinstance(error, ApiError):
         # Admission comes before storage.
-        return error.code == 408 or (error.code >= 500 and "failed calling webhook" not in str(error))
+        return error.code == 408 or (
+            error.code >= 500 and "failed calling webhook" not in str(error)
+        )
     return isinstance(error, TransportError) and not isinstance(error, Unreachable)

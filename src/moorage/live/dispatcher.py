@@ -1,0 +1,229 @@
+"""Carries out the engine's actions, and brings it the answers."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Coroutine, Sequence
+from contextlib import suppress
+from typing import Any
+
+from moorage.engine.actions import (
+    Abandon,
+    Action,
+    Bind,
+    CreatePod,
+    Evict,
+    Prepare,
+    Record,
+    SetCondition,
+    SetStatus,
+    Write,
+)
+from moorage.framework import binding
+from moorage.framework.profile import Profile, Profiles
+from moorage.framework.step import PluginError
+from moorage.kube.client import Client
+from moorage.kube.errors import KubeError
+from moorage.lifetime import Lifetime
+from moorage.live.binder import Binder, NotBound
+from moorage.live.conditions import ConditionWriter
+from moorage.live.driver import Driver
+from moorage.live.events import Recorder
+from moorage.live.metrics import Metrics
+from moorage.live.writes import write
+from moorage.objects.meta import Object
+from moorage.objects.pod import Pod
+
+log = logging.getLogger(__name__)
+
+# Deciding further ahead gains nothing, and would make an urgent pod wait behind old decisions.
+MAX_OPEN_BINDS = 256
+CONCURRENT_WRITES = 32
+DRAIN_SECONDS = 5.0
+_VOID_SECONDS = 3.0
+
+
+class Dispatcher:
+    """Everything runs in the background. Another slow step, such as a call to an extender, would
+    be one more case in `carry_out`: start a task, and post its answer to the driver.
+    """
+
+    def __init__(
+        self, driver: Driver, client: Client, recorder: Recorder, metrics: Metrics, name: str
+    ) -> None:
+        self.binder = Binder(client)
+        self.recorder = recorder
+        self._conditions = ConditionWriter(client)
+        self._open_binds = 0
+        self._driver = driver
+        self._engine = driver.engine
+        self._client = client
+        self._metrics = metrics
+        self._name = name
+        self._tasks: dict[asyncio.Task[None], Profile | None] = {}
+        """Each with the profile whose plugins it calls."""
+        self._preparing: dict[int, asyncio.Task[None]] = {}
+        self._write_turn = asyncio.Semaphore(CONCURRENT_WRITES)
+
+    def start(self, lifetime: Lifetime) -> None:
+        self._lifetime = lifetime
+        self._conditions.start(lifetime)
+        lifetime.defer("binds", self._drain, timeout=DRAIN_SECONDS + _VOID_SECONDS + 2)
+        self._driver.decide_with(self)
+
+    @property
+    def full(self) -> bool:
+        return self._open_binds >= MAX_OPEN_BINDS
+
+    @property
+    def backlog(self) -> dict[str, int]:
+        return {
+            "binds": self._open_binds,
+            "conditions": len(self._conditions),
+            "events": len(self.recorder),
+            "writes": sum(profile is None for profile in self._tasks.values()),
+        }
+
+    def uses(self, profiles: Profiles) -> bool:
+        """Whether a plugin of these replaced profiles is being called, or may yet be."""
+        busy = not set(profiles.by_name.values()).isdisjoint(self._tasks.values())
+        return busy or self._engine.uses(profiles)
+
+    def carry_out(self, actions: Sequence[Action], seconds: float) -> None:
+        self._metrics.decided(actions, self._engine.outbox.attempts, seconds)
+        for action in actions:
+            match action:
+                case Bind():
+                    self._open_binds += 1
+                    self.recorder.give_way(True)
+                    self._conditions.withdraw(action.pod.uid)
+                    self._start(self._bind(action), action.profile)
+                case Prepare():
+                    work = self._start(self._prepare(action), action.binds[0].profile)
+                    self._preparing[action.attempt] = work
+                case Abandon():
+                    if (task := self._preparing.pop(action.attempt, None)) is not None:
+                        task.cancel()
+                case SetCondition():
+                    self._conditions.set(action)
+                    log.debug("pod %s is pending: %s", action.pod.key, action.message)
+                    self._tell(
+                        action.pod, "Warning", "FailedScheduling", "Scheduling", action.message
+                    )
+                case Record():
+                    self._tell(
+                        action.regarding, action.type, action.reason, action.action, action.note
+                    )
+                case _:
+                    self._start(self._write(action), None)
+
+    def _start(
+        self, work: Coroutine[Any, Any, None], profile: Profile | None
+    ) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._tasks[task] = profile
+        task.add_done_callback(self._finished)
+        return task
+
+    def _finished(self, task: asyncio.Task[None]) -> None:
+        del self._tasks[task]
+        if not task.cancelled() and (error := task.exception()) is not None:
+            self._lifetime.request_stop(error)
+
+    def _tell(self, about: Object, type_: str, reason: str, action: str, note: str) -> None:
+        name = about.spec.scheduler_name if isinstance(about, Pod) else self._name
+        self.recorder.record(name, about, type_, reason, action, note)
+
+    async def _prepare(self, action: Prepare) -> None:
+        began = time.monotonic()
+        try:
+            await binding.prepare(action.binds)
+        except PluginError as error:
+            self._metrics.prepared(error, time.monotonic() - began)
+            self._driver.post(self._engine.prepare_failed, action.attempt, error)
+        else:
+            self._metrics.prepared(None, time.monotonic() - began)
+            self._driver.post(self._engine.prepared, action.attempt)
+        self._preparing.pop(action.attempt, None)
+
+    async def _bind(self, bind: Bind) -> None:
+        pod, began = bind.pod, time.monotonic()
+        try:
+            failure = await self._try_binders(bind)
+        except BaseException:  # cancelled, or no longer the leader
+            self._driver.post(self._engine.bind_failed, bind, "the scheduler is stopping")
+            raise
+        finally:
+            self._open_binds -= 1
+            if not self._open_binds:
+                self.recorder.give_way(False)
+        if failure:
+            log.warning("cannot bind pod %s to %s: %s", pod.key, bind.node, failure)
+            self._driver.post(self._engine.bind_failed, bind, failure)
+            return
+        self._driver.post(self._engine.bound, bind)
+        self._metrics.bound(bind, time.monotonic() - began, self._driver.now())
+        note = f"Successfully assigned {pod.key} to {bind.node}"
+        log.debug("%s", note)
+        self.recorder.record(bind.profile.name, pod, "Normal", "Scheduled", "Binding", note)
+        await binding.post_bind(bind)
+
+    async def _try_binders(self, bind: Bind) -> str:
+        """Why the pod is surely not bound to that node, or nothing if it is."""
+        try:
+            if not await binding.bind_by_plugin(bind):
+                await self.binder.bind(bind.pod, bind.node, bind.annotations)
+        except NotBound as error:
+            return str(PluginError(binding.DEFAULT_BINDER, "bind", str(error)))
+        except PluginError as error:
+            # The plugin's own request may have got through.
+            return "" if await self.binder.node_of(bind.pod) == bind.node else str(error)
+        return ""
+
+    async def _write(self, action: Write) -> None:
+        try:
+            async with self._write_turn:
+                changed = await write(self._client, action)
+        except KubeError as error:
+            log.warning("%s failed: %s", _describe(action), error)
+            self._metrics.write_failures.labels(type(action).__name__).inc()
+            self._driver.post(self._engine.write_failed, action, str(error))
+            return
+        if isinstance(action, Evict) and changed:
+            log.info("evicted pod %s: %s", action.pod.key, action.note)
+            self.recorder.record(
+                action.scheduler_name,
+                action.pod,
+                "Normal",
+                "Preempted",
+                "Preempting",
+                action.note,
+                action.preemptor,
+            )
+
+    async def _drain(self) -> None:
+        """Stop deciding, turn Permit's waiters away, and give the writes under way time to end."""
+        self._driver.decide_with(None)
+        waiting = dict(self._preparing)
+        await _cancel(set(waiting.values()))
+        for attempt in waiting:
+            stopping = PluginError("Moorage", "permit", "the scheduler is stopping")
+            self._driver.post(self._engine.prepare_failed, attempt, stopping)
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=DRAIN_SECONDS)
+        await _cancel(set(self._tasks))
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.binder.void_unsettled(), _VOID_SECONDS)
+        await self._driver.caught_up()
+
+
+async def _cancel(tasks: set[asyncio.Task[None]]) -> None:
+    if tasks := {task for task in tasks if task.cancel()}:
+        await asyncio.wait(tasks)
+
+
+def _describe(action: Write) -> str:
+    if isinstance(action, CreatePod):
+        return f"creating pod {action.manifest['metadata'].get('name')}"
+    about = action.target if isinstance(action, SetStatus) else action.pod
+    return f"{type(action).__name__} of {about.key}"

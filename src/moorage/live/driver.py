@@ -1,0 +1,110 @@
+"""The one task that owns the engine."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeVar
+
+from moorage.engine.actions import Action
+from moorage.engine.engine import Engine
+
+T = TypeVar("T")
+
+# The loop reads watches, answers probes and renews the Lease between slices.
+SLICE_SECONDS = 0.01
+_DECISIONS_PER_STEP = 8
+
+
+class Hands(Protocol):
+    """What carries out the engine's actions."""
+
+    @property
+    def full(self) -> bool:
+        """Whether enough is under way. Posting an answer wakes the driver again."""
+
+    def carry_out(self, actions: Sequence[Action], seconds: float) -> None:
+        """`seconds` is how long the engine took to decide."""
+
+
+class Driver:
+    """Hands events to the engine in order of arrival, and lets it decide once it has seen all."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self._hands: Hands | None = None
+        self._inbox: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
+        self._wake = asyncio.Event()
+        self._epoch = time.time() - time.monotonic()
+
+    @property
+    def backlog(self) -> int:
+        return len(self._inbox)
+
+    def now(self) -> float:
+        """Like Unix time, but unmoved when the wall clock jumps."""
+        return self._epoch + time.monotonic()
+
+    def post(self, event: Callable[..., object], *args: Any) -> None:
+        """Have `event(*args)` called after everything posted so far. If it raises, we stop."""
+        self._inbox.append((event, args))
+        self._wake.set()
+
+    async def ask(self, question: Callable[[], T]) -> T:
+        """Like `post`, but the caller gets the result, or the exception."""
+        answer: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+
+        def event() -> None:
+            if not answer.cancelled():
+                try:
+                    answer.set_result(question())
+                except Exception as error:
+                    answer.set_exception(error)
+
+        self.post(event)
+        return await answer
+
+    async def caught_up(self) -> None:
+        await self.ask(lambda: None)
+
+    def decide_with(self, hands: Hands | None) -> None:
+        """Without hands, the engine only follows the cluster."""
+        self._hands = hands
+        self._wake.set()
+
+    async def run(self) -> None:
+        loop = asyncio.get_running_loop()
+        while True:
+            self._wake.clear()
+            if self._work(until=time.monotonic() + SLICE_SECONDS):
+                await asyncio.sleep(0)
+                continue
+            hands = self._hands
+            due = self.engine.next_time() if hands is not None and not hands.full else None
+            # Timers count whole milliseconds, and one that fires early would make this spin.
+            timer = loop.call_later(due - self.now() + 0.001, self._wake.set) if due else None
+            try:
+                await self._wake.wait()
+            finally:
+                if timer is not None:
+                    timer.cancel()
+
+    def _work(self, until: float) -> bool:
+        """Return whether there is more to do at once."""
+        engine, inbox = self.engine, self._inbox
+        engine.set_time(self.now())
+        while inbox:
+            event, args = inbox.popleft()
+            event(*args)
+            if time.monotonic() > until:
+                return True
+        while (hands := self._hands) is not None and not hands.full:
+            began = time.monotonic()
+            actions = engine.step(_DECISIONS_PER_STEP)
+            ended = time.monotonic()
+            hands.carry_out(actions, ended - began)
+            if not engine.ready:
+                break
+            if ended > until:
+                return True
+        return False

@@ -1,0 +1,199 @@
+"""Puts `moorage run` together.
+
+Things stop in the reverse of the order in which they start here: deciding, binds, Events, reloads,
+watches, the server, plugins, and last the Lease, which is renewed until then.
+"""
+
+import gc
+import logging
+from functools import partial
+from pathlib import Path
+
+import msgspec
+import yaml
+
+from moorage.engine.engine import Engine
+from moorage.framework.registry import Registry
+from moorage.framework.settings import Settings, read_settings
+from moorage.kube.client import Client, connect
+from moorage.kube.credentials import load_credentials
+from moorage.kube.errors import KubeError
+from moorage.kube.lease import Election
+from moorage.lifetime import Lifetime
+from moorage.live.dispatcher import Dispatcher
+from moorage.live.driver import Driver
+from moorage.live.events import Recorder
+from moorage.live.metrics import Metrics
+from moorage.live.options import Options, timing_of
+from moorage.live.plugin_sets import PluginSets
+from moorage.live.reload import Reloader
+from moorage.live.serving import start_serving
+from moorage.live.shadow import Shadow
+from moorage.live.status import StatusCollector
+from moorage.live.watches import Watches, unlisted
+from moorage.objects.documents import read_file
+from moorage.objects.errors import InputError
+from moorage.plugins import BUILT_IN
+
+log = logging.getLogger(__name__)
+
+
+class Scheduler:
+    """The parts of a running scheduler. Routes and metrics may read them, but change nothing."""
+
+    driver: Driver
+    watches: Watches
+    plugin_sets: PluginSets
+    reloader: Reloader
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self._config_file = read_file(options.config) if options.config else None
+        self._queues_file = read_file(options.queues) if options.queues else None
+        self.settings = _settings(options, self._config_file)
+        self.names = options.names(self.settings)
+        kubeconfig = self.settings.client_connection.kubeconfig
+        self.credentials = load_credentials(
+            Path(kubeconfig) if kubeconfig else None, server=options.master
+        )
+        self.namespace = options.namespace or self.credentials.namespace
+        self.metrics = Metrics()
+        self.clients: list[Client] = []
+        self.election: Election | None = None
+        self.dispatcher: Dispatcher | None = None
+        self.shadow: Shadow | None = None
+        self._ready = False
+
+    async def start(self, lifetime: Lifetime) -> None:
+        self._lifetime = lifetime
+        # Objects come by the hundred thousand and hold no cycles, so frequent passes find nothing.
+        gc.set_threshold(50_000, 20, 100)
+        registry = Registry(BUILT_IN, files=self.options.plugin)
+        reader = await self._connect()
+        writer, event_writer = await self._connect_writer(), await self._connect_writer()
+        await self._prepare_election()
+        renewals = lifetime.child("renewal of the Lease")
+        self.plugin_sets = PluginSets(lifetime.child("plugins"), self.options, registry, writer)
+        await self.plugin_sets.start(self.settings)
+        self._build_engine(lifetime.child("watches"), reader)
+        await start_serving(lifetime, self)
+        lifetime.spawn("engine", self.driver.run())
+
+        stay_cold = self.election is not None and self.settings.delay_cache_until_active
+        if stay_cold:
+            await self._win_election(renewals)
+        await self._follow_cluster(reader)
+        if self.shadow is not None:
+            log.info("shadowing: writing nothing, and reporting at /shadow")
+        else:
+            if self.election is not None and not stay_cold:
+                await self._win_election(renewals)
+                # The old leader's last binds may not have reached our watches yet.
+                await self.reloader.catch_up()
+                await self.watches.catch_up()
+            self._start_scheduling(writer, event_writer)
+        self._ready = True
+
+    def not_ready(self) -> str | None:
+        if self._lifetime.stopping:
+            return "stopping"
+        if self._ready:
+            return None
+        if maps := unlisted(self.reloader.config_maps):
+            return f"waiting for the list of {maps}; --no-config-maps does without them"
+        lists = self.watches.waiting_for()
+        return f"waiting for the list of {lists}" if lists else "reading the cluster"
+
+    async def _connect(self, qps: float = 0, burst: int = 0) -> Client:
+        client = await connect(self._lifetime, self.credentials, qps=qps, burst=burst)
+        self.clients.append(client)
+        return client
+
+    async def _connect_writer(self) -> Client:
+        limits = self.settings.client_connection
+        client = await self._connect(limits.qps, limits.burst or 100)
+        client.before_write = self._check_may_write
+        return client
+
+    def _check_may_write(self) -> None:
+        if self.dispatcher is None:
+            raise KubeError("a standby or a shadow writes nothing")
+        if self.election is not None:
+            self.election.check()
+
+    async def _prepare_election(self) -> None:
+        wanted = self.settings.leader_election
+        if wanted.leader_elect and not self.options.shadow:
+            self.election = Election(
+                await self._connect(),
+                wanted.resource_namespace or self.namespace,
+                wanted.resource_name or self.names[0],
+                timing_of(wanted),
+            )
+            self._lifetime.defer("Lease", partial(self._release, self.election))
+
+    async def _win_election(self, renewals: Lifetime) -> None:
+        assert self.election is not None
+        self._ready = True  # a standby that was not would hold up a rolling update
+        await self.election.acquire(self._lifetime)
+        self._ready = False
+        renewals.spawn("renewal of the Lease", self.election.hold())
+
+    async def _release(self, election: Election) -> None:
+        if self.dispatcher is not None and not self.dispatcher.binder.settled:
+            log.warning("leaving the Lease to expire, since a bind of ours may still land")
+        else:
+            await election.release()
+
+    def _build_engine(self, watching: Lifetime, reader: Client) -> None:
+        options = self.options
+        watch_all = options.shadow and not (options.scheduler_name or self.settings.scheduler_names)
+        engine = Engine(self.plugin_sets.current, seed=options.seed, take_all=watch_all)
+        driver = self.driver = Driver(engine)
+        if options.shadow:
+            self.shadow = Shadow(engine, self.metrics.registry)
+        follower = self.shadow or engine
+        self.watches = Watches(
+            watching,
+            reader,
+            partial(driver.post, follower.apply),
+            partial(driver.post, follower.delete),
+        )
+        self.reloader = Reloader(
+            options, driver, self.watches, self.plugin_sets, self.metrics, self.namespace
+        )
+        self.metrics.registry.register(StatusCollector(self))
+
+    async def _follow_cluster(self, reader: Client) -> None:
+        log.info("reading the cluster at %s", self.credentials.server)
+        await self.reloader.load_queues(self._lifetime, reader, self._queues_file)
+        await self.watches.add(self.driver.engine.kinds)
+        await self.driver.caught_up()
+        gc.freeze()
+        self.reloader.start(self._lifetime, self._config_file, self._queues_file)
+
+    def _start_scheduling(self, writer: Client, event_writer: Client) -> None:
+        recorder = Recorder(event_writer)
+        recorder.start(self._lifetime)
+        self.reloader.tell = partial(recorder.record, self.names[0])
+        self.dispatcher = Dispatcher(self.driver, writer, recorder, self.metrics, self.names[0])
+        self.plugin_sets.in_use = self.dispatcher.uses
+        self.dispatcher.start(self._lifetime)
+        queues = "with queues" if self.reloader.queues is not None else "by priority"
+        log.info("scheduling pods named for %s, %s", ", ".join(self.names), queues)
+
+
+def write_settings(options: Options, path: Path) -> None:
+    """Write the configuration that the file and the flags give together."""
+    settings = _settings(options, read_file(options.config) if options.config else None)
+    document = {"apiVersion": settings.api_version, "kind": settings.kind}
+    try:
+        path.write_text(yaml.safe_dump(document | msgspec.to_builtins(settings), sort_keys=False))
+    except OSError as error:
+        raise InputError(f"{path}: cannot be written: {error.strerror}") from None
+
+
+def _settings(options: Options, file: bytes | None) -> Settings:
+    return options.override(
+        Settings() if file is None else read_settings(file, str(options.config))
+    )

@@ -1,0 +1,95 @@
+"""The informers that feed the engine."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, cast
+
+from moorage.kube.client import Client
+from moorage.kube.informer import Informer, age_order
+from moorage.lifetime import Lifetime
+from moorage.objects.meta import Object
+from moorage.objects.pod import Pod
+
+T = TypeVar("T", bound=Object)
+
+# Every server has these. Any other group or version may be absent, and appear later.
+_ALWAYS_SERVED = frozenset(("v1", "apps/v1", "policy/v1", "scheduling.k8s.io/v1"))
+
+
+class Watches:
+    def __init__(
+        self,
+        lifetime: Lifetime,
+        client: Client,
+        on_apply: Callable[[Object], None],
+        on_delete: Callable[[Object], None],
+    ) -> None:
+        self.informers: dict[type[Object], Informer[Object]] = {}
+        """The kinds that the engine is told about."""
+        self._lifetime = lifetime
+        self._client = client
+        self._on_apply, self._on_delete = on_apply, on_delete
+        self._starting: list[Informer[Object]] = []
+
+    async def add(self, kinds: Iterable[type[Object]]) -> None:
+        """List these kinds, pass on all that was found, and from then on each change.
+
+        Kinds are passed on in the order given; bound pods before pending ones; oldest first.
+        """
+        missing = [kind for kind in dict.fromkeys(kinds) if kind not in self.informers]
+        if not missing:
+            return
+        lifetime = self._lifetime.child("watches")
+        self._starting = [self._informer(kind).start(lifetime) for kind in missing]
+        try:
+            for informer in self._starting:
+                await informer.synced.wait()
+        except asyncio.CancelledError:
+            await lifetime.stop()
+            raise
+        for informer in self._starting:
+            self.informers[informer.kind] = informer
+            for obj in sorted(informer.objects.values(), key=_order):
+                self._on_apply(obj)
+        self._starting = []
+
+    async def catch_up(self) -> None:
+        """Return once every change made before this call has been passed on."""
+        informers = list(self.informers.values())
+        for informer in informers:
+            informer.relist()
+        for informer in informers:
+            await informer.synced.wait()
+
+    def objects(self, kind: type[T]) -> list[T]:
+        informer = self.informers.get(kind)
+        return cast(list[T], list(informer.objects.values())) if informer else []
+
+    def waiting_for(self) -> str:
+        """The lists that have not come, and why."""
+        return unlisted([*self.informers.values(), *self._starting])
+
+    def _informer(self, kind: type[Object]) -> Informer[Object]:
+        def on_apply(obj: Object) -> None:
+            if self.informers.get(kind) is informer:
+                self._on_apply(obj)
+
+        def on_delete(obj: Object) -> None:
+            if self.informers.get(kind) is informer:
+                self._on_delete(obj)
+
+        optional = kind.API_VERSION not in _ALWAYS_SERVED
+        informer = Informer(self._client, kind, on_apply, on_delete, optional=optional)
+        return informer
+
+
+def _order(obj: Object) -> tuple[bool, tuple[float, int, str]]:
+    return isinstance(obj, Pod) and not obj.spec.node_name, age_order(obj)
+
+
+def unlisted(informers: Iterable[Informer[Any]]) -> str:
+    return "; ".join(
+        f"{each.kind.PLURAL} ({each.error})" if each.error else each.kind.PLURAL
+        for each in informers
+        if not each.synced.is_set()
+    )
