@@ -17,11 +17,18 @@ P = TypeVar("P", bound=Plugin)
 _numbers = itertools.count()
 
 
+def is_guest(path: Path) -> bool:
+    """Whether a `--plugin` file is WebAssembly, compiled or as text."""
+    return path.suffix.lower() in (".wasm", ".wat")
+
+
 def load_file(path: Path, base: type[P]) -> list[type[P]]:
     """Run a policy file and return the subclasses of `base` that it defines, in order.
 
     Abstract classes, and those whose names begin with an underscore, are the author's helpers.
     """
+    if is_guest(path):
+        raise InputError(f"{path}: WebAssembly guests place pods; this needs a Python file")
     source = decode_text(read_file(path), str(path))
     module = ModuleType(f"moorage_policy_{next(_numbers)}")
     module.__file__ = str(path)
