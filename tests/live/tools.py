@@ -26,6 +26,8 @@ def note(text):
         print(text, file=file)
 
 class Witness(moorage.PodPlugin):
+    spun = False
+
     def __init__(self, tag="first", fail_start=False, wait_for=""):
         self.tag, self.fail_start = tag, fail_start
         note(f"built {{tag}}")
@@ -38,9 +40,11 @@ class Witness(moorage.PodPlugin):
 
     def filter(self, pod, nodes):
         note(f"filter {{self.tag}} {{pod.name}}")
-        while pod.name.startswith("spins"):
-            pass
-        if pod.name.startswith("raises"):
+        if pod.name == "spins" and not self.spun:
+            self.spun = True
+            while True:
+                pass
+        if pod.name in ("raises", "spins"):
             raise ValueError("a bug")
 
     def unreserve(self, pod, node):

@@ -104,11 +104,12 @@ class Election:
                 await self._try(self.try_acquire, self._timing.renew_deadline)
         log.info("leading: took the Lease %s/%s as %s", self._namespace, self.name, self.identity)
 
-    async def hold(self) -> None:
-        """Renew the Lease until that fails for too long, then raise `NotLeader`."""
+    async def hold(self, check_health: Callable[[], None] = lambda: None) -> None:
+        """Renew the Lease until `check_health` raises, or renewals fail for too long."""
         while True:
             await asyncio.sleep(min(self._timing.retry_period, self._deadline - self._clock()))
             self.check()
+            check_health()
             # One dead connection must not use up all the time that is left.
             patience = max(self._timing.renew_deadline / 2 - self._timing.retry_period, 1.0)
             await self._try(self._renew, min(patience, self._deadline - self._clock()))

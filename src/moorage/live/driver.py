@@ -98,9 +98,11 @@ class Driver:
             event(*args)
             if time.monotonic() > until:
                 return True
+        # A user's plugin may take seconds over each pod.
+        ours_only = all(step.trusted for step in engine.profiles.steps)
         while (hands := self._hands) is not None and not hands.full:
             began = time.monotonic()
-            actions = engine.step(_DECISIONS_PER_STEP)
+            actions = engine.step(_DECISIONS_PER_STEP if ours_only else 1)
             ended = time.monotonic()
             hands.carry_out(actions, ended - began)
             if not engine.ready:

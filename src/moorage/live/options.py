@@ -8,8 +8,6 @@ from typing import Any
 from msgspec.structs import replace
 
 from moorage.framework.settings import LeaderElection, Settings, election_problems
-from moorage.kube.lease import Timing
-from moorage.objects.duration import parse_duration
 from moorage.objects.errors import InputError
 
 DEFAULT_NAME = "moorage"
@@ -90,12 +88,3 @@ class Options:
         if self.kubeconfig is not None:
             connection = replace(connection, kubeconfig=str(self.kubeconfig))
         return replace(settings, leader_election=election, client_connection=connection)
-
-
-def timing_of(election: LeaderElection) -> Timing:
-    usual = Timing()
-    return Timing(
-        parse_duration(election.lease_duration) or usual.lease_duration,
-        parse_duration(election.renew_deadline) or usual.renew_deadline,
-        parse_duration(election.retry_period) or usual.retry_period,
-    )

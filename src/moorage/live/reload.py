@@ -15,14 +15,14 @@ from pathlib import Path
 from moorage.framework.profile import Profiles
 from moorage.framework.settings import read_settings
 from moorage.kube.client import Client
+from moorage.kube.files import follow, in_thread
 from moorage.kube.informer import Informer
 from moorage.lifetime import Lifetime
 from moorage.live.driver import Driver
-from moorage.live.files import follow, in_thread
 from moorage.live.metrics import Metrics
 from moorage.live.options import Options
 from moorage.live.plugin_sets import PluginSets
-from moorage.live.watches import Watches
+from moorage.live.watches import Watches, kinds_needed
 from moorage.objects.errors import InputError, MoorageError
 from moorage.objects.kinds import ConfigMap
 from moorage.objects.meta import Object, ObjectMeta
@@ -216,7 +216,7 @@ class Reloader:
         if self._watches.informers:  # the engine must never decide without a list that it needs
             try:
                 async with asyncio.timeout(BUILD_SECONDS):
-                    await self._watches.add(profiles.kinds)
+                    await self._watches.add(kinds_needed(engine.kinds, profiles, queues))
             except TimeoutError:
                 raise MoorageError("the objects that it needs could not be listed") from None
         await self._driver.ask(partial(engine.configure, profiles, queues))

@@ -11,26 +11,28 @@ from pathlib import Path
 
 import msgspec
 import yaml
+from msgspec.structs import replace
 
 from moorage.engine.engine import Engine
 from moorage.framework.registry import Registry
 from moorage.framework.settings import Settings, read_settings
 from moorage.kube.client import Client, connect
-from moorage.kube.credentials import load_credentials
+from moorage.kube.credentials import Credentials, load_credentials
 from moorage.kube.errors import KubeError
 from moorage.kube.lease import Election
 from moorage.lifetime import Lifetime
 from moorage.live.dispatcher import Dispatcher
 from moorage.live.driver import Driver
 from moorage.live.events import Recorder
+from moorage.live.leadership import Leadership
 from moorage.live.metrics import Metrics
-from moorage.live.options import Options, timing_of
+from moorage.live.options import Options
 from moorage.live.plugin_sets import PluginSets
 from moorage.live.reload import Reloader
 from moorage.live.serving import start_serving
 from moorage.live.shadow import Shadow
 from moorage.live.status import StatusCollector
-from moorage.live.watches import Watches, unlisted
+from moorage.live.watches import Watches, kinds_needed, unlisted
 from moorage.objects.documents import read_file
 from moorage.objects.errors import InputError
 from moorage.plugins import BUILT_IN
@@ -52,10 +54,7 @@ class Scheduler:
         self._queues_file = read_file(options.queues) if options.queues else None
         self.settings = _settings(options, self._config_file)
         self.names = options.names(self.settings)
-        kubeconfig = self.settings.client_connection.kubeconfig
-        self.credentials = load_credentials(
-            Path(kubeconfig) if kubeconfig else None, server=options.master
-        )
+        self.credentials = self._load_credentials()
         self.namespace = options.namespace or self.credentials.namespace
         self.metrics = Metrics()
         self.clients: list[Client] = []
@@ -71,26 +70,25 @@ class Scheduler:
         registry = Registry(BUILT_IN, files=self.options.plugin)
         reader = await self._connect()
         writer, event_writer = await self._connect_writer(), await self._connect_writer()
-        await self._prepare_election()
-        renewals = lifetime.child("renewal of the Lease")
+        leadership = await self._prepare_election()
         self.plugin_sets = PluginSets(lifetime.child("plugins"), self.options, registry, writer)
         await self.plugin_sets.start(self.settings)
         self._build_engine(lifetime.child("watches"), reader)
         await start_serving(lifetime, self)
         lifetime.spawn("engine", self.driver.run())
 
-        stay_cold = self.election is not None and self.settings.delay_cache_until_active
-        if stay_cold:
-            await self._win_election(renewals)
+        warm = not self.settings.delay_cache_until_active
+        if leadership is not None and not warm:
+            await self._stand_by(leadership)
         await self._follow_cluster(reader)
+        if leadership is not None and warm:
+            await self._stand_by(leadership)
+            # The old leader's last binds may not have reached our watches yet.
+            await self.reloader.catch_up()
+            await self.watches.catch_up()
         if self.shadow is not None:
             log.info("shadowing: writing nothing, and reporting at /shadow")
         else:
-            if self.election is not None and not stay_cold:
-                await self._win_election(renewals)
-                # The old leader's last binds may not have reached our watches yet.
-                await self.reloader.catch_up()
-                await self.watches.catch_up()
             self._start_scheduling(writer, event_writer)
         self._ready = True
 
@@ -103,6 +101,10 @@ class Scheduler:
             return f"waiting for the list of {maps}; --no-config-maps does without them"
         lists = self.watches.waiting_for()
         return f"waiting for the list of {lists}" if lists else "reading the cluster"
+
+    def _load_credentials(self) -> Credentials:
+        path = self.settings.client_connection.kubeconfig
+        return load_credentials(Path(path) if path else None, server=self.options.master)
 
     async def _connect(self, qps: float = 0, burst: int = 0) -> Client:
         client = await connect(self._lifetime, self.credentials, qps=qps, burst=burst)
@@ -121,29 +123,27 @@ class Scheduler:
         if self.election is not None:
             self.election.check()
 
-    async def _prepare_election(self) -> None:
+    async def _prepare_election(self) -> Leadership | None:
         wanted = self.settings.leader_election
-        if wanted.leader_elect and not self.options.shadow:
-            self.election = Election(
-                await self._connect(),
-                wanted.resource_namespace or self.namespace,
-                wanted.resource_name or self.names[0],
-                timing_of(wanted),
-            )
-            self._lifetime.defer("Lease", partial(self._release, self.election))
+        if not wanted.leader_elect or self.options.shadow:
+            return None
+        wanted = replace(
+            wanted,
+            resource_namespace=wanted.resource_namespace or self.namespace,
+            resource_name=wanted.resource_name or self.names[0],
+        )
+        leadership = Leadership(
+            may_release=lambda: self.dispatcher is None or self.dispatcher.binder.settled
+        )
+        await leadership.start(self._lifetime, self._load_credentials(), wanted)
+        self.election = leadership.election
+        self.clients.append(leadership.client)
+        return leadership
 
-    async def _win_election(self, renewals: Lifetime) -> None:
-        assert self.election is not None
+    async def _stand_by(self, leadership: Leadership) -> None:
         self._ready = True  # a standby that was not would hold up a rolling update
-        await self.election.acquire(self._lifetime)
+        await leadership.win()
         self._ready = False
-        renewals.spawn("renewal of the Lease", self.election.hold())
-
-    async def _release(self, election: Election) -> None:
-        if self.dispatcher is not None and not self.dispatcher.binder.settled:
-            log.warning("leaving the Lease to expire, since a bind of ours may still land")
-        else:
-            await election.release()
 
     def _build_engine(self, watching: Lifetime, reader: Client) -> None:
         options = self.options
@@ -167,7 +167,8 @@ class Scheduler:
     async def _follow_cluster(self, reader: Client) -> None:
         log.info("reading the cluster at %s", self.credentials.server)
         await self.reloader.load_queues(self._lifetime, reader, self._queues_file)
-        await self.watches.add(self.driver.engine.kinds)
+        engine = self.driver.engine
+        await self.watches.add(kinds_needed(engine.kinds, engine.profiles, engine.queues))
         await self.driver.caught_up()
         gc.freeze()
         self.reloader.start(self._lifetime, self._config_file, self._queues_file)

@@ -78,7 +78,7 @@ def _of_reads(scheduler: "Scheduler") -> Iterator[Metric]:
     host = urlsplit(scheduler.credentials.server).netloc
     requests: Counter[tuple[str, str, str]] = Counter()
     for client in scheduler.clients:
-        for (method, status), count in client.answers.items():
+        for (method, status), count in client.answers.copy().items():  # one has its own thread
             requests[str(status or "<error>"), method, host] += count
     yield _family(
         "rest_client_requests_total", "Requests to the API server.", "code method host", requests

@@ -4,11 +4,14 @@ import asyncio
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
+from moorage.framework.profile import Profiles
 from moorage.kube.client import Client
 from moorage.kube.informer import Informer, age_order
 from moorage.lifetime import Lifetime
+from moorage.objects.kinds import PriorityClass
 from moorage.objects.meta import Object
 from moorage.objects.pod import Pod
+from moorage.queues import QueueConfig
 
 T = TypeVar("T", bound=Object)
 
@@ -81,6 +84,14 @@ class Watches:
         optional = kind.API_VERSION not in _ALWAYS_SERVED
         informer = Informer(self._client, kind, on_apply, on_delete, optional=optional)
         return informer
+
+
+def kinds_needed(
+    usual: Iterable[type[Object]], profiles: Profiles, queues: QueueConfig | None
+) -> list[type[Object]]:
+    """Only queues need PriorityClasses, which kube-scheduler's role is not allowed to list."""
+    kinds = [kind for kind in usual if kind is not PriorityClass or queues is not None]
+    return [*(kind for kind in profiles.kinds if kind not in kinds), *kinds]
 
 
 def _order(obj: Object) -> tuple[bool, tuple[float, int, str]]:
