@@ -29,6 +29,9 @@ spec:
             - --secure-port=10259
             - --bind-address=0.0.0.0
             - --logging-format=json
+          env:
+            - name: POD_NAME # Events about reloaded files are recorded on this pod
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
           ports:
             - {name: https, containerPort: 10259}
           # No CPU limit: a throttled leader could miss renewing its Lease.
