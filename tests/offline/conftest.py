@@ -39,3 +39,15 @@ def moorage(capfd):
         return SimpleNamespace(code=stopped.value.code or 0, out=out, err=err, json=parsed)
 
     return moorage
+
+
+@pytest.fixture
+def plan(moorage, tmp_path):
+    """The JSON of `plan` on these manifests."""
+
+    def plan(*manifests, flags=()):
+        result = moorage("plan", write(tmp_path / "in.yaml", *manifests), *flags, "-o", "json")
+        assert result.json is not None, result.err
+        return result.json
+
+    return plan

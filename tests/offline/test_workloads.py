@@ -2,7 +2,7 @@ import pytest
 
 from moorage.objects.kinds import ReplicaSet
 from moorage.objects.pod import Pod
-from moorage.offline.reading.workloads import pinned_node
+from moorage.queues import pinned_node
 from tests.support.manifests import node, pod, pod_spec, workload
 
 

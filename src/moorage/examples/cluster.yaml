@@ -184,6 +184,7 @@ apiVersion: v1
 kind: Pod
 metadata: {name: notebook, namespace: research}
 spec:
+  nodeSelector: {gpu: l4}
   containers:
   - name: jupyter
     image: quay.io/jupyter/pytorch-notebook:cuda12-latest

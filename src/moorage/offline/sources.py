@@ -6,12 +6,14 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
+from moorage.framework.profile import Profiles
 from moorage.lifetime import Lifetime
 from moorage.objects.errors import InputError
 from moorage.objects.kinds import ConfigMap
 from moorage.objects.meta import Object, ObjectMeta
 from moorage.objects.node import Node
 from moorage.objects.pod import Pod
+from moorage.objects.podgroup import POD_GROUP_KINDS
 from moorage.offline.progress import Progress
 from moorage.offline.reading.decoding import FieldError
 from moorage.offline.reading.files import list_files, source_name
@@ -25,6 +27,25 @@ _FIELD_SELECTORS: dict[type[Object], Iterable[str]] = {
 }
 
 
+def kinds_for(profiles: Profiles) -> list[type[Object]]:
+    """What the engine wants, besides the kinds that are always read."""
+    return [*profiles.kinds, *POD_GROUP_KINDS]
+
+
+async def read_sources(
+    lifetime: Lifetime,
+    kinds: Iterable[type[Object]],
+    paths: Sequence[Path],
+    kubeconfig: Path | None,
+    progress: Progress,
+) -> Reader:
+    reader = Reader(kinds)
+    if kubeconfig is not None:
+        await _read_cluster(reader, lifetime, kubeconfig, progress)
+    await read_files(reader, paths, progress)
+    return reader
+
+
 async def read_files(reader: Reader, paths: Sequence[Path], progress: Progress) -> None:
     for path in list_files(paths):
         for size in reader.read_file(path):
@@ -34,7 +55,7 @@ async def read_files(reader: Reader, paths: Sequence[Path], progress: Progress) 
         raise InputError(f"{', '.join(map(source_name, paths))}: empty; there is nothing to read")
 
 
-async def read_cluster(
+async def _read_cluster(
     reader: Reader, lifetime: Lifetime, kubeconfig: Path, progress: Progress
 ) -> None:
     """List every kind that the reader knows. Nothing is ever written."""

@@ -27,8 +27,9 @@ _TOLERATED_BY_DEFAULT = (
 
 
 class Admission:
-    def __init__(self, dump: Dump) -> None:
+    def __init__(self, dump: Dump, whole_cluster: bool) -> None:
         self._dump = dump
+        self._whole_cluster = whole_cluster
         self._priorities = {name: (n, _MAY_PREEMPT) for name, n in _SYSTEM_PRIORITIES.items()}
         # A dump often lacks the classes, but its pods show what each one stands for.
         for pod in dump.of(Pod).values():
@@ -62,12 +63,12 @@ class Admission:
 
     def _with_priority(self, spec: PodSpec) -> PodSpec:
         name = spec.priority_class_name or self._default_class
-        if name and name not in self._priorities:
+        if name and name not in self._priorities and self._whole_cluster:
             raise FieldError(
                 "spec.priorityClassName",
                 f"there is no PriorityClass {name!r} in the input; add it, or set spec.priority",
             )
-        priority, policy = self._priorities[name] if name else (0, _MAY_PREEMPT)
+        priority, policy = self._priorities.get(name, (0, _MAY_PREEMPT))
         policy = spec.preemption_policy or policy
         return replace(spec, priority=priority, priority_class_name=name, preemption_policy=policy)
 

@@ -24,10 +24,11 @@ _TIME_WITHOUT_TIMESTAMPS = datetime(2025, 1, 1, tzinfo=UTC).timestamp()
 _LATEST_TIME = datetime(9000, 1, 1, tzinfo=UTC).timestamp()
 
 
-def create_all(reader: Reader, *, scale_up: bool = False) -> Dump:
+def create_all(reader: Reader, *, scale_up: bool = False, whole_cluster: bool = True) -> Dump:
     """Give identities to what lacks them, admit pods and expand workloads.
 
     A workload that has pods is left alone, unless `scale_up` asks for those that it is short of.
+    Unless the input is a `whole_cluster`, it may refer to nodes and classes that it does not hold.
     """
     dump = reader.dump
     read = [(source, obj) for source, obj in reader.read if dump.of(type(obj))[obj.key] is obj]
@@ -37,7 +38,7 @@ def create_all(reader: Reader, *, scale_up: bool = False) -> Dump:
         names = {f"{obj.KIND} {obj.key}": None for obj in repeated}
         dump.warnings += _about(names, "given more than once; the last is used")
     dump.time = max(dump.time, _newest(obj for _, obj in read)) or _TIME_WITHOUT_TIMESTAMPS
-    creator = _Creator(reader, scale_up)
+    creator = _Creator(reader, scale_up, Admission(dump, whole_cluster))
     for source, obj in read:
         creator.create(source, obj)
     creator.expand([(source, obj) for source, obj in read if isinstance(obj, Workload)])
@@ -45,16 +46,16 @@ def create_all(reader: Reader, *, scale_up: bool = False) -> Dump:
         if name not in dump.of(Namespace):
             dump.put(default_object(Namespace(ObjectMeta(name, uid=dump.new_uid()))))
     fill_in_budgets(dump)
-    dump.warnings = list(dict.fromkeys([*dump.warnings, *_doubts(dump)]))
+    dump.warnings = list(dict.fromkeys([*dump.warnings, *(_doubts(dump) if whole_cluster else ())]))
     return dump
 
 
 class _Creator:
-    def __init__(self, reader: Reader, scale_up: bool) -> None:
+    def __init__(self, reader: Reader, scale_up: bool, admission: Admission) -> None:
         self._reader = reader
         self._dump = reader.dump
         self._scale_up = scale_up
-        self._admission = Admission(reader.dump)
+        self._admission = admission
         self._now = datetime.fromtimestamp(reader.dump.time, UTC)
         self._pod_with_uid: dict[str, Pod] = {}
         for pod in reader.dump.of(Pod).values():

@@ -26,6 +26,7 @@ from moorage.offline.reading.kinds import (
     StatefulSetWorkload,
     Workload,
 )
+from moorage.queues import pinned_node
 
 MAX_EXPANDED_PODS = 500_000
 
@@ -145,17 +146,10 @@ class Controllers:
                     annotations=template.metadata.annotations,
                     owner_references=(_reference(workload),),
                 )
-                yield Pod(meta, pinned_to(model.spec, node.name))
+                yield Pod(meta, _pinned_to(model.spec, node.name))
 
 
-def pinned_node(pod: Pod) -> str:
-    """The node that a DaemonSet's pod is meant for, or nothing."""
-    required = pod.node_affinity and pod.node_affinity.required
-    fields = [f for t in required.node_selector_terms for f in t.match_fields] if required else []
-    return next((each.values[0] for each in fields if each.operator == "In" and each.values), "")
-
-
-def pinned_to(spec: PodSpec, node: str) -> PodSpec:
+def _pinned_to(spec: PodSpec, node: str) -> PodSpec:
     """The spec with its required node affinity replaced, as the DaemonSet controller does it."""
     term = NodeSelectorTerm(match_fields=(Requirement("metadata.name", "In", (node,)),))
     affinity = spec.affinity or Affinity()

@@ -1,0 +1,83 @@
+"""What the commands that work on a dump share: their arguments, progress and warnings."""
+
+import gc
+import sys
+import time
+from collections.abc import Callable, Coroutine, Iterable
+from pathlib import Path
+from shutil import get_terminal_size
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+
+import typer
+
+from moorage.cli._output import printable, start_logging
+from moorage.objects.errors import InputError
+
+if TYPE_CHECKING:
+    from moorage.lifetime import Lifetime
+    from moorage.offline.progress import Progress
+
+T = TypeVar("T")
+
+Files = Annotated[
+    list[Path] | None,
+    typer.Argument(
+        metavar="FILE...", help="A dump or manifests: YAML or JSON, a folder, or - for stdin."
+    ),
+]
+All = Annotated[bool, typer.Option("--all", help="Do not cut long lists short.")]
+
+_QUIET_SECONDS = 1.0
+
+
+def need_input(files: list[Path] | None, kubeconfig: Path | None) -> None:
+    if not files and kubeconfig is None:
+        raise InputError(
+            "give --kubeconfig, or a FILE such as `kubectl get nodes,pods -A -o json` writes"
+        )
+
+
+def warn(warnings: Iterable[str]) -> None:
+    for each in warnings:
+        print(f"moorage: warning: {printable(each)}", file=sys.stderr)
+
+
+def run_with_progress(main: Callable[["Lifetime", "Progress"], Coroutine[Any, Any, T]]) -> T:
+    from moorage import lifetime
+
+    start_logging()
+    line = ProgressLine()
+    thresholds = gc.get_threshold()
+    # Millions of objects that all stay alive: collecting at the usual pace only wastes time.
+    gc.set_threshold(200_000, 50, 50)
+    try:
+        return lifetime.run(lambda life: main(life, line.show))
+    finally:
+        gc.set_threshold(*thresholds)
+        line.clear()
+
+
+class ProgressLine:
+    """Silent on a short run. On a terminal one line is redrawn; a log gets one every 5 s."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._terminal = sys.stderr.isatty()
+        self._next = clock() + _QUIET_SECONDS
+        self._drawn = False
+
+    def show(self, line: str) -> None:
+        now = self._clock()
+        if now < self._next:
+            return
+        if self._terminal:
+            self._next, self._drawn = now + 0.1, True
+            sys.stderr.write(f"\r{printable(line)[: get_terminal_size().columns - 1]}\x1b[K")
+        else:
+            self._next = now + 5
+            sys.stderr.write(f"moorage: {printable(line)}\n")
+        sys.stderr.flush()
+
+    def clear(self) -> None:
+        if self._drawn:
+            sys.stderr.write("\r\x1b[K")

@@ -1,0 +1,44 @@
+"""Tables for people. Only a terminal gets wrapped lines, so that piped output can be searched."""
+
+import sys
+import textwrap
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from shutil import get_terminal_size
+
+import typer
+
+from moorage.cli._output import printable
+
+_NARROWEST = 30
+
+
+def heading(text: str, colour: str | None = None) -> None:
+    typer.secho(printable(text), bold=True, fg=colour)
+
+
+def table(rows: Iterable[Sequence[str]], total: int = 0, limit: int | None = None) -> None:
+    """Indented columns, of which the last may wrap. `total` is for saying how many were cut."""
+    cells = [[printable(cell) for cell in row] for row in islice(rows, limit)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for *first, last in cells:
+        start = "  " + "".join(
+            f"{cell:<{width}}  " for cell, width in zip(first, widths, strict=False)
+        )
+        room = get_terminal_size().columns - len(start)
+        wraps = sys.stdout.isatty() and room >= _NARROWEST
+        lines = textwrap.wrap(last, room, break_on_hyphens=False) if wraps else [last]
+        print((start + f"\n{' ' * len(start)}".join(lines)).rstrip())
+    if total > len(cells):
+        print(f"  and {total - len(cells):,} more; --all or -o json shows them")
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def brief(message: str) -> str:
+    """A failure message without the part that kube-scheduler adds for every pod alike."""
+    return message.replace(" no new claims to deallocate,", "").removesuffix(
+        " no new claims to deallocate"
+    )

@@ -1,0 +1,106 @@
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from moorage.cli._inputs import All, Files, need_input, run_with_progress, warn
+from moorage.cli._options import Config, Kubeconfig, Plugins, Queues, Seed
+from moorage.cli._output import Format, Output, print_json
+from moorage.objects.errors import InputError, MoorageError
+
+if TYPE_CHECKING:
+    from moorage.offline.whatif import Result
+
+
+class Failure(StrEnum):
+    PENDING = "pending"
+    EVICTED = "evicted"
+
+
+Add = Annotated[
+    list[Path] | None,
+    typer.Option(metavar="FILE", help="What if these manifests were applied? Repeatable."),
+]
+Drain = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NODE", help="What if this node, or all with KEY=VALUE, were drained?"),
+]
+AddNodes = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NODE:COUNT", help="What if there were COUNT more nodes like this one?"),
+]
+TryQueues = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="What if this were the queues.yaml?")
+]
+TryConfig = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="What if this were the configuration?")
+]
+HowMany = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="Count how many more of this pod or gang would fit."),
+]
+FailOn = Annotated[
+    list[Failure] | None,
+    typer.Option(help="Exit with 1 if pods stay pending, or are evicted. Repeatable."),
+]
+
+
+def command(
+    files: Files = None,
+    kubeconfig: Kubeconfig = None,
+    config: Config = None,
+    queues: Queues = None,
+    plugin: Plugins = None,
+    add: Add = None,
+    drain: Drain = None,
+    add_nodes: AddNodes = None,
+    try_queues: TryQueues = None,
+    try_config: TryConfig = None,
+    how_many: HowMany = None,
+    fail_on: FailOn = None,
+    seed: Seed = 0,
+    everything: All = False,
+    output: Output = Format.TEXT,
+) -> None:
+    """Schedule a dump, or a copy of a cluster, until nothing changes. Nothing is written.
+
+    With any what-if option it prints the difference from the plan without them, and --fail-on
+    counts only that difference. Files given beside --kubeconfig are taken as --add.
+    """
+    from moorage.cli._plan_output import as_json, print_text
+    from moorage.offline.policy import Policy
+    from moorage.offline.whatif import Changes, Question, answer
+
+    need_input(files, kubeconfig)
+    files, add = (
+        (files or [], add or []) if kubeconfig is None else ([], (files or []) + (add or []))
+    )
+    more_nodes = [_node_and_count(each) for each in add_nodes or ()]
+    changes = Changes(add, drain or (), more_nodes, try_config, try_queues)
+    policy = Policy.read(config, queues, plugin or [], seed)
+    question = Question(files, kubeconfig, policy, changes, how_many)
+    result = run_with_progress(lambda lifetime, progress: answer(lifetime, question, progress))
+    if output is Format.JSON:
+        print_json(as_json(result))
+    else:
+        warn(result.outcome.warnings)
+        print_text(result, everything)
+    _fail_if(result, fail_on or [])
+
+
+def _node_and_count(text: str) -> tuple[str, int]:
+    node, colon, count = text.partition(":")
+    if colon and not (count.isascii() and count.isdigit() and len(count) < 10):
+        raise InputError(f"--add-nodes: {text!r} does not end in a count; write it like gpu-1:2")
+    return node, int(count or 1)
+
+
+def _fail_if(result: "Result", failures: list[Failure]) -> None:
+    outcome, difference = result.outcome, result.difference
+    pods = {
+        Failure.PENDING: difference.waits if difference else outcome.pending,
+        Failure.EVICTED: difference.evicted if difference else outcome.evicted,
+    }
+    if found := [f"{len(pods[each]):,} {each}" for each in pods if each in failures and pods[each]]:
+        raise MoorageError(f"--fail-on: {' and '.join(found)}")

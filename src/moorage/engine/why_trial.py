@@ -1,0 +1,146 @@
+"""Why pods wait on a running engine, with remedies tried on its real state and then undone."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from moorage.cluster.placed import Placed
+from moorage.engine.engine import Engine
+from moorage.engine.tasks import Task, Want
+from moorage.engine.why import Cause, Obstacle, find_obstacle, try_to_start, want_of
+from moorage.engine.why_changes import (
+    AddNodes,
+    RaiseLimit,
+    Uncordon,
+    daemon_like,
+    edited,
+    node_like,
+    runs_on_every_node,
+    uncordoned,
+)
+from moorage.engine.why_remedies import Changes, Started, Why, search
+from moorage.objects.node import Node
+from moorage.queues import Ask, gang_of, is_placeholder
+from moorage.queues.accounts import APPLICATIONS
+
+_CANNOT_TELL = Obstacle(Cause("error", "only a whole plan can try this"))
+
+
+def why(engine: Engine, uid: str, *, remedies: bool = True) -> Why | None:
+    """Why the pod waits, with the rest of its gang. None unless it is pending, and ours.
+
+    Call it between steps. With `remedies` it makes up to some dozens of trial placements.
+    """
+    task = engine.ledger.tasks.get(uid)
+    if task is None or task.profile is None or task.placed is not None or task.leaving:
+        return None
+    tasks = with_gang([task])
+    obstacle = find_obstacle(engine, tasks)
+    found = []
+    if remedies:
+        searching = search(obstacle)
+        try:
+            changes = next(searching)
+            while True:
+                changes = searching.send(try_changes(engine, tasks, changes))
+        except StopIteration as done:
+            found = done.value
+    return Why([each.pod.key for each in tasks], obstacle.cause, obstacle.nearest, found)
+
+
+def with_gang(tasks: Sequence[Task]) -> list[Task]:
+    """The pods, and those that their gang cannot start without."""
+    gang = tasks[0].gang
+    if gang is None or gang.started or gang.loose or gang.spec is None:
+        return list(tasks)
+    waiting = [each for each in gang.members if each.placed is None and not each.leaving]
+    return list(dict.fromkeys([*tasks, *(t for t in waiting if not is_placeholder(t.pod))]))
+
+
+def try_changes(engine: Engine, tasks: Sequence[Task], changes: Changes) -> Started | Obstacle:
+    """Whether the pods would start with these changes if they were next in the queue."""
+    lead = tasks[0]
+    waiting = lead.verdict or lead.waiting
+    outside = (engine.tree is not None and lead.ask is None) or (
+        gang_of(lead.pod) and not lead.gang
+    )
+    gathering = lead.gang and lead.gang.spec and not (lead.gang.want.count or lead.gang.started)
+    if outside or gathering or (waiting and waiting.kind in ("gang", "error")):
+        return _CANNOT_TELL
+    want = want_of(tasks)
+    stand_ins = [_stand_in(task, changes) for task in want.tasks]
+    if any(task.pod.spec.scheduling_gates for task in stand_ins):
+        return _CANNOT_TELL
+    with ExitStack() as restore:
+        for change in changes:
+            if isinstance(change, RaiseLimit):
+                restore.enter_context(_raised(want.tasks, change))
+            elif isinstance(change, AddNodes):
+                restore.enter_context(_more_nodes(engine, change))
+            elif isinstance(change, Uncordon) and (node := engine.ledger.cluster.node(change.node)):
+                _put_node(engine, uncordoned(node))
+                restore.callback(_put_node, engine, node)
+        found = try_to_start(engine, Want(stand_ins, want.count, want.roles), own=want.tasks)
+    return found or Started("trial")
+
+
+def _stand_in(task: Task, changes: Changes) -> Task:
+    pod = edited(task.pod, changes)
+    other = Task(pod, task.profile, task.seen_at)
+    other.gang, other.role = task.gang, task.role
+    if task.ask is not None:
+        other.ask = Ask(pod, task.ask.application, {**pod.requests, "pods": 1}, 0)
+    return other
+
+
+@contextmanager
+def _raised(tasks: Sequence[Task], change: RaiseLimit) -> Iterator[None]:
+    before = {
+        account: (account.max, account.max_applications)
+        for task in tasks
+        for account in (task.ask.application.accounts if task.ask else ())
+        if (account.queue.path, account.kind, account.name)
+        == (change.queue, change.of, change.name)
+    }
+    for account in before:
+        if change.resource == APPLICATIONS:
+            account.max_applications = change.amount
+        else:
+            account.max = {**account.max, change.resource: change.amount}
+    try:
+        yield
+    finally:
+        for account, bounds in before.items():
+            account.max, account.max_applications = bounds
+
+
+@contextmanager
+def _more_nodes(engine: Engine, change: AddNodes) -> Iterator[None]:
+    """Straight into the columns: as events, they would wake every parked pod for nothing."""
+    cluster = engine.ledger.cluster
+    model = cluster.node(change.like)
+    assert model is not None
+    on_model = [each.pod for each in cluster.pods_on.get(model.name, {}).values() if not each.held]
+    daemons = list(filter(runs_on_every_node, on_model))
+    with ExitStack() as restore:
+        restore.callback(_forget_nodes, engine)
+        for number in range(change.count):
+            name = f"{model.name} (new {number + 1})"  # which no real node can be called
+            cluster.put_node(node_like(model, name))
+            restore.callback(cluster.remove_node, name)
+            for pod in daemons:
+                placed = Placed(daemon_like(pod, name), name)
+                cluster.add(placed)
+                restore.callback(cluster.remove, placed)
+        _forget_nodes(engine)
+        yield
+
+
+def _put_node(engine: Engine, node: Node) -> None:
+    engine.ledger.cluster.put_node(node)
+    _forget_nodes(engine)
+
+
+def _forget_nodes(engine: Engine) -> None:
+    for pipeline in engine.planner.pipelines.values():
+        pipeline.changed(Node)
+    engine.failures.forget()

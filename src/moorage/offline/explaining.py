@@ -1,0 +1,211 @@
+"""Judges pods against a dump as it is, then plans it and says what became of each, and why."""
+
+import asyncio
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from typing import Literal
+
+from msgspec.structs import replace
+
+from moorage.engine.judging import Judgement
+from moorage.engine.tasks import Task
+from moorage.engine.why import Cause, Obstacle, find_obstacle
+from moorage.engine.why_remedies import Changes, Remedy, Started, Why, search
+from moorage.engine.why_trial import try_changes, with_gang
+from moorage.framework.profile import Profiles
+from moorage.lifetime import Lifetime
+from moorage.objects.errors import InputError
+from moorage.objects.node import Node
+from moorage.objects.pod import Pod
+from moorage.offline.dump import Dump
+from moorage.offline.planning import Outcome, Plan, plan_anew
+from moorage.offline.policy import Policy
+from moorage.offline.progress import Progress
+from moorage.offline.remedying import apply_changes
+from moorage.queues import gang_of, is_placeholder
+from moorage.queues.metadata import given_application_id
+
+MAX_JOBS_REMEDIED = 50
+REPLAN_BUDGET = 200_000
+"""How many nodes and pods all the plans that try remedies may hold together."""
+
+_LEAST_COST = 200  # of a plan, in the same unit: building an engine is not free
+_PLANS_PER_JOB = 8
+
+State = Literal["starts", "waits", "running", "evicted", "ended"]
+
+
+@dataclass(frozen=True)
+class Fate:
+    """What a plan does with a pod."""
+
+    state: State
+    node: str = ""
+    message: str = ""
+    """For an evicted pod, who displaced it."""
+    why: Why | None = None
+
+
+@dataclass
+class Explanation:
+    judgements: dict[str, Judgement] = field(default_factory=dict)
+    fates: dict[str, Fate] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+
+def select_pods(dump: Dump, pods: Sequence[str], jobs: Sequence[str]) -> list[Pod]:
+    """The pods named, and those of the jobs named. With no names, all that are pending."""
+    if not pods and not jobs:
+        return [pod for pod in dump.pending_pods() if not is_placeholder(pod)]
+    known, chosen = dump.of(Pod), {}
+    for key in (each if "/" in each else f"default/{each}" for each in pods):
+        if key not in known:
+            name = key.partition("/")[2]
+            close = [each for each in known if each.endswith(f"/{name}")]
+            close = close or get_close_matches(key[:320], list(known)[:5000], n=1)
+            hint = f"; did you mean {close[0]}?" if close else ""
+            raise InputError(f"--pod: there is no pod {key} in the input{hint}")
+        chosen[key] = known[key]
+    for job in jobs:
+        namespace, _, name = job.rpartition("/")
+        members = {
+            key: pod
+            for key, pod in known.items()
+            if namespace in ("", pod.namespace)
+            and name in _job_names(pod)
+            and not is_placeholder(pod)
+        }
+        if not members:
+            raise InputError(f"--job: no pod belongs to a workload, gang or application {job}")
+        chosen |= members
+    return list(chosen.values())
+
+
+def _job_names(pod: Pod) -> list[str]:
+    names = [given_application_id(pod.labels, pod.annotations)]
+    if gang := gang_of(pod):
+        names.append(gang.object_key.rpartition("/")[2])
+    if owner := pod.controller:
+        names += [owner.name, owner.name.removesuffix(f"-{pod.labels.get('pod-template-hash')}")]
+    return list(filter(None, names))
+
+
+async def explain(
+    lifetime: Lifetime,
+    dump: Dump,
+    policy: Policy,
+    profiles: Profiles,
+    pods: Sequence[Pod],
+    progress: Progress,
+) -> Explanation:
+    plan, found = Plan(dump, policy, profiles), Explanation()
+    for number, pod in enumerate(pods):
+        found.judgements[pod.key] = plan.engine.judge(
+            replace(pod, spec=replace(pod.spec, node_name=""))
+        )
+        progress(f"judged {number:,} of {len(pods):,} pods")
+        await asyncio.sleep(0)  # lets a signal through
+    await plan.run(progress)
+    outcome = plan.outcome()
+    found.warnings = outcome.warnings
+    jobs = _waiting_jobs(plan, [pod for pod in pods if pod.key in outcome.pending])
+    remedies = _Remedies(lifetime, plan, policy, outcome)
+    whys: dict[str, Why] = {}
+    for number, tasks in enumerate(jobs):
+        progress(f"explained {number:,} of {len(jobs):,} waiting jobs")
+        await asyncio.sleep(0)
+        obstacle = find_obstacle(plan.engine, tasks)
+        keys = [task.pod.key for task in tasks]
+        tried = await remedies.find(tasks, obstacle) if number < MAX_JOBS_REMEDIED else []
+        cause = _in_context(obstacle, found.judgements.get(keys[0]), outcome)
+        whys |= dict.fromkeys(keys, Why(keys, cause, obstacle.nearest, tried))
+    if len(jobs) > MAX_JOBS_REMEDIED:
+        found.warnings.append(
+            f"remedies were tried for the first {MAX_JOBS_REMEDIED} of {len(jobs):,} waiting jobs; "
+            "choose others with --pod or --job"
+        )
+    found.fates = {pod.key: _fate(pod, outcome, whys.get(pod.key)) for pod in pods}
+    return found
+
+
+def _waiting_jobs(plan: Plan, pods: Sequence[Pod]) -> list[list[Task]]:
+    """Pods that wait together, or are copies of each other and wait alike, share one answer."""
+    jobs: dict[Hashable, list[Task]] = {}
+    for pod in pods:
+        task = plan.engine.ledger.tasks[pod.uid]
+        owner, waiting = pod.controller, task.verdict or task.waiting
+        job = task.gang or (owner and (pod.namespace, owner)) or task
+        jobs.setdefault((job, waiting and waiting.message), []).append(task)
+    return [with_gang(tasks) for tasks in jobs.values()]
+
+
+def _in_context(obstacle: Obstacle, alone: Judgement | None, outcome: Outcome) -> Cause:
+    """A pod that fits the cluster as it is, and yet waits, lost its room to others."""
+    cause = obstacle.cause
+    if cause.kind != "nodes" or obstacle.nearest is None or alone is None or not alone.feasible:
+        return cause
+    feasible = set(alone.feasible)
+    ahead = [key for key, node in outcome.placed.items() if node in feasible]
+    if not ahead:
+        return cause
+    others = f" and {len(ahead) - 1:,} more" if len(ahead) > 1 else ""
+    return Cause(
+        "order", f"it fits now, but {ahead[0]}{others} will go first; then {cause.message}"
+    )
+
+
+def _fate(pod: Pod, outcome: Outcome, why: Why | None) -> Fate:
+    key, node = pod.key, pod.spec.node_name
+    if key in outcome.evicted:
+        return Fate("evicted", node, outcome.evicted[key])
+    if key in outcome.placed:
+        return Fate("starts", outcome.placed[key])
+    if key in outcome.pending:
+        return Fate("waits", why=why)
+    disruption = pod.condition("DisruptionTarget")
+    if disruption is not None and disruption.status == "True":
+        return Fate("evicted", node, disruption.message or disruption.reason)
+    return Fate("ended" if pod.finished or pod.terminating else "running", node)
+
+
+class _Remedies:
+    """Tries changes in whole plans while the budget lasts, then in trials on the final state."""
+
+    def __init__(self, lifetime: Lifetime, plan: Plan, policy: Policy, outcome: Outcome) -> None:
+        self._lifetime = lifetime
+        self._plan = plan
+        self._policy = policy
+        self._outcome = outcome
+        cost = _LEAST_COST + len(plan.dump.of(Node)) + len(plan.dump.of(Pod))
+        self._plans_left = REPLAN_BUDGET // cost
+
+    async def find(self, tasks: Sequence[Task], obstacle: Obstacle) -> list[Remedy]:
+        whole = self._plans_left >= _PLANS_PER_JOB
+        searching = search(obstacle)
+        try:
+            changes = next(searching)
+            while True:
+                if whole:
+                    result = await self._replan([task.pod for task in tasks], changes)
+                else:
+                    result = try_changes(self._plan.engine, tasks, changes)
+                changes = searching.send(result)
+        except StopIteration as done:
+            remedies: list[Remedy] = done.value
+            return remedies
+
+    async def _replan(self, pods: Sequence[Pod], changes: Changes) -> Started | Obstacle:
+        self._plans_left -= 1
+        dump, policy = apply_changes(self._plan, self._policy, [pod.key for pod in pods], changes)
+        async with self._lifetime.child("a remedy's plan") as own:
+            plan = await plan_anew(own, dump, policy)
+            tasks = plan.engine.ledger.tasks
+            waiting = [tasks.get(pod.uid) for pod in pods if not plan.is_placed(pod)]
+            if None in waiting:
+                return Obstacle(Cause("preemption", "it would start, and then be evicted"))
+            if waiting:
+                return find_obstacle(plan.engine, with_gang(list(filter(None, waiting))))
+            after, before = plan.outcome(), self._outcome
+        lost = [key for key in after.pending if key in before.placed]
+        return Started("plan", lost + [key for key in after.evicted if key not in before.evicted])

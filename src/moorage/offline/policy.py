@@ -1,0 +1,99 @@
+"""Everything that steers decisions: profiles, plugins, queues and the seed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from moorage.framework.profile import Profiles, build_profiles
+from moorage.framework.registry import Registry
+from moorage.framework.settings import Settings, read_settings
+from moorage.lifetime import Lifetime
+from moorage.objects.documents import load_documents, read_file
+from moorage.objects.errors import InputError
+from moorage.objects.kinds import ConfigMap
+from moorage.offline.dump import Dump
+from moorage.offline.reading.decoding import FieldError, decode
+from moorage.plugins import BUILT_IN
+from moorage.queues import (
+    CONFIG_MAP_NAMES,
+    QueueConfig,
+    merge_config_maps,
+    read_queues,
+    with_queues,
+)
+
+
+@dataclass(frozen=True)
+class Policy:
+    registry: Registry
+    settings: Settings = field(default_factory=Settings)
+    queues: QueueConfig | None = None
+    """From a file. It beats the queue document of a ConfigMap in the input."""
+    seed: int = 0
+
+    @classmethod
+    def read(
+        cls, config: Path | None, queues: Path | None, plugins: Sequence[Path], seed: int = 0
+    ) -> "Policy":
+        return cls(Registry(BUILT_IN, plugins), seed=seed).with_files(config, queues)
+
+    def with_files(self, config: Path | None, queues: Path | None) -> "Policy":
+        return replace(
+            self,
+            settings=read_settings(read_file(config), str(config)) if config else self.settings,
+            queues=_read_queue_file(queues) if queues else self.queues,
+        )
+
+    async def start_profiles(self, lifetime: Lifetime) -> Profiles:
+        """Plugins hold state, so each engine needs a set of its own."""
+        return await build_profiles(lifetime, self.settings, self.registry)
+
+    def queues_for(self, dump: Dump) -> QueueConfig | None:
+        """The queue configuration in force, or None for kube-scheduler's single queue."""
+        defaults, configs = (_config_map(dump, name) for name in CONFIG_MAP_NAMES)
+        if defaults is None and configs is None:
+            return self.queues
+        if self.queues is None:
+            return merge_config_maps(defaults, configs)
+        service = merge_config_maps(_without_queues(defaults), _without_queues(configs))
+        return with_queues(service, self.queues)
+
+
+def _read_queue_file(path: Path) -> QueueConfig:
+    """Reads a queues.yaml, or the ConfigMap around one, which is how most people keep it."""
+    data = read_file(path)
+    if b"ConfigMap" in data.replace(b"\0", b""):
+        for document in load_documents(data, str(path)):
+            if isinstance(document, dict) and document.get("kind") == ConfigMap.KIND:
+                return read_queue_map(document, str(path))
+    return read_queues(data, str(path))
+
+
+def read_queue_map(manifest: dict[str, object], source: str) -> QueueConfig:
+    try:
+        config_map = decode(manifest, ConfigMap, source)
+    except FieldError as error:
+        raise InputError(f"{source}: ConfigMap: {error}") from None
+    try:
+        return merge_config_maps(None, config_map)
+    except InputError as error:
+        raise InputError(*(f"{source}: {each}" for each in error.problems)) from None
+
+
+def _config_map(dump: Dump, name: str) -> ConfigMap | None:
+    found = [each for each in dump.of(ConfigMap).values() if each.name == name]
+    if any(
+        (each.data, each.binary_data) != (found[0].data, found[0].binary_data) for each in found
+    ):
+        keys = " and ".join(each.key for each in found)
+        raise InputError(f"the input has different ConfigMaps {keys}; keep the one that is in use")
+    return found[0] if found else None
+
+
+def _without_queues(config_map: ConfigMap | None) -> ConfigMap | None:
+    """So that a file can stand in for a broken document."""
+    if config_map is None:
+        return None
+    data = {key: text for key, text in config_map.data.items() if not key.endswith(".yaml")}
+    packed = {key: raw for key, raw in config_map.binary_data.items() if ".yaml." not in key}
+    return ConfigMap(config_map.metadata, data, packed)

@@ -1,0 +1,91 @@
+"""Drains and adds nodes in a dump."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from difflib import get_close_matches
+from itertools import count, islice
+
+from msgspec.structs import replace
+
+from moorage.engine.why_changes import daemon_like, node_like, runs_on_every_node
+from moorage.objects.errors import InputError
+from moorage.objects.node import Node
+from moorage.objects.pod import Pod
+from moorage.offline.dump import Dump
+from moorage.queues import is_placeholder, pinned_node
+
+MAX_ADDED_NODES = 20_000
+
+
+@dataclass
+class Drained:
+    """By pod, the node that it had to leave."""
+
+    recreated: dict[str, str] = field(default_factory=dict)
+    lost: dict[str, str] = field(default_factory=dict)
+    """These have no controller to create them again."""
+
+
+def find_nodes(dump: Dump, wanted: str, flag: str) -> list[Node]:
+    """The node of that name, or all that have the labels `key=value,key=value`."""
+    nodes = dump.of(Node)
+    if wanted in nodes:
+        return [nodes[wanted]]
+    if "=" not in wanted:
+        close = get_close_matches(wanted[:253], nodes, n=1)
+        hint = f"; did you mean {close[0]}?" if close else ""
+        raise InputError(f"{flag}: there is no node {wanted!r}{hint}")
+    labels = {each.partition("=")[::2] for each in wanted.split(",")}
+    found = [node for node in nodes.values() if labels <= node.labels.items()]
+    if not found:
+        raise InputError(f"{flag}: no node has the labels {wanted}")
+    return found
+
+
+def drain(dump: Dump, nodes: Iterable[Node]) -> Drained:
+    """As `kubectl drain --force --ignore-daemonsets` would. Recreated pods keep their names."""
+    names = set()
+    for node in nodes:
+        names.add(node.name)
+        dump.put(replace(node, spec=replace(node.spec, unschedulable=True)))
+    drained, pods = Drained(), dump.of(Pod)
+    now = datetime.fromtimestamp(dump.time, UTC)
+    for key, pod in list(pods.items()):
+        if pod.spec.node_name not in names or pod.finished or runs_on_every_node(pod):
+            continue
+        del pods[key]
+        if pod.terminating or is_placeholder(pod):
+            continue
+        if pod.controller is None:
+            drained.lost[key] = pod.spec.node_name
+        else:
+            drained.recreated[key] = pod.spec.node_name
+            meta = replace(pod.metadata, uid=dump.new_uid(), creation_timestamp=now)
+            dump.put(Pod(meta, replace(pod.spec, node_name="")))
+    return drained
+
+
+def add_nodes(dump: Dump, like: Node, number: int) -> None:
+    """Each comes with the DaemonSet pods of its model, and with the objects named after it."""
+    if not 0 <= number <= MAX_ADDED_NODES:
+        raise InputError(f"cannot add {number} nodes; use a number up to {MAX_ADDED_NODES:,}")
+    daemons = [
+        pod
+        for pod in dump.of(Pod).values()
+        if runs_on_every_node(pod)
+        and (pod.spec.node_name or pinned_node(pod)) == like.name
+        and not (pod.finished or pod.terminating)
+    ]
+    companions = [
+        dump.of(kind)[like.name]
+        for kind in dump.kinds
+        if kind.KIND in ("CSINode", "NodeResourceTopology") and like.name in dump.of(kind)
+    ]
+    names = (f"{like.name}-new-{n}" for n in count(1))
+    for name in islice((each for each in names if each not in dump.of(Node)), number):
+        dump.put(node_like(like, name))
+        for pod in daemons:
+            dump.put(daemon_like(pod, name))
+        for each in companions:
+            dump.put(replace(each, metadata=replace(each.metadata, name=name, uid=dump.new_uid())))

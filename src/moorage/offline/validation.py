@@ -1,0 +1,144 @@
+"""Checks a configuration, which it knows by its content, with the reader that would use it."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from moorage.framework.plugin import close_with
+from moorage.framework.profile import create_profiles
+from moorage.framework.registry import Registry
+from moorage.framework.settings import read_settings
+from moorage.lifetime import Lifetime
+from moorage.objects.documents import load_documents, read_file
+from moorage.objects.errors import InputError
+from moorage.objects.podgroup import POD_GROUP_KINDS
+from moorage.offline.policy import read_queue_map
+from moorage.offline.reading.creation import create_all
+from moorage.offline.reading.files import list_files, source_name
+from moorage.offline.reading.reader import Reader
+from moorage.plugins import BUILT_IN
+from moorage.queues import CONFIG_MAP_NAMES, read_queues
+
+_SCHEDULER = "KubeSchedulerConfiguration"
+_PICKER = "EndpointPickerConfig"
+_QUEUES = "queues.yaml"
+_MANIFESTS = "manifests"
+
+
+@dataclass
+class Findings:
+    errors: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    checked: list[str] = field(default_factory=list)
+    """Each configuration found, and what it was taken for."""
+
+
+def validate(lifetime: Lifetime, paths: Sequence[Path], plugins: Sequence[Path]) -> Findings:
+    """Plugins are constructed, to check their arguments, and never started."""
+    validator = _Validator(lifetime, plugins)
+    with validator.collecting():
+        for path in list_files(paths):
+            with validator.collecting():
+                validator.check_file(read_file(path), source_name(path))
+        validator.finish(", ".join(map(source_name, paths)))
+    return validator.findings
+
+
+class _Validator:
+    def __init__(self, lifetime: Lifetime, plugins: Sequence[Path]) -> None:
+        self._lifetime = lifetime
+        self._plugins = plugins
+        self._reader = Reader(POD_GROUP_KINDS)
+        self.findings = Findings()
+
+    @contextmanager
+    def collecting(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            self.findings.errors += error.problems
+
+    def check_file(self, data: bytes | str, source: str) -> None:
+        documents = load_documents(data, source)
+        if not documents:
+            raise InputError(f"{source}: empty; there is nothing to check")
+        objects = len(self._reader.read)
+        for document in documents:
+            # The readers take text, so that their messages can give line numbers.
+            text = data if len(documents) == 1 else json.dumps(document, indent=2)
+            with self.collecting():
+                self._check_document(document, text, source)
+        if len(self._reader.read) > objects:
+            self.findings.checked.append(f"{source}: {_MANIFESTS}")
+
+    def finish(self, sources: str) -> None:
+        if self._reader.read:
+            self.findings.warnings += create_all(self._reader, whole_cluster=False).warnings
+        if not self.findings.checked and not self.findings.errors:
+            raise InputError(
+                f"{sources}: holds nothing that Moorage reads; give a {_SCHEDULER}, a {_QUEUES}, "
+                f"an {_PICKER}, a ConfigMap around one of them, or {_MANIFESTS}"
+            )
+
+    def _check_document(self, document: Any, text: bytes | str, source: str) -> None:
+        form = _form_of(document)
+        if form == "ConfigMap":
+            self._check_config_map(document, source)
+        elif form == "List":
+            for item in document["items"]:
+                with self.collecting():
+                    self._check_document(item, json.dumps(item, indent=2), source)
+        elif form == _MANIFESTS:
+            self._reader.add_manifest(document, source)
+        else:
+            self.findings.checked.append(f"{source}: {form}")
+            self.findings.warnings += self._read(form, text, source)
+
+    def _read(self, form: str, text: bytes | str, source: str) -> Sequence[str]:
+        """Returns warnings."""
+        if form == _QUEUES:
+            return read_queues(text, source).warnings
+        if form == _PICKER:
+            from moorage.routing.policy import check_config
+
+            return check_config(text, source, self._plugins)
+        settings = read_settings(text, source)
+        try:
+            create_profiles(
+                settings,
+                Registry(BUILT_IN, self._plugins),
+                constructed=lambda _, plugin: close_with(self._lifetime, plugin, plugin.name),
+            )
+        except InputError as error:
+            raise InputError(*(f"{source}: {each}" for each in error.problems)) from None
+        return []
+
+    def _check_config_map(self, manifest: dict[str, Any], source: str) -> None:
+        meta, data = manifest.get("metadata"), manifest.get("data")
+        name = meta.get("name") if isinstance(meta, dict) else None
+        if name in CONFIG_MAP_NAMES:
+            self.findings.checked.append(f"{source}: ConfigMap {name}")
+            self.findings.warnings += read_queue_map(manifest, source).warnings
+            return
+        for key, text in data.items() if isinstance(data, dict) else ():
+            if isinstance(text, str) and (key == _QUEUES or _SCHEDULER in text or _PICKER in text):
+                with self.collecting():
+                    self.check_file(text, f"{source}: ConfigMap {name}: {key}")
+
+
+def _form_of(document: Any) -> str:
+    if not isinstance(document, dict):
+        return _MANIFESTS  # whose reader says what is wrong
+    kind, version = document.get("kind"), str(document.get("apiVersion"))
+    if kind == _SCHEDULER or version.startswith("kubescheduler.config.k8s.io/"):
+        return _SCHEDULER
+    if kind == _PICKER or (kind is None and "schedulingProfiles" in document):
+        return _PICKER
+    if kind is None:
+        return _SCHEDULER if "profiles" in document else _QUEUES
+    if kind == "List" and isinstance(document.get("items"), list):
+        return "List"
+    return "ConfigMap" if kind == "ConfigMap" else _MANIFESTS
