@@ -228,7 +228,9 @@ class Lifetime:
         return problems
 
 
-def run(main: Callable[[Lifetime], Coroutine[Any, Any, T]]) -> T:
+def run(
+    main: Callable[[Lifetime], Coroutine[Any, Any, T]], *, deadline: float = DEADLINE_SECONDS
+) -> T:
     """Run `main` on a new event loop, then stop whatever it started.
 
     SIGINT or SIGTERM cancels `main` and raises `Interrupted` once the stop is complete; a second
@@ -237,7 +239,7 @@ def run(main: Callable[[Lifetime], Coroutine[Any, Any, T]]) -> T:
     import uvloop
 
     async def supervise() -> T:
-        lifetime = Lifetime()
+        lifetime = Lifetime(deadline=deadline)
         for signum in signals:
             loop.add_signal_handler(signum, lifetime.request_stop, Interrupted(signum))
         task = asyncio.create_task(main(lifetime), name="main")
@@ -266,7 +268,9 @@ def run(main: Callable[[Lifetime], Coroutine[Any, Any, T]]) -> T:
         loop.close()
 
 
-def serve(start: Callable[[Lifetime], Coroutine[Any, Any, object]]) -> None:
+def serve(
+    start: Callable[[Lifetime], Coroutine[Any, Any, object]], *, deadline: float = DEADLINE_SECONDS
+) -> None:
     """Run `start`, then keep what it started running until a signal, a failure or a request."""
 
     async def main(lifetime: Lifetime) -> None:
@@ -274,7 +278,7 @@ def serve(start: Callable[[Lifetime], Coroutine[Any, Any, object]]) -> None:
         await lifetime.wait()
 
     try:
-        run(main)
+        run(main, deadline=deadline)
     except Interrupted as interrupted:
         log.info("stopped: %s", interrupted)
     except asyncio.CancelledError:

@@ -97,6 +97,8 @@ class SetStatus(msgspec.Struct, frozen=True):
 
     target: Object
     status: dict[str, Any]
+    guarded: bool = False
+    """Only if `target` is still the latest version. If it is not, nothing has failed."""
 
 
 class Record(msgspec.Struct, frozen=True):

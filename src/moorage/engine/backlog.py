@@ -24,7 +24,7 @@ class Backlog:
         self.settings = settings
         self.tree: QueueTree | None = None
         self.now = 0.0
-        self._sweeps = sweeps
+        self.sweeps = sweeps
         self._serials = count(1)
         self._urgent: OrderedDict[Unit, None] = OrderedDict()
         self._active: list[tuple[Any, int, int, Unit]] = []
@@ -93,6 +93,7 @@ class Backlog:
         if self.tree is not None and (ask := self.tree.next()):
             task: Task = ask.owner
             unit = task.gang if task.gang and task.gang.offered is ask else task
+            self.resting.pop(unit, None)
             unit.stage, unit.ticket, unit.offered = None, 0, None
             return unit
         if 0 < len(self._early) <= _EARLY_UNITS:
@@ -101,10 +102,12 @@ class Backlog:
             return self.pop()
         return None
 
-    def over_quota(self, unit: Unit, blocked: Blocked) -> None:
-        """The tree offers it again when it may pass."""
+    def over_quota(self, unit: Unit, blocked: Blocked, until: float = math.inf) -> None:
+        """The tree offers it again when it may pass; we do, at `until`, so that it may preempt."""
         ask = unit.pending[0].ask
         assert self.tree is not None and ask is not None
+        if until < math.inf:
+            self.park(unit, (), until)
         unit.stage, unit.offered = Stage.OVER_QUOTA, ask
         self.tree.hold(ask, blocked)
 
@@ -130,7 +133,7 @@ class Backlog:
         self.resting[unit] = None
         for topic in topics:
             self._listeners.setdefault(topic, {})[unit] = None
-        if self._sweeps:
+        if self.sweeps:
             until = min(until, self.now + _SWEEP_SECONDS)
         if until < math.inf:
             heapq.heappush(self._alarms, (until, unit.ticket, unit))

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 
 from moorage.cluster.placed import Placed
 from moorage.engine import standing, topics
-from moorage.engine.actions import FailPod
+from moorage.engine.actions import FailPod, SetStatus
 from moorage.engine.attempts import Attempts
 from moorage.engine.backlog import Backlog
 from moorage.engine.diagnosis import Diagnosis
@@ -19,11 +19,13 @@ from moorage.engine.rules import ByClaim, ByPriority, ByWaiting, ForDaemonSet, R
 from moorage.engine.search import Candidate
 from moorage.engine.tasks import Gang, Hold, Task, Unit, Waiting, Want
 from moorage.framework.plugin import describe
+from moorage.framework.pod_plugin import Amend, Preempt
 from moorage.framework.step import PluginError
-from moorage.queues import Blocked
+from moorage.queues import Blocked, conflicts_in
 
 # A gang that is younger holds no nodes idle yet. YuniKorn waits as long before it reserves.
 RESERVE_AFTER_SECONDS = 2.0
+_RECLAIM_AGAIN_SECONDS = 15.0
 _DAEMON_SET_RANK = 2.0**32
 
 
@@ -64,6 +66,9 @@ class Decisions:
                 if unit.verdict is not None:
                     self._refuse(unit, unit.verdict)
                     return
+                if unit.attempts == 1 and unit.ask is not None:
+                    for conflict in conflicts_in(unit.pod):
+                        self._outbox.warn(unit.pod, "Scheduling", conflict)
                 self._see_as(unit)
                 if unit.gang is None and unit.hold is None:
                     self._decide_pod(unit)
@@ -110,13 +115,14 @@ class Decisions:
     def _decide_group(self, unit: Unit, want: Want) -> None:
         ledger = self._ledger
         held = {task: task.hold.placed.node for task in want.tasks if task.hold}
+        paid = all(task.hold and task.hold.inherited for task in want.tasks)
         plan = Plan()
         with ledger.undo.trial() as trial:
             self._set_aside(want)
-            blocked = self._preemption.blocked(_cheapest(want))
+            blocked = None if paid else self._preemption.blocked(_cheapest(want))
             if blocked is None:
                 plan = self._planner.plan(want, held)
-                blocked = self._preemption.blocked(plan.placed)
+                blocked = None if paid else self._preemption.blocked(plan.placed)
             if blocked is None and plan.stuck is None:
                 trial.keep()
         if blocked is None and isinstance(unit, Gang) and unit.since is None:
@@ -176,11 +182,9 @@ class Decisions:
             return
         self._attempts.drop_holds(unit)
         self._outbox.tell(want.tasks, waiting)
-        if retry.topics or retry.at < math.inf:
-            self._backlog.failed(unit)
-            self._backlog.park(unit, retry.topics | {topics.POD_LEFT}, retry.at)
-        else:
-            self._backlog.over_quota(unit, blocked)
+        if retry.topics and self._backlog.sweeps:
+            retry.at = min(retry.at, self._ledger.now + _RECLAIM_AGAIN_SECONDS)
+        self._backlog.over_quota(unit, blocked, retry.at)
 
     def _no_room(self, unit: Unit, want: Want, plan: Plan) -> None:
         task = plan.stuck
@@ -198,10 +202,14 @@ class Decisions:
         plugins = tuple(step.name for step in diagnosis.steps)
         waiting = Waiting("nodes", message, None, plugins)
         self._outbox.count("unschedulable", want.tasks)
-        if self._ledger.tree is not None:
+        if isinstance(preempt, Amend):
+            self._outbox.actions.append(SetStatus(preempt.target, preempt.status, guarded=True))
+        if (tree := self._ledger.tree) is not None:
             if self._preempt(unit, want, retry, waiting):
                 return
-        elif preempt is not None:
+            if isinstance(unit, Task) and unit.ask is not None:
+                tree.set_hopeless([unit.ask], not diagnosis.evictable().any())
+        elif isinstance(preempt, Preempt):
             below = preempt.below_priority
             if isinstance(unit, Gang):
                 below = min(below, *(each.pod.priority for each in want.tasks))

@@ -6,7 +6,7 @@ from moorage.engine.diagnosis import Diagnosis
 from moorage.engine.ledger import Ledger
 from moorage.engine.planner import Planner
 from moorage.engine.tasks import Task
-from moorage.framework.pod_plugin import Preempt
+from moorage.framework.pod_plugin import Amend, Preempt
 
 _CLAIMS = "DynamicResources"
 
@@ -37,8 +37,10 @@ class Failures:
             self._known[key] = pipeline.diagnose(task.pod)
         return self._known[key]
 
-    def post_filter(self, task: Task, diagnosis: Diagnosis) -> tuple[list[str], Preempt | None]:
-        """What the PostFilter plugins add to the message, and whether one wants to preempt."""
+    def post_filter(
+        self, task: Task, diagnosis: Diagnosis
+    ) -> tuple[list[str], Preempt | Amend | None]:
+        """What the PostFilter plugins add to the message, and what one of them asks for."""
         profile = task.profile
         notes: list[str] = []
         if profile is None or not diagnosis.node_count:
@@ -52,6 +54,8 @@ class Failures:
             result = step.post_filter(task.pod) if step.post_filter else None
             if isinstance(result, Preempt):
                 return notes, result
+            if isinstance(result, Amend):
+                return [*notes, result.message], result
             if result:
                 notes.append(result)
         return notes, None

@@ -178,7 +178,8 @@ class Gangs:
         if not self._timeouts or gang.loose:
             return False
         # Once a gang has started, only its unused placeholders are left to expire.
-        running = any(gang.slots.values()) if gang.started else bool(spec.task_groups or live)
+        unused = any(not task.leaving for slots in gang.slots.values() for task in slots)
+        running = unused if gang.started else bool(spec.task_groups or live)
         if running and live and gang.since is None:
             self._placeholders.start_timeout(gang)
         if not running or gang.since is None:

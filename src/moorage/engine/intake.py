@@ -133,7 +133,7 @@ class Intake:
             if step.pre_enqueue and (reason := step.pre_enqueue(pod)):
                 task.waiting = Waiting("gate", reason, None, (step.name,))
                 self._roster.leave(task)
-                self._backlog.park(task, set(topics.of_step(step)), stage=Stage.GATED)
+                self._backlog.park(task, set(topics.of_gate(step)), stage=Stage.GATED)
                 return True
         if ledger.tree is not None and not self._take_all and task.ask is None:
             until = task.seen_at + _NAMESPACE_WAIT_SECONDS

@@ -9,6 +9,7 @@ from moorage.engine.planner import Planner
 from moorage.engine.preemption import Preemption
 from moorage.engine.rules import ByPriority
 from moorage.engine.tasks import Task
+from moorage.framework.pod_plugin import Preempt
 from moorage.framework.step import PluginError
 
 
@@ -53,7 +54,7 @@ def _message(
     task: Task, diagnosis: Diagnosis, ledger: Ledger, failures: Failures, preemption: Preemption
 ) -> str:
     notes, preempt = failures.post_filter(task, diagnosis)
-    if preempt is not None and ledger.tree is None:
+    if isinstance(preempt, Preempt) and ledger.tree is None:
         rules = ByPriority(preempt.below_priority)
         found = preemption.for_pod(task, rules, diagnosis, departing=False)
         notes = [*notes, f"preemption: {found}"] if isinstance(found, str) else []

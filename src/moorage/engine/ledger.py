@@ -36,9 +36,7 @@ class Ledger:
         pod = pod or task.pod
         self._set_placed(task, Placed(pod, node))
         if (priority := pod.spec.priority or 0) < self.lowest_priority:
-            self.node_version = 0
-        """Counts the changes to nodes that could alter what fits where."""
-        self.lowest_priority = priority
+            self.lowest_priority = priority
 
     def lift(self, task: Task) -> None:
         self._set_placed(task, None)

@@ -92,7 +92,9 @@ class Pipeline:
                     entry = tier.get(pod)
                     total = total if entry.total is None else total + entry.total
                     raw += entry.raw
-        except PluginError:
+        except PluginError as error:
+            if isinstance(error.__cause__, TimeoutError):
+                raise
             # The cache shows plugins nodes that others have rejected. Judge on the rest alone.
             total, raw, steps = base, [], self._steps
         steps = [step for step in steps if step.applies_to is None or step.applies_to(pod)]

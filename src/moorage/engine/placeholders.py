@@ -98,7 +98,6 @@ class Placeholders:
         with ledger.undo.trial():
             node = slot.placed.node
             ledger.take_out(slot)
-            # The slot's quota is the member's, even if the maximum has been lowered since.
             tree, ask = ledger.tree, member.ask
             if _exceeds(member, slot) and tree and ask and tree.blocked([ask]):
                 return None
@@ -112,7 +111,9 @@ class Placeholders:
         ledger = self._ledger
         self._attempts.delete(slot)
         ledger.settle(slot, False)
-        ledger.set_hold(member, Hold(Placed(placed.pod, placed.node, True), FIRM, False))
+        ledger.set_hold(
+            member, Hold(Placed(placed.pod, placed.node, True), FIRM, False, inherited=True)
+        )
         ledger.settle(member, True)
         ledger.set_awaited(member, [slot])
         member.waiting = Waiting("gang", f"waiting for placeholder {slot.pod.name} to make way")

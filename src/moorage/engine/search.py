@@ -162,9 +162,8 @@ class Search:
         node = NodeInfo(self._ledger.cluster, row)
         lacking = [name for name, amount in self._needs.items() if node.free(name) < amount]
         chosen: list[Task] = []
-        for task in sorted(
-            eligible[::-1], key=lambda t: not all(n in t.pod.requests for n in lacking)
-        ):
+        useful = [task for task in eligible if all(name in task.pod.requests for name in lacking)]
+        for task in dict.fromkeys(useful[::-1] + eligible[::-1]):
             if self._permitted([*chosen, task]):
                 chosen.append(task)
         return [task for task in eligible if task in chosen]

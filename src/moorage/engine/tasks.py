@@ -47,6 +47,8 @@ class Hold(NamedTuple):
     """It waits for pods to end by themselves, not for victims, and it uses no quota."""
     until: float = 0.0
     """When a reservation expects to start, if known. Pods sure to end by then may backfill."""
+    inherited: bool = False
+    """Its quota came from a placeholder, and stays good even if the maximum has been lowered."""
 
 
 class Unit(ABC):

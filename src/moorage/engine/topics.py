@@ -27,10 +27,15 @@ def of_step(step: Step, evictable: bool = False) -> Iterator[Hashable]:
     yield from step.kinds
     if step.reads_pods:
         yield POD_LEFT
-        if not reads.node_local or ("pods" in reads.node and not evictable):
+        if "pods" in reads.node and not (reads.node_local and evictable):
             yield POD_ARRIVED
     if reads.node and not reads.node_local:
         yield NODE_REMOVED
+
+
+def of_gate(step: Step) -> Iterable[Hashable]:
+    """A gate sees no nodes."""
+    return step.kinds if step.reads else [ANY]
 
 
 def of_diagnosis(diagnosis: Diagnosis) -> set[Hashable]:

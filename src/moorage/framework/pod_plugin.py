@@ -79,6 +79,16 @@ class Preempt:
     below_priority: int
 
 
+@final
+@dataclass(frozen=True)
+class Amend:
+    """Asks for `status` to be merged into this very version of `target`. None removes a field."""
+
+    message: str
+    target: Object
+    status: dict[str, Any]
+
+
 class PodPlugin(Plugin):
     """Takes part in placing pods. Define only the hooks you need.
 
@@ -117,7 +127,7 @@ class PodPlugin(Plugin):
         """`filter` for one node: return a reason to rule it out. Runs last, on a sample."""
         return None
 
-    def post_filter(self, pod: Pod) -> str | Preempt | None:
+    def post_filter(self, pod: Pod) -> str | Preempt | Amend | None:
         """Called when no node is left. A string is added to the pod's failure message."""
         return None
 

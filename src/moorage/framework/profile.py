@@ -86,7 +86,7 @@ def create_profiles(
     profiles, problems = {}, []
     for name in names or written:
         own = written.get(name) or next(iter(written.values()))
-        merged = merge(own.plugins, registry)
+        merged = merge(own.plugins, registry.for_profile(own))
         steps = {}
         for key, kind in merged.classes.items():
             try:
@@ -95,7 +95,7 @@ def create_profiles(
                 plugin.name = key
                 weight = merged.weights.get(key, plugin.weight)
                 _check(plugin, weight)
-                steps[key] = Step(plugin, weight, kind in registry.built_in, hook_timeout)
+                steps[key] = Step(plugin, weight, registry.trusts(kind), hook_timeout)
             except InputError as error:
                 merged.problems += error.problems
             except ValueError as error:

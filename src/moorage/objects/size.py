@@ -29,8 +29,8 @@ class Size:
     """Only resources that nodes can have, and only amounts above zero."""
     non_zero: tuple[int, int]
     """The cpu and memory that scoring counts for this pod once it is on a node."""
-    non_zero_incoming: tuple[int, int]
-    """The same while it is the pod being scored. They differ only with pod-level resources."""
+    scored: Mapping[str, int]
+    """What NodeResourcesFit scores it by while placing it, which overlooks pod-level resources."""
     key: bytes
     """Equal for equal sizes."""
 
@@ -101,7 +101,7 @@ def _compute(spec: "PodSpec", resized: _Resized, infeasible: bool) -> Size:
             raise_to(amounts, exact(resources))
         return defaults | amounts
 
-    def total(defaults: Nanos) -> dict[str, int]:
+    def total(defaults: Nanos, pod_level: Nanos) -> dict[str, int]:
         amounts = peak(
             (request(each, True, defaults) for each in spec.containers),
             (
@@ -118,12 +118,14 @@ def _compute(spec: "PodSpec", resized: _Resized, infeasible: bool) -> Size:
         for name, nanos in exact(spec.resources.requests if spec.resources else {}).items()
         if name in ("cpu", "memory") or name.startswith("hugepages-")
     }
-    real = total({})
-    incoming = placed = total(_NON_ZERO_DEFAULTS)
+    real = total({}, pod_level)
+    incoming = placed = total(_NON_ZERO_DEFAULTS, {})
     if pod_level:
-        placed = total({name: n for name, n in _NON_ZERO_DEFAULTS.items() if name not in real})
+        placed = total(
+            {name: n for name, n in _NON_ZERO_DEFAULTS.items() if name not in real}, pod_level
+        )
     requests = {name: n for name, n in real.items() if n > 0 and is_tracked(name)}
     non_zero = placed.get("cpu", 0), placed.get("memory", 0)
-    non_zero_incoming = incoming.get("cpu", 0), incoming.get("memory", 0)
-    key = _encode_sorted((requests, non_zero, non_zero_incoming))
-    return Size(MappingProxyType(requests), non_zero, non_zero_incoming, key)
+    scored = {name: n for name, n in incoming.items() if n > 0 and is_tracked(name)}
+    key = _encode_sorted((requests, non_zero, scored))
+    return Size(MappingProxyType(requests), non_zero, MappingProxyType(scored), key)

@@ -1,12 +1,11 @@
 """What the two resource scorers share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated
 
 from msgspec import Meta
 
 from moorage.framework.args import Strict
-from moorage.objects.pod import Pod
 
 _ALWAYS_SCORED = ("cpu", "memory", "ephemeral-storage")
 
@@ -19,6 +18,6 @@ class ResourceSpec(Strict, frozen=True):
 DEFAULT_RESOURCES = (ResourceSpec("cpu"), ResourceSpec("memory"))
 
 
-def scored(resources: Sequence[ResourceSpec], pod: Pod) -> list[ResourceSpec]:
+def scored(resources: Sequence[ResourceSpec], requests: Mapping[str, int]) -> list[ResourceSpec]:
     """A resource such as a GPU counts only for pods that ask for it."""
-    return [each for each in resources if each.name in _ALWAYS_SCORED or each.name in pod.requests]
+    return [each for each in resources if each.name in _ALWAYS_SCORED or each.name in requests]

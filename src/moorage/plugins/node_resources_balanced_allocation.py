@@ -31,7 +31,7 @@ class NodeResourcesBalancedAllocation(PodPlugin):
         return any(each.name in pod.requests for each in self._resources)
 
     def score(self, pod: Pod, nodes: Nodes) -> Ints:
-        names = [each.name for each in scored(self._resources, pod)]
+        names = [each.name for each in scored(self._resources, pod.requests)]
         allocatable = [nodes.allocatable(name) for name in names]
         used = [nodes.requested(name) + pod.requests.get(name, 0) for name in names]
         if len(names) == 2 and all(np.count_nonzero(each) == len(each) for each in allocatable):

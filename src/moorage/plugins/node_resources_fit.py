@@ -75,14 +75,12 @@ class NodeResourcesFit(PodPlugin):
         return rejects
 
     def score(self, pod: Pod, nodes: Nodes) -> Ints | int:
-        cpu, memory = pod.size.non_zero_incoming
+        requests = pod.size.scored
         total: Any = 0
         weights: Any = 0
-        for resource in scored(self._resources, pod):
+        for resource in scored(self._resources, requests):
             name, weight = resource.name, resource.weight or 1
-            own = (
-                cpu if name == "cpu" else memory if name == "memory" else pod.requests.get(name, 0)
-            )
+            own = requests.get(name, 0)
             allocatable = nodes.allocatable(name)
             used = np.minimum(nodes.requested(name, non_zero=True) + own, allocatable)
             part = used if self._most or self._curve is not None else allocatable - used

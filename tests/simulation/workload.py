@@ -1,0 +1,75 @@
+"""Random nodes, pods, gangs and queues."""
+
+from moorage.objects.node import HOSTNAME, ZONE
+from tests.support import builders as make
+
+LEAVES = ("team.a", "team.b", "c")
+
+
+def node(rng, name):
+    labels = {ZONE: rng.choice("xy"), "disk": rng.choice(["ssd", "hdd"])}
+    effect = rng.choice([None] * 6 + ["NoSchedule", "PreferNoSchedule"])
+    taints = [{"key": "special", "effect": effect}] if effect else []
+    gpu, pods = rng.choice([None, 2, 4]), rng.choice([4, 110, 110])
+    return make.node(name, rng.choice([4, 8]), "16Gi", gpu, pods, labels, taints=taints)
+
+
+def queues(rng):
+    def leaf(name, most):
+        properties = {
+            "preemption.delay": "1s",
+            "application.sort.policy": rng.choice(["fifo", "fair"]),
+        }
+        resources = {
+            "max": {"vcore": rng.randint(4, most)},
+            "guaranteed": {"vcore": rng.randint(1, 4)},
+        }
+        limits = [{"users": ["*"], "maxresources": {"vcore": 4}}] if rng.random() < 0.15 else []
+        return {"name": name, "resources": resources, "properties": properties, "limits": limits}
+
+    most = rng.randint(8, 16)
+    team = {"name": "team", "resources": {"max": {"vcore": most}}}
+    return make.queues(team | {"queues": [leaf("a", most), leaf("b", most)]}, leaf("c", 24))
+
+
+def _constraints(rng, labels):
+    selector = {"matchLabels": {"app": labels["app"]}}
+    term = {"labelSelector": selector, "topologyKey": HOSTNAME}
+    required = {"requiredDuringSchedulingIgnoredDuringExecution": [term]}
+    spread = {"maxSkew": 1, "topologyKey": ZONE, "labelSelector": selector}
+    port = {"ports": [{"hostPort": 80}], "resources": {"requests": {"cpu": "1"}}}
+    special = [
+        {"nodeSelector": {"disk": "ssd"}},
+        {"tolerations": [{"key": "special", "operator": "Exists"}]},
+        {"affinity": {"podAntiAffinity": required}},
+        {"topologySpreadConstraints": [spread | {"whenUnsatisfiable": "ScheduleAnyway"}]},
+        {"containers": [port]},
+        {"activeDeadlineSeconds": rng.choice([10, 1000])},
+        {"preemptionPolicy": "Never"},
+    ]
+    return rng.choice(special) if rng.random() < 0.4 else {}
+
+
+def arrival(rng, name, at):
+    """The objects of one job: a pod, a PodGroup and its members, or task groups."""
+    labels = make.in_queue(rng.choice(LEAVES), name) | {"app": rng.choice("pqr")}
+    common = {"at": at, "priority": rng.choice([0, 0, 10, 100]), "labels": labels}
+    cpu, kind = rng.choice([1, 1, 2, 4]), rng.random()
+    if kind < 0.65:
+        gpu = rng.choice([None, None, 1, 2])
+        return [make.pod(name, cpu, gpu=gpu, **common, **_constraints(rng, labels))]
+    size = rng.randint(2, 4)
+    if kind < 0.85:
+        key = rng.choice(["required", "preferred", "", ""])
+        topology = {f"moorage.dev/{key}-topology": ZONE} if key else {}
+        pods = make.members(
+            name, size + rng.choice([0, 0, 1]), cpu=cpu, **common, **_constraints(rng, labels)
+        )
+        return [make.pod_group(name, size, topology), *pods]
+    groups = {"driver": (1, 1), "worker": (size - 1, cpu)}
+    policy = f"gangSchedulingStyle=Hard placeholderTimeoutInSeconds={rng.choice([30, 300])}"
+    workers = [("worker", cpu)] * rng.choice([0, size - 1, size - 1])
+    return [
+        make.task_group_member(f"{name}-{index}", name, role, groups, policy, cpu=own, **common)
+        for index, (role, own) in enumerate([("driver", 1), *workers])
+    ]
