@@ -88,7 +88,6 @@ def test_task_groups_are_summed_and_their_keys_read_in_any_case():
 def test_the_policy(policy, hard, timeout, warnings):
     spec = read_task_groups(driver([WORKERS], policy))
     assert (spec.hard, spec.timeout, len(spec.warnings)) == (hard, timeout, warnings)
-    assert spec.explicit_timeout == (timeout != 900)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 import pytest
 
-from moorage.queues import pinned_victim_order
 from tests.queues.harness import GPU, YK, Harness, queue
 
 OPTED_OUT = {YK + "allow-preemption": "false"}
@@ -56,8 +55,6 @@ def test_the_order_of_victims_and_who_is_never_one():
     assert take_all(world, claim) == ["new", "old", "driver", "opted-out"]
     assert claim.due == 105
     assert "root.owner is reclaiming" in claim.reason
-    asks = [world.asks[name] for name in ("driver", "opted-out", "new", "old")]
-    assert sorted(asks, key=pinned_victim_order) == asks[::-1]
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,6 @@ class PodGroupStatus(Part, frozen=True):
 class CoschedulingSpec(Part, frozen=True):
     min_member: Int32 = 0
     min_resources: dict[str, Quantity] | None = None
-    schedule_timeout_seconds: Int32 | None = None
 
 
 class CoschedulingPodGroup(Object, frozen=True):
@@ -53,7 +52,6 @@ class VolcanoSpec(Part, frozen=True):
     min_member: Int32 = 0
     min_task_member: dict[str, Int32] | None = None
     min_resources: dict[str, Quantity] | None = None
-    queue: str = ""
     network_topology: NetworkTopology | None = None
     sub_group_policy: tuple[SubGroupPolicy, ...] = ()
 
@@ -83,7 +81,6 @@ class KaiSubGroup(Part, frozen=True):
 
 class KaiSpec(Part, frozen=True):
     min_member: Int32 = 0
-    queue: str = ""
     sub_groups: tuple[KaiSubGroup, ...] = ()
     topology_constraint: KaiTopologyConstraint = KaiTopologyConstraint()
 

@@ -15,7 +15,7 @@ from moorage.queues.gangs import GangError, GangRef, GangSpec, TaskGroup, gang_o
 from moorage.queues.metadata import application_id, conflicts_in, is_placeholder, pinned_node
 from moorage.queues.model import Application, Ask, Queue, State
 from moorage.queues.placement import Rejected
-from moorage.queues.preemption import Claim, Excess, pinned_victim_order, victim_order
+from moorage.queues.preemption import Claim, Excess
 from moorage.queues.task_groups import (
     placeholder_manifest,
     placeholder_pod,
@@ -48,7 +48,6 @@ __all__ = [
     "is_placeholder",
     "merge_config_maps",
     "pinned_node",
-    "pinned_victim_order",
     "placeholder_manifest",
     "placeholder_pod",
     "placeholder_suffix",
@@ -56,6 +55,5 @@ __all__ = [
     "read_pod_group",
     "read_queues",
     "read_task_groups",
-    "victim_order",
     "with_queues",
 ]

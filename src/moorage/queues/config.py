@@ -106,7 +106,6 @@ class ServiceSettings:
     """The keys of the ConfigMaps that steer scheduling. An id of 0 is unset."""
 
     hot_refresh: bool = True
-    cluster_id: str = "mycluster"
     policy_group: str = "queues"
     disable_gang_scheduling: bool = False
     generate_unique_app_id: bool = False
@@ -114,8 +113,6 @@ class ServiceSettings:
     placeholder_run_as_user: int = 0
     placeholder_run_as_group: int = 0
     placeholder_fs_group: int = 0
-    instance_type_label: str = "node.kubernetes.io/instance-type"
-    volume_bind_timeout: float = 600.0
 
 
 @dataclass(frozen=True, slots=True)

@@ -30,15 +30,13 @@ _UNIQUE_IDS = "admissionController.filtering.generateUniqueAppId"
 # A key without a field means nothing here, but YuniKorn refuses a bad value, and so do we.
 _SERVICE_KEYS: dict[str, tuple[str | None, Callable[[str], Any]]] = {
     "service.enableConfigHotRefresh": ("hot_refresh", parse_bool),
-    "service.clusterId": ("cluster_id", str),
     "service.policyGroup": ("policy_group", str),
     "service.disableGangScheduling": ("disable_gang_scheduling", parse_bool),
     "service.placeholderImage": ("placeholder_image", str),
     "service.placeholderRunAsUser": ("placeholder_run_as_user", parse_integer),
     "service.placeholderRunAsGroup": ("placeholder_run_as_group", parse_integer),
     "service.placeholderFsGroup": ("placeholder_fs_group", parse_integer),
-    "service.nodeInstanceTypeNodeLabelKey": ("instance_type_label", str),
-    "service.volumeBindTimeout": ("volume_bind_timeout", parse_duration),
+    "service.volumeBindTimeout": (None, parse_duration),
     "service.schedulingInterval": (None, parse_duration),
     "service.dispatchTimeout": (None, parse_duration),
     "service.eventChannelCapacity": (None, parse_integer),

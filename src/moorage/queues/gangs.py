@@ -78,7 +78,6 @@ class GangSpec:
     """Whether it is never to go on pod by pod."""
     timeout: float | None = None
     """In seconds. A PodGroup has none: it holds nothing while it waits."""
-    explicit_timeout: bool = False
     required_topology: str = ""
     preferred_topology: str = ""
     """Node labels, of which all members must, or should, share one value."""

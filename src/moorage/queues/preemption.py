@@ -12,18 +12,12 @@ from moorage.queues.ranking import Rank
 from moorage.queues.resources import Resources, show, total_of
 
 
-def victim_order(ask: Ask) -> Rank:
+def _reclaim_order(ask: Ask) -> Rank:
     """Lowest first: pods that allow it, then those that did not start their job, then the new."""
     return not ask.preemptible, ask.is_originator, -ask.created, -ask.rank[-1]
 
 
-def pinned_victim_order(ask: Ask) -> Rank:
-    """The order in which pods make way for a DaemonSet's pod."""
-    class_ = 2 if ask.is_originator else 0 if ask.preemptible else 1
-    return class_, ask.priority, -ask.created, -ask.rank[-1]
-
-
-def _priority_victim_order(ask: Ask) -> Rank:
+def _excess_order(ask: Ask) -> Rank:
     return not ask.preemptible, ask.is_originator, ask.priority, -ask.created, -ask.rank[-1]
 
 
@@ -63,7 +57,7 @@ class Claim:
     def candidates(self, now: float) -> list[Ask]:
         """Every eligible pod, in the order in which to take them."""
         found = [ask for ask in _asks_in(self.leaves) if self.eligible(ask, now)]
-        return sorted(found, key=victim_order)
+        return sorted(found, key=_reclaim_order)
 
     def next_eligible(self, now: float) -> float | None:
         """When the next pod's minimum run time ends, if any is protected only by that."""
@@ -207,7 +201,7 @@ class Excess:
             and ask.protected_until <= now
             and any(name in ask.resources for name in self.amounts)
         ]
-        return sorted(found, key=_priority_victim_order)
+        return sorted(found, key=_excess_order)
 
     def may_take(self, victims: Sequence[Ask]) -> bool:
         """Whether these pods, still charged, are no more than what remains to be freed.

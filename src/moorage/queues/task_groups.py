@@ -154,7 +154,7 @@ def _with_policy(spec: GangSpec, policy: str) -> GangSpec:
         if key == "gangSchedulingStyle" and value in ("Hard", "Soft"):
             spec = replace(spec, hard=value == "Hard")
         elif key == "placeholderTimeoutInSeconds" and (seconds := _positive(value)):
-            spec = replace(spec, timeout=float(seconds), explicit_timeout=True)
+            spec = replace(spec, timeout=float(seconds))
         elif len(warnings) < 3:
             warnings.append(
                 f"annotation {POLICY_PARAMETERS}: {pair[:80]!r} is ignored; write it like "
