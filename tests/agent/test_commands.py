@@ -129,3 +129,15 @@ def test_what_flags_do_not_say_comes_from_kubelet(tmp_path, config, flags, reser
         reserved,
         Alignment("restricted", "pod"),
     )
+
+
+async def test_the_agent_stops_when_a_cpu_goes_offline(machine):
+    args = command(machine, "--reconcile-period=50ms")
+    with subprocess.Popen(args, stderr=subprocess.PIPE, text=True) as agent:  # noqa: ASYNC220
+        try:
+            await eventually(lambda: machine.runtime.synchronizations)
+            write_files(machine.runtime.flags["sysfs"], {f"{CPU}/online": "0-14"})
+            assert await eventually(agent.poll) == 1
+        finally:
+            agent.kill()
+        assert "the online CPUs changed from 0-15 to 0-14" in agent.stderr.read()

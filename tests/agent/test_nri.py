@@ -224,7 +224,7 @@ async def test_a_stuck_disk_is_a_refusal_and_not_a_missed_deadline(machine, monk
     unstuck = threading.Event()
     monkeypatch.setattr(Checkpoint, "write", lambda self, data: unstuck.wait(60))
     try:
-        with pytest.raises(Refused, match="the disk took more than 1 s"):
+        with pytest.raises(Refused, match="the disk took more than"):
             await runtime.run("db/c", 2)
     finally:
         unstuck.set()

@@ -1,5 +1,6 @@
 """Beside real containerd and kubelet, each test inside namespaces of its own."""
 
+import asyncio
 import json
 import random
 
@@ -9,6 +10,7 @@ from moorage.cpus.cpulist import format_cpus
 from moorage.cpus.request import Refusal
 from moorage.cpus.state import State
 from moorage.cpus.sysfs import parse_topology
+from moorage.sandbox.programs import find_programs
 from tests.agent.real_node.outside import install_programs, run_inside
 from tests.support.machines import native, request, sysfs
 
@@ -33,6 +35,11 @@ def programs():
 
 def test_cpus_are_exclusive_through_crashes_and_come_back(programs, tmp_path):
     run_inside(programs, tmp_path, "exclusive_cpus")
+
+
+def test_with_an_api_server_and_the_scheduler(programs, tmp_path):
+    asyncio.run(find_programs(["kube-apiserver"], use_path=False))  # there is no network inside
+    run_inside(programs, tmp_path, "with_a_cluster")
 
 
 def test_refuses_to_start_beside_the_static_policy(programs, tmp_path):

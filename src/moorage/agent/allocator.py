@@ -16,7 +16,8 @@ from moorage.lifetime import Lifetime
 log = logging.getLogger(__name__)
 
 # A runtime waits two seconds for an answer, and then starts the container on every CPU.
-DECISION_SECONDS = 1.0
+# The answer to Synchronize takes two decisions.
+DECISION_SECONDS = 0.75
 
 
 class Allocator:

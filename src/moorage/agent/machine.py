@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from moorage.cpus.sysfs import PATTERNS, parse_topology
+from moorage.cpus.cpulist import Cpus, parse_cpus
+from moorage.cpus.sysfs import ONLINE, PATTERNS, parse_topology
 from moorage.cpus.topology import Topology
 from moorage.objects.errors import InputError
 
@@ -25,3 +26,10 @@ def read_topology(sysfs: Path) -> Topology:
         raise InputError(f"{error.filename or sysfs}: {error.strerror}") from None
     except ValueError as error:
         raise InputError(f"{sysfs}: {error}") from None
+
+
+def read_online(sysfs: Path) -> Cpus | None:
+    try:
+        return parse_cpus((sysfs / ONLINE).read_text())
+    except (OSError, ValueError):
+        return None

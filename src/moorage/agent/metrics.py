@@ -14,7 +14,7 @@ from moorage.web.probes import Check
 @dataclass(eq=False)
 class AgentMetrics(Collector):
     allocator: Allocator
-    checks: Mapping[str, Check]
+    checks: dict[str, Check]
     drifts: Mapping[str, int] = field(default_factory=dict)
     evictions: Mapping[str, int] = field(default_factory=dict)
 

@@ -22,6 +22,7 @@ from moorage.agent.eviction import (
     LoadMeter,
 )
 from moorage.agent.flags import DEFAULT_NRI_SOCKET, Flags
+from moorage.agent.machine import read_online
 from moorage.agent.metrics import AgentMetrics
 from moorage.agent.nri.containers import Containers
 from moorage.agent.nri.plugin import NriPlugin
@@ -44,7 +45,7 @@ from moorage.cpus.state import State
 from moorage.kube.client import Client, connect
 from moorage.kube.credentials import load_credentials
 from moorage.lifetime import Lifetime
-from moorage.objects.errors import InputError
+from moorage.objects.errors import InputError, MoorageError
 from moorage.web.probes import Check, health_routes, metrics_route
 from moorage.web.server import Address, serve
 
@@ -88,7 +89,7 @@ class Agent:
         self._nri: NriPlugin | None = None
         self._residue = Residue()
         self._checks: dict[str, Check] = {"checkpoint": lambda: self.allocator.problem}
-        self._metrics = AgentMetrics(self.allocator, self._checks, self._containers.drifts)
+        self._metrics = AgentMetrics(self.allocator, {}, self._containers.drifts)
 
     async def start(self) -> None:
         policy = self._settings.policy
@@ -97,6 +98,7 @@ class Agent:
         ProcessCollector(registry=registry)
         await self._tick()
         self._every(_TICK_SECONDS, "ramp-ups", self._tick)
+        self._every(self._settings.reconcile_seconds, "online CPUs", self._check_online)
         if self._credentials:
             self._join_cluster(await connect(self._lifetime, self._credentials))
         else:
@@ -104,6 +106,7 @@ class Agent:
         await self._reach_containers()
         if self._settings.cpu_idle is not None:
             self._every(_CPU_IDLE_PERIOD_SECONDS, "cpu.idle", self._sync_cpu_idle)
+        self._metrics.checks |= self._checks
         routes = [*health_routes(ready=self._checks), metrics_route(registry)]
         self.address = await serve(self._lifetime, self._listen, routes)
         log.info(
@@ -195,6 +198,14 @@ class Agent:
             log.info("releasing the CPUs of vanished pods: %s", ", ".join(sorted(gone)))
             await self.allocator.decide(lambda state: state.without_pods(gone))
 
+    async def _check_online(self) -> None:
+        known, online = self._settings.policy.topology.cpus, read_online(self._flags.general.sysfs)
+        if online and online != known:
+            raise MoorageError(
+                f"the online CPUs changed from {format_cpus(known)} to {format_cpus(online)}; "
+                "the next start will work from the new ones"
+            )
+
     async def _sync_cpu_idle(self) -> None:
         cgroup = self._flags.dynamic.reclaim_relative_root_cgroup_path
         self._cgroups.set_idle(cgroup, bool(self._settings.cpu_idle))
@@ -204,7 +215,8 @@ class Agent:
     ) -> Callable[[], None]:
         """Returns the function that makes it look again."""
         publisher = Publisher(what, describe, write)
-        self._checks[what] = lambda: publisher.problem
+        # Not a matter of readiness: containers get their CPUs all the same.
+        self._metrics.checks[what] = lambda: publisher.problem
         self.allocator.on_change.append(publisher.waker.wake)
         self._lifetime.spawn(f"{what} publisher", publisher.run())
         return publisher.waker.wake

@@ -37,7 +37,7 @@ class Publisher(Generic[T]):
     ) -> None:
         self.waker = Waker()
         self.problem: str | None = None
-        self.what = what
+        self._what = what
         self._describe = describe
         self._write = write
 
@@ -50,7 +50,7 @@ class Publisher(Generic[T]):
                 try:
                     await self._write(value)
                 except KubeError as error:
-                    problem = f"cannot publish the {self.what}: {error}"
+                    problem = f"cannot publish the {self._what}: {error}"
                     if problem != self.problem:
                         log.warning("%s", problem)
                     self.problem, written = problem, None

@@ -6,7 +6,7 @@ A `Ledger` follows one node. Its `Outlook` is a value, so nodes that stand alike
 import contextlib
 import logging
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from operator import is_
 from typing import NamedTuple
@@ -19,7 +19,8 @@ from moorage.cpus.formats import CPU_STATE, Published, decode_published, with_pr
 from moorage.cpus.policy import Policy
 from moorage.cpus.request import Kind, NumaCounts, PodRequest, Refusal, request_of, runtime_uid
 from moorage.cpus.scoring import Strategy
-from moorage.cpus.state import State
+from moorage.cpus.state import Entry, State
+from moorage.cpus.take import take_packed
 from moorage.cpus.zones import Demand, Zones, demand_of, read_zones
 from moorage.objects.pod import Pod
 from moorage.objects.topology import NodeResourceTopology
@@ -71,9 +72,7 @@ class AgentOutlook:
         return Verdict(strategy.score(zones, zones.available, demand, (*map(nodes.index, widest),)))
 
     def _admit(self, state: State, request: PodRequest) -> dict[str, NumaCounts]:
-        entries = self.policy.admit(state, replace(request, uid="?")).of_pod("?")
-        count_by_node = self.policy.topology.count_by_node
-        return {name: count_by_node(entry.cpus) for name, entry in entries.items() if entry.cpus}
+        return _counts(self.policy, self.policy.admit(state, replace(request, uid="?")), "?")
 
     def _zones(self, nodes: list[int]) -> Zones:
         topology, alignment = self.policy.topology, self.policy.alignment
@@ -117,20 +116,36 @@ class AgentLedger:
         policy, state, done = self._published.policy, self._state, len(self._replayed)
         if state is None or len(pods) < done or not all(map(is_, pods, self._replayed)):
             state, done = self._published.state.without_pods(self._gone), 0
-        for pod in pods[done:]:
+        # A pod whose promise is already kept must not lose CPUs to one that is still waiting.
+        for pod in sorted(pods[done:], key=lambda pod: not pod.spec.node_name):
             request = request_of(pod)
             if policy.wants_exclusive(request):
-                with contextlib.suppress(Refusal):  # as the agent will
-                    state = policy.admit(state, self._outstanding(request))
+                state = self._replay(state, with_promise(request))
         self._state, self._replayed = state, pods
         return AgentOutlook(policy, state.exclusive, "" in state.pods, state)
 
-    def _outstanding(self, pod: PodRequest) -> PodRequest:
-        """Without the init containers that the agent has seen finish."""
-        if known := self._published.state.of_pod(pod.uid):
+    def _replay(self, state: State, pod: PodRequest) -> State:
+        policy, known = self._published.policy, state.of_pod(pod.uid)
+        if known:  # the init containers that it leaves out have finished
             left = (c for c in pod.containers if c.kind is not Kind.INIT or c.name in known)
             pod = replace(pod, containers=tuple(left))
-        return with_promise(pod)
+        after = state
+        with contextlib.suppress(Refusal):  # as the agent will
+            after = policy.admit(state, pod)
+        if known or not pod.promised or _counts(policy, after, pod.uid) == pod.promised:
+            return after
+        # It is waiting for victims to leave. What is free of its promise must wait for it too.
+        kept = 0
+        for counts in pod.promised.values():
+            for node, count in counts.items():
+                free = policy.assignable(state) & policy.topology.cpus_of_nodes([node]) & ~kept
+                kept |= take_packed(policy.topology, free, min(count, free.bit_count()))
+        return state.with_entries([Entry(pod.uid, "", cpus=kept)])
+
+
+def _counts(policy: Policy, state: State, uid: str) -> dict[str, NumaCounts]:
+    entries = state.of_pod(uid).values()
+    return {e.container: policy.topology.count_by_node(e.cpus) for e in entries if e.cpus}
 
 
 @dataclass(frozen=True)
@@ -155,8 +170,7 @@ class ExporterOutlook:
 
 
 class ExporterLedger:
-    """A pod is counted in the zones if the fingerprint says so, or if it has started and the
-    object has changed since the pod came."""
+    """The zones count a pod if their fingerprint says so, or if they are newer and it runs."""
 
     def __init__(self) -> None:
         self._recent: set[str] = set()
@@ -215,9 +229,7 @@ def follow(ledger: Ledger | None, published: NodeResourceTopology) -> Ledger | N
 def fingerprint(pods: Iterable[Pod]) -> str:
     """The podfingerprint format, by which exporters say which pods they counted."""
     digest = xxhash.xxh64_intdigest
-    hashes: Sequence[int] = sorted(
-        digest(pod.name.encode(), digest(pod.namespace.encode())) for pod in pods
-    )
+    hashes = sorted(digest(pod.name.encode(), digest(pod.namespace.encode())) for pod in pods)
     return f"pfp0v001{digest(struct.pack(f'<{len(hashes)}Q', *hashes)):016x}"
 
 

@@ -14,9 +14,10 @@ Files = Mapping[str, str]
 
 _CPU = "devices/system/cpu"
 _NODE = "devices/system/node"
+ONLINE = f"{_CPU}/online"
 
 PATTERNS = (
-    f"{_CPU}/online",
+    ONLINE,
     f"{_CPU}/cpu[0-9]*/online",
     f"{_CPU}/cpu[0-9]*/topology/physical_package_id",
     f"{_CPU}/cpu[0-9]*/topology/thread_siblings_list",
@@ -63,10 +64,10 @@ def parse_topology(files: Files) -> Topology:
 
 
 def _online(files: Files) -> Cpus:
-    if f"{_CPU}/online" in files:
-        if online := _read(files, f"{_CPU}/online", parse_cpus):
+    if ONLINE in files:
+        if online := _read(files, ONLINE, parse_cpus):
             return online
-        raise ValueError(f"{_CPU}/online is empty")
+        raise ValueError(f"{ONLINE} is empty")
     online = union(
         1 << cpu
         for cpu in _numbered(files, f"{_CPU}/cpu", "/topology/")

@@ -9,6 +9,7 @@ from moorage.plugins.inter_pod_affinity import InterPodAffinity
 from moorage.plugins.node_affinity import NodeAffinity
 from moorage.plugins.node_name import NodeName
 from moorage.plugins.node_ports import NodePorts
+from moorage.plugins.node_resource_topology import NodeResourceTopologyMatch
 from moorage.plugins.node_resources_balanced_allocation import NodeResourcesBalancedAllocation
 from moorage.plugins.node_resources_fit import NodeResourcesFit
 from moorage.plugins.node_unschedulable import NodeUnschedulable
@@ -32,6 +33,7 @@ BUILT_IN: tuple[type[PodPlugin], ...] = (
     PodTopologySpread,
     InterPodAffinity,
     DynamicResources,
+    NodeResourceTopologyMatch,
     DefaultPreemption,
     NodeResourcesBalancedAllocation,
     ImageLocality,

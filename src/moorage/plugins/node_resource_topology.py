@@ -2,6 +2,7 @@ from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from moorage.cluster.columns import Ints
 from moorage.cluster.counter import NodeCounter
@@ -28,7 +29,7 @@ from moorage.plugins._resources import ResourceSpec
 _NO_OBJECT, _STALE = 0, -1
 _UNJUDGED = -1
 _MAX_SHAPES = 256
-_SPARE_OUTLOOKS = 4096
+_MAX_REMEMBERED = 4096
 
 
 class ScoringStrategy(Strict, frozen=True):
@@ -71,11 +72,9 @@ class NodeResourceTopologyMatch(PodPlugin):
 
     def filter(self, pod: Pod, nodes: Nodes) -> list[Reject]:
         objections = self._verdicts(pod, nodes)[1]
-        return [
-            Reject(objections == number, reason, evictable)
-            for (reason, evictable), number in self._objections.items()
-            if reason
-        ]
+        known = list(self._objections)
+        present = np.flatnonzero(np.bincount(objections)).tolist()
+        return [Reject(objections == number, *known[number]) for number in present if number]
 
     def score(self, pod: Pod, nodes: Nodes) -> Ints | int:
         if not _wants_alignment(pod):
@@ -119,19 +118,20 @@ class NodeResourceTopologyMatch(PodPlugin):
         self._outlooks: list[Outlook] = []
         self._outlook_numbers: dict[Outlook, int] = {}
         self._objections = {("", False): 0}
-        self._tables: dict[Hashable, Ints] = {}
+        self._tables: dict[Hashable, NDArray[np.int16]] = {}
         for node in self._ledgers:
             self._number(node, _STALE)
 
     def _verdicts(self, pod: Pod, nodes: Nodes) -> Ints:
         """Two rows: each node's score, and the number of its objection."""
-        if len(self._outlooks) > 2 * len(self._ledgers) + _SPARE_OUTLOOKS:
+        outdated = len(self._outlooks) - 2 * len(self._ledgers)
+        if max(outdated, len(self._objections)) > _MAX_REMEMBERED:
             self._forget()
         numbers = self._refreshed(nodes)
         shape = self._shape(pod)
-        table = self._tables.pop(shape, np.zeros((2, 1), np.int64))
+        table = self._tables.pop(shape, np.zeros((2, 1), np.int16))
         if table.shape[1] <= len(self._outlooks):
-            table = np.hstack([table, np.full((2, len(self._outlooks)), _UNJUDGED)])
+            table = np.hstack([table, np.full((2, len(self._outlooks)), _UNJUDGED, np.int16)])
         if len(self._tables) >= _MAX_SHAPES:
             del self._tables[next(iter(self._tables))]
         self._tables[shape] = table
@@ -139,7 +139,7 @@ class NodeResourceTopologyMatch(PodPlugin):
             score, reason, evictable = self._outlooks[number - 1].judge(pod, self._strategy)
             objection = self._objections.setdefault((reason, evictable), len(self._objections))
             table[:, number] = score, objection
-        return table[:, numbers]
+        return table[:, numbers].astype(np.int64)
 
     def _refreshed(self, nodes: Nodes) -> Ints:
         for index in np.flatnonzero(nodes.counts(self._numbers) == _STALE).tolist():

@@ -8,10 +8,17 @@ from collections import defaultdict
 from pathlib import Path
 
 from moorage.cpus.cpulist import format_cpus, members, parse_cpus
+from moorage.cpus.formats import NUMA_HINT
+from moorage.cpus.request import RECLAIMED_MILLICPU
+from moorage.lifetime import run as run_program
+from moorage.objects.topology import NodeResourceTopology
+from moorage.sandbox.control_plane import start_control_plane
 from tests.agent.real_node.inside import (
     KUBELET_ROOT,
+    NODE_NAME,
     WORK,
     add_static,
+    allowed_cpus,
     cgroup_of,
     container,
     expect_cpus,
@@ -23,7 +30,8 @@ from tests.agent.real_node.inside import (
     start_kubelet,
     wait_until,
 )
-from tests.support.machines import CPU, NODE, write_files
+from tests.support.machines import CPU, NODE, qos, write_files
+from tests.support.sandbox import Cluster, eventually
 
 ONLINE = parse_cpus(Path("/sys", CPU, "online").read_text())
 ALL = format_cpus(ONLINE)
@@ -92,6 +100,51 @@ def beside_static_kubelet():
     (WORK / "kubelet.json").write_text('{"kind": "KubeletConfiguration"}')
     assert start_agent(NATIVE, "--reserved=1").wait(60) == 1
     assert "kubelet runs the static CPU policy" in log_of("agent")
+
+
+async def _with_a_cluster(lifetime):
+    plane = await start_control_plane(lifetime, use_path=False)
+    cluster = Cluster(plane, lifetime, await plane.connect(lifetime))
+    await cluster.apply(Path("deploy/topology/definition.yaml").read_text())  # noqa: ASYNC240
+    start_containerd()
+    start_kubelet(f"--kubeconfig={cluster.kubeconfig}", reservedSystemCPUs=REST)
+    joined = f"--kubeconfig={cluster.kubeconfig}", f"--node-name={NODE_NAME}"
+    agent = start_agent(NATIVE, *joined)
+
+    async def published_free(count):
+        zones = (await cluster.client.get(NodeResourceTopology, NODE_NAME)).zones
+        return sum(int(zone.resources[0].available) for zone in zones) == count
+
+    await eventually(lambda: published_free(1))
+    await cluster.run_moorage(kubeconfig=cluster.kubeconfig)
+    ours = {"schedulerName": "moorage", "tolerations": [{"operator": "Exists"}]}
+
+    print("the scheduler sends a job with a hint, and its CPU comes back when it completes")
+    job = pod("job", [container("job", 1, seconds=3)], restartPolicy="Never", **ours)
+    await cluster.apply(pod("idle", [container("idle")], **ours), job)
+    expect_cpus(job=LAST, idle=REST)
+    await eventually(lambda: published_free(0))
+    assert NUMA_HINT in (await cluster.pods())["default/job"].annotations
+    expect_cpus(job=None, idle=ALL)
+    await eventually(lambda: published_free(1))
+
+    print("the dynamic policy: a dedicated pod, a reclaimed pod, and cpu.idle")
+    kill(agent)
+    start_agent("--enable-reclaim", "--enable-syncing-cpu-idle", "--enable-cpu-idle", *joined)
+    batch = container("batch", resources={"limits": {RECLAIMED_MILLICPU: "500"}})
+    await cluster.apply(pod("batch", [batch], annotations=qos("reclaimed"), **ours))
+    expect_cpus(batch=ALL)
+    dedicated = qos("dedicated", binding=True)
+    await cluster.apply(pod("db", [container("db", 1)], annotations=dedicated, **ours))
+    own = wait_until(lambda: allowed_cpus("db"), "db")
+    others = format_cpus(ONLINE & ~parse_cpus(own))
+    assert own.isdecimal()
+    expect_cpus(db=own, idle=others, batch=others)
+    assert (cgroup_of("batch", "cpu").parents[1] / "cpu.idle").read_text() == "1\n"
+
+
+def with_a_cluster():
+    run_program(_with_a_cluster)
 
 
 def record_kubelet():
