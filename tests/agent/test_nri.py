@@ -40,7 +40,7 @@ async def test_the_shared_pool_shrinks_and_grows_and_drift_is_repaired(make_mach
     runtime.cpuset_file("idle/c").write_text("0-15")
     await machine.expect({"idle/c": "0,3-8,11-15", "db/c": "1-2,9-10"})
     _, metrics = await page(machine, "/metrics")
-    assert 'moorage_agent_drifts_total{file="cpuset.cpus"} 1.0' in metrics
+    assert "moorage_agent_drifts_total 1.0" in metrics
     assert 'moorage_agent_cpus{numa_node="0",use="exclusive"} 4.0' in metrics
 
     await runtime.remove_pod("db")
@@ -134,6 +134,30 @@ async def test_an_init_containers_leftovers_go_back(machine, watched):
     await runtime.exit("p/init")
     assert await runtime.run("p/app", 2) == "1,9"
     assert runtime.cpus()["idle/c"] == "0,2-8,10-15"
+
+
+async def test_leftovers_go_back_if_the_app_started_while_the_agent_was_away(machine):
+    runtime = (await machine.start()).runtime
+    machine.agent.pods.apply(api_pod("p", ("app", 2), init=[("init", 14, "")]))
+    await runtime.run("p/init", 14)
+    await machine.stop()
+    await runtime.exit("p/init")
+    await runtime.run("p/app", 2)
+    await machine.start()
+    assert await runtime.run("idle/c") == "0,2-8,10-15"
+
+
+async def test_a_sidecars_restart_does_not_bring_back_a_later_init_container(machine):
+    runtime = (await machine.start()).runtime
+    init = [("proxy", 2, "Always"), ("init", 12, "")]
+    machine.agent.pods.apply(api_pod("p", ("app", 2), init=init))
+    for key, cpus in (("p/proxy", 2), ("p/init", 12)):
+        await runtime.run(key, cpus)
+    await runtime.exit("p/init")
+    await runtime.run("p/app", 2)
+    await runtime.run("other/c", 10)
+    await runtime.exit("p/proxy")
+    assert await runtime.run("p/proxy", 2) == "1,9"
 
 
 async def test_a_known_pod_is_admitted_whole_and_its_sidecar_keeps_its_cpus(machine):

@@ -200,6 +200,7 @@ def test_other_exporters(topology, pods, placed):
 @pytest.mark.parametrize("proof", ["fingerprint", "running"])
 def test_a_deduction_ends_when_the_exporter_has_counted_the_pod(proof):
     world = World(node("a", 99), exported("a", 4, 4), pod("p", 4)).run()
+    world.edit("p", status={"phase": "Pending", "startTime": None})
     world.add(exported("a", 0, 4), pod("q", 4)).run()
     assert "q" not in world.placed
     if proof == "running":

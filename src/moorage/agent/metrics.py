@@ -1,6 +1,6 @@
 """The agent's metrics, read from its parts at each scrape."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +15,7 @@ from moorage.web.probes import Check
 class AgentMetrics(Collector):
     allocator: Allocator
     checks: dict[str, Check]
-    drifts: Mapping[str, int] = field(default_factory=dict)
+    drifts: Callable[[], int]
     evictions: Mapping[str, int] = field(default_factory=dict)
 
     def collect(self) -> Iterator[Metric]:
@@ -39,7 +39,7 @@ class AgentMetrics(Collector):
         yield _family(gauge, "pool_cpus", "The size of each pool.", "pool", pools)
         yield _family(gauge, "healthy", "1 if this part works.", "part", healthy)
         yield _family(counter, "admissions", "Containers admitted or refused.", "result", outcomes)
-        yield _family(counter, "drifts", "Cgroups found to be wrong.", "file", self.drifts)
+        yield counter("moorage_agent_drifts", "Cpusets found to be wrong.", self.drifts())
         yield _family(counter, "evictions", "Pods evicted.", "rule", self.evictions)
 
 

@@ -89,7 +89,7 @@ class Agent:
         self._nri: NriPlugin | None = None
         self._residue = Residue()
         self._checks: dict[str, Check] = {"checkpoint": lambda: self.allocator.problem}
-        self._metrics = AgentMetrics(self.allocator, {}, self._containers.drifts)
+        self._metrics = AgentMetrics(self.allocator, {}, lambda: self._containers.drifts)
 
     async def start(self) -> None:
         policy = self._settings.policy

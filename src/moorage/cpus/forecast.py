@@ -170,7 +170,7 @@ class ExporterOutlook:
 
 
 class ExporterLedger:
-    """The zones count a pod if their fingerprint says so, or if they are newer and it runs."""
+    """The zones count a pod if their fingerprint says so, or are newer than its admission."""
 
     def __init__(self) -> None:
         self._recent: set[str] = set()
@@ -181,7 +181,7 @@ class ExporterLedger:
         self._recent.clear()
 
     def pod_added(self, pod: Pod) -> None:
-        if not _started(pod):
+        if not _admitted(pod):
             self._recent.add(pod.uid)
 
     def pod_removed(self, pod: Pod) -> None:
@@ -196,7 +196,7 @@ class ExporterLedger:
         uncounted = (
             demands[pod.uid]
             for pod in exclusive
-            if pod.uid not in self._counted and (pod.uid in self._recent or not _started(pod))
+            if pod.uid not in self._counted and (pod.uid in self._recent or not _admitted(pod))
         )
         return ExporterOutlook(self._zones, tuple(sorted(uncounted)))
 
@@ -233,5 +233,6 @@ def fingerprint(pods: Iterable[Pod]) -> str:
     return f"pfp0v001{digest(struct.pack(f'<{len(hashes)}Q', *hashes)):016x}"
 
 
-def _started(pod: Pod) -> bool:
-    return pod.status.phase == "Running"
+def _admitted(pod: Pod) -> bool:
+    """kubelet sets the start time when it admits a pod, long before the phase changes."""
+    return bool(pod.spec.node_name and (pod.status.start_time or pod.status.phase != "Pending"))

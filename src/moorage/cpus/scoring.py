@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from statistics import mean, variance
 from typing import Literal
 
 from moorage.cpus.zones import Amounts, Demand, Free, Zones
@@ -29,14 +28,16 @@ class Strategy:
             min(filter(None, (self._of_zone(zone, amounts) for zone in by_zone)), default=0)
             for _, amounts in demand
         )
-        return int(mean(lowest))
+        return sum(lowest) // len(demand)
 
     def _of_zone(self, free: Mapping[str, int], amounts: Amounts) -> int:
         if any(amount > free[name] for name, amount in amounts):
             return 0
         if self.name == "BalancedAllocation":
             fractions = [amount / free[name] for name, amount in amounts]
-            return int(100 * (1 - variance(fractions))) if len(fractions) > 1 else 100
+            mean = sum(fractions) / len(fractions)
+            variance = sum((each - mean) ** 2 for each in fractions) / max(1, len(fractions) - 1)
+            return int(100 * (1 - variance))
         total = weights = 0
         for name, amount in amounts:
             part = amount if self.name == "MostAllocated" else free[name] - amount

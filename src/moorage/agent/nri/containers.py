@@ -62,7 +62,7 @@ class Containers:
     def __init__(self, allocator: Allocator, pods: Pods, cgroups: Cgroups) -> None:
         self.live: dict[str, Container] = {}
         """Created and not yet stopped, by id."""
-        self.drifts = {"cpuset.cpus": 0}
+        self.drifts = 0
         self._allocator = allocator
         self._pods = pods
         self._cgroups = cgroups
@@ -140,7 +140,7 @@ class Containers:
             if real and container.applied and real != container.applied:
                 wanted = format_cpus(container.applied)
                 log.warning("%s is on CPUs %s, not %s", container, format_cpus(real), wanted)
-                self.drifts["cpuset.cpus"] += 1
+                self.drifts += 1
                 container.applied = None
             if self._unthrottled(container):
                 self._cgroups.lift_quota(container.sandbox.cgroup)
@@ -188,7 +188,16 @@ class Containers:
 
         for uid in list(filter(ended, self._exited)):
             del self._exited[uid]
-        return state.without_pods(set(filter(ended, state.pods)))
+        return self._without_inits(state.without_pods(set(filter(ended, state.pods))))
+
+    def _without_inits(self, state: State) -> State:
+        """For pods whose apps started while we were away."""
+        for container in self.live.values():
+            if (entry := self._entry(state, container)) and entry.kind is Kind.APP:
+                siblings = state.of_pod(entry.pod_uid).values()
+                if inits := [each.container for each in siblings if each.kind is Kind.INIT]:
+                    state = state.without_containers(entry.pod_uid, inits)
+        return state
 
     def _request(self, container: Container, state: State) -> tuple[PodRequest, set[str]]:
         """What to admit for `container`, and which of its pod's containers are done for good."""
@@ -201,19 +210,22 @@ class Containers:
             sandbox.name,
             sandbox.annotations,
         )
+        running = {c.name for c in self.live.values() if c.sandbox.uid == sandbox.uid}
         spec = self._spec(sandbox.uid)
         if spec is None:
             # A container that exits before the next one first starts is taken for an init
             # container. If that is wrong, it is given CPUs again when it restarts.
             exited = self._exited.get(sandbox.uid, set())
             first_start = container.name not in exited and self._entry(state, container) is None
-            running = {c.name for c in self.live.values() if c.sandbox.uid == sandbox.uid}
             return with_promise(pod), exited - running if first_start else set()
         names = [each.name for each in spec.containers]
         if container.name not in names:  # an ephemeral container
             return replace(pod, guaranteed=False, main=spec.main), set()
         position = names.index(container.name)
-        finished = {each.name for each in spec.containers[:position] if each.kind is Kind.INIT}
+        # A sidecar that restarts comes before init containers that are long done.
+        apps_started = any(c.kind is Kind.APP and c.name in running for c in spec.containers)
+        earlier = spec.containers if apps_started else spec.containers[:position]
+        finished = {each.name for each in earlier if each.kind is Kind.INIT} - {container.name}
         # After a resize the runtime's figure is the one in force.
         own = spec.containers[position]
         own = replace(own, cpu_milli=container.cpu_milli or own.cpu_milli)

@@ -87,10 +87,10 @@ class NriPlugin:
         next_check = clock() + self._reconcile_seconds
         while True:
             await self.waker.wait(next_check - clock())
-            self._backoff.reset()
             await containers.settle()
             if clock() >= next_check:
                 next_check = clock() + self._reconcile_seconds
+                self._backoff.reset()
                 containers.read_back(containers.live.values())
             while updates := containers.take_updates():
                 try:
