@@ -18,8 +18,11 @@ class GuestHost(PodPlugin):
     """A built-in plugin that runs WebAssembly guests. Each guest gets a subclass."""
 
     @classmethod
-    def hosting(cls, name: str, url: str) -> type[PodPlugin]:
-        """A plugin called `name`, with the hooks that the guest exports. Raises InputError."""
+    def hosting(cls, name: str, url: str, *, binds: bool) -> type[PodPlugin]:
+        """A plugin called `name`, with the hooks that the guest exports. Raises InputError.
+
+        Without `binds`, its `bind` is left out: many guests have one that only says Success.
+        """
         raise NotImplementedError
 
 
@@ -43,18 +46,18 @@ class Registry:
 
     def _load(self, path: Path) -> list[type[PodPlugin]]:
         if is_guest(path):
-            return [self._guest(path.stem, path.absolute().as_uri())]
+            return [self._guest(path.stem, path.absolute().as_uri(), binds=False)]
         return load_file(path, PodPlugin)
 
-    def _guest(self, name: str, url: object) -> type[PodPlugin]:
+    def _guest(self, name: str, url: object, binds: bool) -> type[PodPlugin]:
         if self._host is None or not isinstance(url, str):
             raise InputError(f"plugin {name}: cannot run {url!r} as a WebAssembly guest")
-        return self._host.hosting(name, url)
+        return self._host.hosting(name, url, binds=binds)
 
     def for_profile(self, profile: ProfileSettings) -> "Registry":
         """With a plugin for each `pluginConfig` entry of this profile that has a `guestURL`."""
         guests = {
-            each.name: self._guest(each.name, each.args["guestURL"])
+            each.name: self._guest(each.name, each.args["guestURL"], binds=True)
             for each in profile.plugin_config
             if "guestURL" in each.args and each.name not in self._by_name
         }

@@ -1,0 +1,218 @@
+"""The GpuPacking plugin."""
+
+import zlib
+from collections import Counter
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from msgspec import Meta
+
+from moorage.cluster.columns import Ints
+from moorage.cluster.counter import NodeCounter
+from moorage.cluster.nodes import NodeInfo, Nodes
+from moorage.framework.args import Strict, convert
+from moorage.framework.pod_plugin import Allocation, Reads, Reject
+from moorage.framework.registry import OptIn
+from moorage.objects.errors import InputError
+from moorage.objects.node import Node
+from moorage.objects.pod import Pod
+from moorage.objects.quantity import MAX_REQUEST, Quantity, parse_amount
+from moorage.plugins.gpu_packing.cards import MAX_CARDS, Cards, Room, read_cards
+from moorage.plugins.gpu_packing.mix import CARD, Demand, Shape, required_models
+from moorage.plugins.gpu_packing.prices import Floats
+from moorage.plugins.gpu_packing.strategies import STRATEGIES, Hardware, Strategy
+
+GPU = "nvidia.com/gpu"
+GPU_SHARE = "moorage.dev/gpu-milli"
+MODEL_LABEL = "nvidia.com/gpu.product"
+CARDS_ANNOTATION = "moorage.dev/gpu-cards"
+
+_MAX_REMEMBERED_DEMANDS = 512
+_MAX_COUNTED_CARDS = 2**20
+_FIRST_LESSON_PODS = 8
+
+
+class TypicalPod(Strict, frozen=True):
+    cpu: Quantity = 0
+    memory: Quantity = 0
+    gpu: Annotated[float, Meta(ge=0, le=_MAX_COUNTED_CARDS)] = 0
+    models: tuple[str, ...] = ()
+    count: Annotated[int, Meta(gt=0, lt=2**53)] = 1
+
+
+class Args(Strict, frozen=True):
+    strategy: Literal["pack", "fgd", "best-fit", "random", "none"] = "pack"
+    mix: tuple[TypicalPod, ...] = ()
+    resource: str = GPU
+    share_resource: str = GPU_SHARE
+    model_label: str = MODEL_LABEL
+    annotation: str = CARDS_ANNOTATION
+
+
+class GpuPacking(OptIn):
+    """Keeps each share of a GPU within one card, and packs pods so as to strand few GPUs."""
+
+    weight = 5
+    # Filtering is node-local. Scores also follow the mix, but normalised ones are never shared.
+    reads = Reads(
+        pod=["requests"],
+        node=["allocatable", "requested", "pods", "labels"],
+        kinds=[Node],
+        node_local=True,
+    )
+
+    def __init__(self, **args: Any) -> None:
+        self._args = convert(args, Args)
+        self._cards = Cards()
+        self._mix: Counter[Shape] = Counter()
+        for index, each in enumerate(self._args.mix):
+            self._mix[_shape_of(each, index)] += each.count
+        self._learning = not self._mix
+        self._pods_until_lesson = _FIRST_LESSON_PODS
+        self._strategy: Strategy | None = None
+        self._models: dict[str | None, int] = {}
+        self._model_of_row: Ints = np.zeros(0, np.int64)
+        self._revisions = NodeCounter()
+        self._gains: dict[Demand, tuple[Floats, Ints]] = {}
+        """For each node, the gain, and the node's revision when that was worked out."""
+
+    def _demand(self, pod: Pod) -> Demand:
+        get = pod.requests.get
+        cards, share = divmod(get(self._args.share_resource, 0), CARD)
+        cards = min(cards + get(self._args.resource, 0), _MAX_COUNTED_CARDS)
+        return Demand(get("cpu", 0), get("memory", 0), cards, share)
+
+    def filter(self, pod: Pod, nodes: Nodes) -> Reject | None:
+        _, _, cards, share = self._demand(pod)
+        if not (cards or share):
+            return None
+        name = self._args.share_resource
+        if name in pod.requests and (cards or not share):
+            return Reject(
+                True, f"node(s) share one card only: ask for under {CARD} of {name} alone"
+            )
+        count = nodes.allocatable(self._args.resource)
+        free = count - nodes.counts(self._cards.taken)
+        if cards:
+            return Reject(free < cards, "node(s) had too few whole GPUs free", count >= cards)
+        numbered = (count > 0) & (count <= MAX_CARDS)
+        # With more cards taken than there are, one has failed, and we cannot tell which.
+        fits = (free > 0) | ((free == 0) & (nodes.counts(self._cards.shares[0]) >= share))
+        return Reject(~(fits & numbered), "node(s) had no card with room for the share", numbered)
+
+    def score(self, pod: Pod, nodes: Nodes) -> Floats | None:
+        if self._args.strategy not in STRATEGIES:
+            return None
+        everywhere, demand = nodes.all, self._demand(pod)
+        strategy = self._strategy or self._prepare(everywhere)
+        if demand not in self._gains:
+            if len(self._gains) >= _MAX_REMEMBERED_DEMANDS:
+                del self._gains[next(iter(self._gains))]
+            self._gains[demand] = np.zeros(len(everywhere)), np.full(len(everywhere), -1)
+        gains, known = self._gains[demand]
+        revisions = everywhere.counts(self._revisions)
+        rows = nodes.pick(np.arange(len(everywhere)))
+        stale = rows[known[rows] != revisions[rows]]
+        if len(stale):
+            gains[stale], _ = strategy.best(self._room(everywhere, stale), demand)
+            known[stale] = revisions[stale]
+        return gains[rows]
+
+    def normalize_score(self, pod: Pod, scores: Any) -> Any:
+        return self._strategy.scores(scores) if self._strategy else scores
+
+    def allocate(self, pod: Pod, node: NodeInfo) -> Allocation | None:
+        demand, count = self._demand(pod), node.allocatable(self._args.resource)
+        # Where cards are not shared, the kubelet chooses them, so we record no choice.
+        if not (demand.gpu_milli and node.allocatable(self._args.share_resource)):
+            return None
+        free = self._cards.free(node.name, min(count, MAX_CARDS))
+        free = {card: left for card, left in free.items() if left >= (demand.share or CARD)}
+        cards = list(free)[: demand.cards or 1]
+        if demand.share and len(free) > 1:
+            cards = [self._choose_card(pod, demand, node, free)]
+        return Allocation({self._args.annotation: ",".join(map(str, cards))})
+
+    def _choose_card(self, pod: Pod, demand: Demand, node: NodeInfo, free: dict[int, int]) -> int:
+        if self._args.strategy == "random":
+            return list(free)[zlib.crc32(pod.uid.encode()) % len(free)]
+        wanted = min(free.values())
+        if self._strategy is not None and wanted != max(free.values()):
+            whole = node.allocatable(self._args.resource) - self._cards.taken[node.name]
+            model = self._models[node.labels.get(self._args.model_label)]
+            shares = [each[node.name] for each in self._cards.shares]
+            state = model, node.free("cpu"), node.free("memory"), whole, shares
+            wanted = self._strategy.best(Room(*(np.array([n]) for n in state)), demand)[1][0]
+        return next(card for card, left in free.items() if left == wanted)
+
+    def reserve(self, pod: Pod, node: str) -> None:
+        """The mix is learnt anew here, and not in trials, each time it may have grown a quarter."""
+        if self._learning and self._demand(pod).gpu_milli:
+            self._pods_until_lesson -= 1
+            if self._pods_until_lesson <= 0:
+                self._strategy = None
+                pods = sum(count for shape, count in self._mix.items() if shape.demand.gpu_milli)
+                self._pods_until_lesson = max(_FIRST_LESSON_PODS, pods // 4)
+
+    def pod_added(self, pod: Pod, node: str) -> None:
+        self._count(pod, node, 1)
+
+    def pod_removed(self, pod: Pod, node: str) -> None:
+        self._count(pod, node, -1)
+
+    def _count(self, pod: Pod, node: str, sign: int) -> None:
+        demand = self._demand(pod)
+        self._revisions.add(node)
+        if demand.gpu_milli:
+            cards = read_cards(pod.annotations.get(self._args.annotation), demand)
+            self._cards.change(node, demand, cards, sign)
+        if self._learning:
+            shape = Shape(demand, required_models(pod, self._args.model_label))
+            self._mix[shape] += sign
+            if not self._mix[shape]:
+                del self._mix[shape]
+
+    def object_changed(self, old: Node | None, new: Node | None) -> None:
+        if old and new and (old.labels, old.allocatable) == (new.labels, new.allocatable):
+            return
+        self._strategy = None
+        if old and not new:
+            self._revisions.add(old.name, -self._revisions[old.name])
+
+    def _prepare(self, nodes: Nodes) -> Strategy:
+        models: dict[str | None, int] = {}
+        self._models, self._gains = models, {}
+        self._model_of_row = nodes.map_label(
+            self._args.model_label, lambda model: models.setdefault(model, len(models))
+        )
+        counts = nodes.allocatable(self._args.resource)
+        hardware = Hardware(
+            dict(zip(models, np.bincount(self._model_of_row, counts, len(models)), strict=True)),
+            int(nodes.allocatable("cpu").max(initial=1)),
+            int(counts.max(initial=1)),
+        )
+        self._strategy = STRATEGIES[self._args.strategy](self._mix, hardware)
+        return self._strategy
+
+    def _room(self, nodes: Nodes, rows: Ints) -> Room:
+        whole = nodes.allocatable(self._args.resource)[rows] - nodes.counts(self._cards.taken)[rows]
+        return Room(
+            self._model_of_row[rows],
+            nodes.free("cpu")[rows],
+            nodes.free("memory")[rows],
+            np.clip(whole, 0, _MAX_COUNTED_CARDS),
+            np.array([nodes.counts(each)[rows] for each in self._cards.shares]).T,
+        )
+
+
+def _shape_of(pod: TypicalPod, index: int) -> Shape:
+    cards, share = divmod(round(pod.gpu * CARD), CARD)
+    try:
+        amounts = parse_amount("cpu", pod.cpu), parse_amount("memory", pod.memory)
+        if not 0 <= min(amounts) <= max(amounts) <= MAX_REQUEST:
+            raise ValueError("its cpu or memory is out of range")
+        if cards and share:
+            raise ValueError(f"gpu is {pod.gpu:g}; use a share of one card, or whole cards")
+    except ValueError as error:
+        raise InputError(f"mix[{index}]: {error}") from None
+    return Shape(Demand(*amounts, cards, share), tuple(sorted(set(pod.models))))

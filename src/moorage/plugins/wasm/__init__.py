@@ -1,0 +1,1 @@
+"""WebAssembly guests, with the ABI of kube-scheduler-wasm-extension."""
