@@ -1,1 +1,1 @@
-"""The program that routes LLM requests."""
+"""`moorage route`: the embedded proxy and the ext_proc server, around one `Service`."""

@@ -14,6 +14,7 @@ from moorage.routing.endpoint import Endpoint
 from moorage.routing.flow import FlowQueue
 from moorage.routing.policy import Policy
 from moorage.routing.pool import Hold, Member, Pool, is_listed
+from moorage.routing.presets import preset
 from moorage.routing.profile import Decision
 from moorage.routing.refusal import Refusal
 from moorage.routing.replies import ReplyReader
@@ -50,6 +51,8 @@ class Ticket:
         self.tally = tally
         self.arrived = self.picked = now
         self.subset: frozenset[str] | None = None
+        self.scheduled = True
+        """False for such as a GET, which goes to any endpoint at once, unseen by plugins."""
         self.holds: list[Hold] = []
         self.output_tokens = 0
         self.reply: ReplyReader | None = None
@@ -104,6 +107,7 @@ class Dispatcher:
         self.in_flight: dict[Ticket, None] = {}
         self._queueing = policy.config.flow_control_on
         self._records: deque[_Record] = deque(maxlen=KEPT_DECISIONS)
+        self._anywhere = Policy(preset("random"), "built-in")
         self._next_eviction = 0.0
         self._pumping = False
 
@@ -115,11 +119,11 @@ class Dispatcher:
         for ticket in waiting:
             self.queue.add(ticket, ticket.request, ticket.arrived)
 
-    def open(self, request: Request, caller: Caller, now: float) -> Ticket:
-        """Read the request and apply rewrites to its body, or raise a Refusal."""
+    def open(self, request: Request, caller: Caller, now: float, *, read: bool = True) -> Ticket:
+        """Read the request's body, if `read`, and apply rewrites to it; or raise a Refusal."""
         request.random = self.random
         try:
-            if request.path.rstrip("/").endswith(self.policy.parsed_paths):
+            if read and request.path.rstrip("/").endswith(self.policy.parsed_paths):
                 read_body(request)
         except Refusal as refusal:
             self.count_refusal(refusal)
@@ -141,7 +145,9 @@ class Dispatcher:
     def submit(self, ticket: Ticket, now: float) -> None:
         """Dispatch, queue or refuse the request. While any wait, call `pump` every millisecond."""
         request = ticket.request
-        if not self._queueing:
+        if not ticket.scheduled:
+            self._dispatch(ticket, now)
+        elif not self._queueing:
             if request.priority < 0 and self.pool.members and self.saturation(now) >= 1:
                 message = "the pool is saturated, and this request is sheddable"
                 self.refuse(ticket, Refusal(429, message, reasons.SATURATED), now)
@@ -251,11 +257,11 @@ class Dispatcher:
 
     def _decide(self, ticket: Ticket, candidates: Sequence[Endpoint], now: float) -> Decision:
         request, decision, start = ticket.request, Decision(candidates), perf_counter()
-        request.time, ticket.policy = now, self.policy
+        request.time, ticket.policy = now, self.policy if ticket.scheduled else self._anywhere
         names = request.id, request.model, request.target_model
         self._records.append(_Record(*names, request.priority, request.prompt_tokens, decision))
         try:
-            self.policy.decide(request, decision)
+            ticket.policy.decide(request, decision)
             conditional = "if-available" in request.headers.get("prefer", "").lower()
             if conditional and not request.cached_tokens[decision.picked[0]]:
                 raise Refusal(412, "the chosen endpoint has none of this prompt cached")

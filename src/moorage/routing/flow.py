@@ -1,6 +1,7 @@
 """Flow control: requests wait here, by priority and tenant, while the pool is saturated."""
 
 import itertools
+import math
 from bisect import bisect_left, insort
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -48,6 +49,7 @@ class FlowQueue(Generic[T]):
         self.bands.setdefault(0, Band(policy.band(0)))
         self._priorities = sorted(self.bands, reverse=True)
         self._bytes = 0
+        self._empty_until = -math.inf
         self._serials = itertools.count()
         self._items: dict[int, T] = {}
         self._places: OrderedDict[T, tuple[Waiter, Band, int]] = OrderedDict()  # oldest first
@@ -89,10 +91,12 @@ class FlowQueue(Generic[T]):
 
     def overdue(self, now: float, *, pool_is_empty: bool) -> T | None:
         """The oldest item, if it has waited for too long."""
-        ttl = self._limits.no_endpoint_ttl if pool_is_empty else None
-        ttl = self._limits.ttl if ttl is None else ttl
+        ttl, start = self._limits.ttl, self._empty_until
+        if pool_is_empty and self._limits.no_endpoint_ttl is not None:
+            # The other time to live will start afresh when an endpoint appears.
+            ttl, start, self._empty_until = self._limits.no_endpoint_ttl, -math.inf, now
         for item, (waiter, _, _) in self._places.items():
-            return item if 0 < ttl <= now - waiter.since else None
+            return item if 0 < ttl <= now - max(waiter.since, start) else None
         return None
 
     @property

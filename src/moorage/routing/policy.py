@@ -18,6 +18,7 @@ from moorage.routing.plugins import sources
 from moorage.routing.plugins.base import BuiltIn
 from moorage.routing.plugins.fairness import Fairness, FcfsOrdering, GlobalStrictFairness, Ordering
 from moorage.routing.plugins.handlers import ProfileHandler, SingleProfileHandler
+from moorage.routing.plugins.labels import ServedVerifier
 from moorage.routing.plugins.load import InflightLoadProducer
 from moorage.routing.plugins.pickers import MaxScorePicker
 from moorage.routing.plugins.prefix import PrefixProducer, find_producer
@@ -72,6 +73,7 @@ class Policy:
         self.prefixes = find_producer(roster)
         self.prefixes.primary = True
         self.load = roster.one(InflightLoadProducer)
+        self.reports_served = bool(roster.all(ServedVerifier))
         self._admitters = roster.all(ProbabilisticAdmitter)
         self._build_profiles()
         with roster.noting("flowControl"):

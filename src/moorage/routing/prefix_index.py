@@ -8,6 +8,9 @@ finds, and adding a prompt takes no Python step per block.
 
 from bisect import bisect_left
 from collections import OrderedDict
+from itertools import count
+
+_serials = count()
 
 
 def block_keys(prompt: bytes, block_bytes: int, seed: object, limit_bytes: int = 0) -> list[int]:
@@ -20,10 +23,11 @@ def block_keys(prompt: bytes, block_bytes: int, seed: object, limit_bytes: int =
 class Run:
     """The blocks that one prompt was the latest to use."""
 
-    __slots__ = ("answered", "keys")
+    __slots__ = ("answered", "keys", "serial")
 
-    def __init__(self, keys: list[int]) -> None:
+    def __init__(self, keys: list[int], serial: int) -> None:
         self.keys = keys
+        self.serial = serial
         self.answered = False
         """Whether the server has surely read the prompt by now."""
 
@@ -58,7 +62,7 @@ class PrefixIndex:
             if not older.keys:
                 del self._runs[older]
             at += taken
-        run = Run(keys.copy())
+        run = Run(keys.copy(), next(_serials))
         if keys:
             owners.update(dict.fromkeys(keys, run))
             self._runs[run] = None
@@ -68,15 +72,14 @@ class PrefixIndex:
 
     def forget_through(self, run: Run) -> None:
         """The server has evicted `run`, and therefore everything older."""
-        while run in self._runs:
-            oldest = next(iter(self._runs))
+        while self._runs and (oldest := next(iter(self._runs))).serial <= run.serial:
             self._evict(oldest, len(oldest.keys))
 
-    def _evict(self, run: Run, count: int) -> None:
+    def _evict(self, run: Run, blocks: int) -> None:
         owners = self._owners
-        for key in run.keys[-count:]:
+        for key in run.keys[-blocks:]:
             del owners[key]
-        del run.keys[-count:]
+        del run.keys[-blocks:]
         if not run.keys:
             del self._runs[run]
 

@@ -52,6 +52,7 @@ UNSUPPORTED = (
     "mock-metrics-source",
     "models-data-extractor",
     "models-data-source",
+    "models-extractor",
     "multicluster-*",
     "p2p-source-producer",
     "predicted-latency-producer",

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from typing import Literal
+from urllib.parse import urlsplit
 
 from moorage.objects.errors import InputError
 from moorage.routing import bodies
@@ -120,6 +121,11 @@ class FileDiscovery(BuiltIn):
 class _Renderer(Section, frozen=True):
     url: str = ""
     timeout: Seconds = Seconds(0.4)
+
+    def __post_init__(self) -> None:
+        url = urlsplit(self.url)
+        if self.url and not (url.scheme in ("http", "https") and url.hostname and url.port != 0):
+            raise ValueError(f"{self.url!r} is not a URL; write one like http://localhost:8000")
 
 
 class _Tokens(Section, frozen=True):

@@ -1,0 +1,57 @@
+"""Our default routing policy beside upstream's default weights. Every figure is simulated.
+
+    python -m bench.routing [MOONCAKE_TRACE.jsonl]
+
+Eight simulated servers (`Hardware`'s defaults) serve llm-d's shared-prefix workload, with 1,000
+output tokens a request, and the trace if one is given. Figures are means over the seeds. Upstream's
+scorers get our corrected load and our prefix index, so they do better here than in upstream.
+"""
+
+import argparse
+from pathlib import Path
+from statistics import fmean
+
+from moorage.objects.documents import read_file
+from moorage.routing.policy import Policy
+from moorage.routing.presets import preset
+from moorage.routing.replay import replay
+from moorage.routing.traces import Trace, read_trace, shared_prefix_trace
+
+RATES = 3, 6, 10, 13, 15, 20, 30, 60
+SPEEDS = 0.5, 1, 1.5, 2, 2.5
+REQUESTS = 4000
+
+
+def compare(label: str, traces: list[Trace], speed: float = 1) -> None:
+    figures = []
+    for name in ("default", "upstream"):
+        runs = [
+            replay(trace, Policy(preset(name), name), speed=speed, seed=seed)
+            for seed, trace in enumerate(traces)
+        ]
+        fields = "ttft_p90", "ttft_p99", "cache_hit_ratio"
+        figures.append([fmean(getattr(run, field) for run in runs) for field in fields])
+    columns = "".join(f"{p90:10.4f}{p99:8.2f}{hits:7.1%}" for p90, p99, hits in figures)
+    print(f"{label:22}{columns}{figures[0][0] / figures[1][0]:11.3f}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("trace", nargs="?", type=Path)
+    parser.add_argument("--seeds", type=int, default=3, help="for the shared-prefix workload")
+    args = parser.parse_args()
+    print(f"{'Simulated TTFT, s':22}{'default':^25}{'upstream':^25}")
+    print(" " * 22 + "       p90     p99   hits" * 2 + "  p90 ratio")
+    for rate in RATES:
+        traces = [shared_prefix_trace(rate, REQUESTS, seed=100 + i) for i in range(args.seeds)]
+        compare(f"shared prefixes, {rate}/s", traces)
+    if args.trace:
+        trace = read_trace(read_file(args.trace), str(args.trace))
+        for speed in SPEEDS:
+            compare(f"trace at {speed}x", [trace], speed)
+
+
+if __name__ == "__main__":
+    main()

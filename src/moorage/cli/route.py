@@ -1,0 +1,245 @@
+"""`moorage route`."""
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+from moorage.cli._options import Kubeconfig, Plugins
+from moorage.cli._output import Format, LoggingFormat, Verbosity, start_logging
+from moorage.objects.errors import InputError
+
+if TYPE_CHECKING:
+    from moorage.router.options import ClusterPool
+
+_SWITCHES = (
+    *("secure-serving", "enable-cert-reload", "emit-endpoint-scores"),
+    *("disable-endpoint-subset-filter", "ha-enable-leader-election"),
+)
+# The endpoint picker's flags that mean nothing here.
+_IGNORED_SWITCHES = (
+    *("health-checking", "metrics-endpoint-auth", "tracing", "enable-pprof", "zap-devel"),
+    *("enable-grpc-stream-metrics", "allow-experimental-plugins"),
+    "model-server-metrics-https-insecure-skip-verify",
+)
+_IGNORED_OPTIONS = (
+    *("refresh-prometheus-metrics-interval", "metrics-cert-dir", "metrics-client-ca-file"),
+    *("tls-min-version", "tls-cipher-suites", "zap-log-level", "zap-stacktrace-level"),
+    *("zap-time-encoding", "model-server-metrics-port", "model-server-metrics-path"),
+    "model-server-metrics-scheme",
+)
+_METRIC_FLAGS = {
+    "total-queued-requests-metric": "waiting",
+    "total-running-requests-metric": "running",
+    "kv-cache-usage-percentage-metric": "kv_usage",
+    "lora-info-metric": "lora",
+    "cache-info-metric": "cache_info",
+}
+_FLAG = re.compile(r"--?([A-Za-z][A-Za-z-]+)(?:=(.*))?", re.DOTALL)
+_TRUTHS = dict.fromkeys(("1", "t", "true"), True) | dict.fromkeys(("0", "f", "false"), False)
+
+
+class _GoFlags(TyperCommand):
+    """Also reads flags as Go programs do: `--secure-serving=false`, `-poolName`."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        ctx.meta.update(ignored=[], metric_specs=[])
+        kept, rest = [], iter(args)
+        for arg in rest:
+            match = _FLAG.fullmatch(arg)
+            if match is None:
+                kept.append(arg)
+                continue
+            name, value = re.sub("(?<=[a-z])(?=[A-Z])", "-", match[1]).lower(), match[2]
+            if name in _SWITCHES and value is not None:
+                if value.lower() not in _TRUTHS:
+                    raise InputError(f"--{name} takes true or false, not {value!r}")
+                kept.append(f"--{name}" if _TRUTHS[value.lower()] else f"--no-{name}")
+            elif name in _IGNORED_SWITCHES:
+                ctx.meta["ignored"] += [name] if _TRUTHS.get((value or "1").lower()) else []
+            elif name in (*_IGNORED_OPTIONS, *_METRIC_FLAGS, "zap-encoder"):
+                value = next(rest, "") if value is None else value
+                if name in _METRIC_FLAGS:
+                    ctx.meta["metric_specs"].append((_METRIC_FLAGS[name], value))
+                elif name == "zap-encoder":
+                    kept.append(f"--logging-format={'json' if value == 'json' else 'text'}")
+                else:
+                    ctx.meta["ignored"].append(name)
+            else:
+                kept.append(f"--{name}" if value is None else f"--{name}={value}")
+        return super().parse_args(ctx, kept)
+
+
+SETTINGS = {"cls": _GoFlags}
+
+
+def _option(help_: str, metavar: str | None = None, *names: str, **more: Any) -> Any:
+    return typer.Option(*names, help=help_, metavar=metavar, **more)
+
+
+def _port(help_: str) -> Any:
+    return _option(help_, "PORT", min=0, max=65535)
+
+
+def command(
+    ctx: typer.Context,
+    endpoint: Annotated[list[str] | None, _option("A model server. Repeatable.", "URL")] = None,
+    listen: Annotated[
+        str | None, _option("Serve the proxy here.  [default: 127.0.0.1:8080]", "HOST:PORT")
+    ] = None,
+    pretend: Annotated[int, _option("Start pretend model servers.", "N", min=0, max=1000)] = 0,
+    endpoints_file: Annotated[Path | None, _option("Model servers; watched.", "FILE")] = None,
+    objects: Annotated[
+        Path | None, _option("Objectives and rewrites, without Kubernetes; watched.", "FILE")
+    ] = None,
+    config: Annotated[
+        Path | None,
+        _option("An EndpointPickerConfig; watched.", "FILE", "--config", "--config-file"),
+    ] = None,
+    config_text: Annotated[str, _option("An EndpointPickerConfig.", "YAML")] = "",
+    policy: Annotated[
+        str,
+        _option("Instead of a configuration: upstream, original, least-load or random.", "NAME"),
+    ] = "default",
+    plugins: Plugins = None,
+    kubeconfig: Kubeconfig = None,
+    pool_name: Annotated[str, _option("The InferencePool to serve.", "NAME")] = "",
+    pool_namespace: Annotated[str, _option("Where the pods are.", "NAME")] = "default",
+    pool_group: Annotated[str, _option("The pool's API group.")] = "inference.networking.k8s.io",
+    endpoint_selector: Annotated[str, _option("Pods by label, without a pool.", "SELECTOR")] = "",
+    endpoint_target_ports: Annotated[
+        list[str] | None, _option("Those pods' ports, with commas between.", "PORTS")
+    ] = None,
+    ha_enable_leader_election: Annotated[bool, _option("Only the leader is ready.")] = False,
+    grpc_port: Annotated[int | None, _port("Serve ext_proc here.  [default: 9002]")] = None,
+    grpc_health_port: Annotated[int, _port("For gRPC health, beside ext_proc.")] = 9003,
+    metrics_port: Annotated[
+        int | None, _port("For metrics and decisions.  [default: the proxy's, or 9090]")
+    ] = None,
+    bind_address: Annotated[str, _option("The host of those three ports.", "HOST")] = "127.0.0.1",
+    secure_serving: Annotated[bool, _option("Use TLS for ext_proc.")] = True,
+    cert_path: Annotated[Path | None, _option("Holds tls.crt and tls.key.", "DIR")] = None,
+    enable_cert_reload: Annotated[bool, _option("Follow changes to those files.")] = False,
+    emit_endpoint_scores: Annotated[bool, _option("Tell the gateway the scores.")] = False,
+    disable_endpoint_subset_filter: Annotated[bool, _option("Ignore subset hints.")] = False,
+    grpc_max_recv_msg_size: Annotated[str, _option("0 follows --max-body-size.", "SIZE")] = "0",
+    grpc_max_send_msg_size: Annotated[str, _option("0 is no limit.", "SIZE")] = "0",
+    max_body_size: Annotated[str, _option("Larger requests get 413.", "SIZE")] = "32Mi",
+    client_timeout: Annotated[str, _option("How long a client may stall.", "TIME")] = "30s",
+    server_timeout: Annotated[str, _option("How long a server may be silent.", "TIME")] = "10m",
+    drain_timeout: Annotated[str, _option("How long to finish requests at exit.", "TIME")] = "30s",
+    refresh_metrics_interval: Annotated[str, _option("For busy endpoints.", "TIME")] = "50ms",
+    metrics_staleness_threshold: Annotated[str, _option("Then count locally.", "TIME")] = "2s",
+    logging_format: LoggingFormat = Format.TEXT,
+    verbosity: Verbosity = 0,
+) -> None:
+    """Pick a model server for each LLM request, as a proxy or as a gateway's endpoint picker."""
+    from moorage.router.options import Grpc, Limits, Options
+    from moorage.router.program import log, run_router
+    from moorage.web.server import Address
+
+    start_logging(logging_format, verbosity)
+    for name in ctx.meta["ignored"]:
+        log.warning("--%s has no effect in Moorage", name)
+    _at_most_one(
+        {"--config": config, "--config-text": config_text, "--policy": policy != "default"}
+    )
+    _at_most_one({"--objects": objects, "--pool-name": pool_name})
+    local = endpoint or endpoints_file or pretend
+    pools = {"--pool-name": pool_name, "--endpoint-selector": endpoint_selector}
+    _at_most_one({"--endpoint, --endpoints-file or --pretend": local, **pools})
+    # Given what the endpoint picker is given, be an endpoint picker.
+    if listen is None and grpc_port is None:
+        listen, grpc_port = ("127.0.0.1:8080", None) if local else (None, 9002)
+    if listen is None and metrics_port is None:
+        metrics_port = 9090
+    grpc = None
+    if grpc_port is not None:
+        grpc = Grpc(
+            Address(bind_address, grpc_port),
+            Address(bind_address, grpc_health_port),
+            secure=secure_serving,
+            cert_path=cert_path,
+            cert_reload=enable_cert_reload,
+            max_receive_bytes=_size(ctx, "grpc_max_recv_msg_size", least=0),
+            max_send_bytes=_size(ctx, "grpc_max_send_msg_size", least=0),
+            emit_scores=emit_endpoint_scores,
+            use_subset=not disable_endpoint_subset_filter,
+        )
+    options = Options(
+        listen=None if listen is None else Address.parse(listen),
+        grpc=grpc,
+        metrics=None if metrics_port is None else Address(bind_address, metrics_port),
+        endpoints=tuple(endpoint or ()),
+        endpoints_file=endpoints_file,
+        pretend=pretend,
+        cluster=_cluster(ctx.params, kubeconfig),
+        objects_file=objects,
+        config_file=config,
+        config_text=config_text,
+        preset=policy,
+        plugin_files=tuple(plugins or ()),
+        metric_specs=tuple(ctx.meta["metric_specs"]),
+        limits=Limits(
+            _size(ctx, "max_body_size", least=1),
+            _seconds(ctx, "client_timeout", least=0.01),
+            _seconds(ctx, "server_timeout", least=0.01),
+        ),
+        scrape_seconds=max(_seconds(ctx, "refresh_metrics_interval"), 0.05),
+        staleness_seconds=_seconds(ctx, "metrics_staleness_threshold"),
+        drain_seconds=_seconds(ctx, "drain_timeout"),
+    )
+    run_router(options)
+
+
+def _at_most_one(flags: dict[str, object]) -> None:
+    given = [flag for flag, value in flags.items() if value]
+    if len(given) > 1:
+        raise InputError(f"{given[0]} cannot be used with {given[1]}")
+
+
+def _cluster(flags: dict[str, Any], kubeconfig: Path | None) -> "ClusterPool | None":
+    from moorage.router.options import ClusterPool
+
+    name, selector = flags["pool_name"], flags["endpoint_selector"]
+    if not name and not selector:
+        if flags["ha_enable_leader_election"]:
+            raise InputError("leader election needs --pool-name or --endpoint-selector")
+        return None
+    texts = [each for text in flags["endpoint_target_ports"] or () for each in text.split(",")]
+    ports = [int(text) if re.fullmatch(r" *[0-9]{1,5} *", text) else 0 for text in texts]
+    if selector and not (1 <= len(ports) <= 8 and all(0 < port < 65536 for port in ports)):
+        raise InputError("--endpoint-selector needs --endpoint-target-ports, with 1 to 8 ports")
+    return ClusterPool(
+        kubeconfig=kubeconfig,
+        namespace=flags["pool_namespace"] or "default",
+        name=name,
+        group=flags["pool_group"],
+        selector=selector,
+        ports=tuple(dict.fromkeys(ports)),
+        leader_election=flags["ha_enable_leader_election"],
+    )
+
+
+def _seconds(ctx: typer.Context, name: str, least: float = 0) -> float:
+    from moorage.objects.duration import format_duration, parse_duration
+
+    try:
+        if (seconds := parse_duration(ctx.params[name])) < least:
+            raise ValueError(f"must be at least {format_duration(least)}")
+    except ValueError as error:
+        raise InputError(f"--{name.replace('_', '-')}: {error}") from None
+    return seconds
+
+
+def _size(ctx: typer.Context, name: str, least: int) -> int:
+    from moorage.objects.quantity import parse_amount
+
+    try:
+        if (size := parse_amount("memory", ctx.params[name].removesuffix("B"))) < least:
+            raise ValueError(f"must be at least {least}")
+    except ValueError as error:
+        raise InputError(f"--{name.replace('_', '-')}: {error}") from None
+    return size

@@ -1,0 +1,208 @@
+"""Cutting a client's bytes into requests, and writing the heads of replies.
+
+Requests are always framed afresh for the model server, so that the two can never disagree on
+where one ends; and whatever could be read in two ways is refused.
+"""
+
+import logging
+import re
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from http import HTTPStatus
+
+import httptools
+
+from moorage.routing.refusal import Refusal
+
+log = logging.getLogger("moorage.route")
+
+MAX_HEAD_BYTES = 64 * 1024
+MAX_HEADERS = 200
+HOP_BY_HOP = frozenset(
+    (
+        *("connection", "keep-alive", "proxy-authenticate", "proxy-authorization"),
+        *("proxy-connection", "te", "trailer", "transfer-encoding", "upgrade"),
+    )
+)
+_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9a-z-]+")
+_VALUE = re.compile(r"[\t\x20-\x7e\x80-\xff]*")
+_ABSOLUTE = re.compile(rb"https?://[^/?]*", re.IGNORECASE)
+_STATUS_LINES = {
+    status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus
+}
+
+
+@dataclass(slots=True)
+class Incoming:
+    method: bytes = b""
+    target: bytes = b""
+    headers: dict[str, str] = field(default_factory=dict)
+    """Names are in lower case, and the values of a repeated one are joined."""
+    body: bytes = b""
+    keep_alive: bool = False
+    chunks_allowed: bool = True
+
+    @property
+    def path(self) -> str:
+        return self.target.partition(b"?")[0].decode("latin-1")
+
+
+class RequestReader:
+    """The `on_` methods are called by the parser."""
+
+    def __init__(self, max_body_bytes: int) -> None:
+        self.ready: deque[Incoming | Refusal] = deque()
+        """A refusal is the last: nothing after it is read."""
+        self.failed = False
+        self.partial: Incoming | None = None
+        self.body = bytearray()
+        self.in_body = False
+        self.expects_continue = False
+        self._max_body_bytes = max_body_bytes
+        self._parser = httptools.HttpRequestParser(self)
+        self._request = Incoming()
+        self._head_bytes = self._headers = self._unparsed = 0
+
+    def feed(self, data: bytes) -> None:
+        if self.failed:
+            return
+        # The parser gathers each header unseen by us, so count what goes in and never comes out.
+        self._unparsed += len(data)
+        try:
+            while True:
+                try:
+                    self._parser.feed_data(data)
+                    break
+                except httptools.HttpParserUpgrade as upgrade:
+                    data = self._without_upgrade() + data[upgrade.args[0] :]
+        except httptools.HttpParserError as error:
+            cause = error.__context__
+            malformed = Refusal(400, f"the request is not valid HTTP: {error}")
+            self.fail(cause if isinstance(cause, Refusal) else malformed)
+        else:
+            if self._unparsed > MAX_HEAD_BYTES:
+                self.fail(_head_too_large())
+
+    def fail(self, refusal: Refusal) -> None:
+        self.failed, self.partial, self.body = True, None, bytearray()
+        self.ready.append(refusal)
+
+    def close(self) -> None:
+        """Drop what has been read, and read no more."""
+        self.failed, self.partial, self.body, self.expects_continue = True, None, bytearray(), False
+        self.ready.clear()
+
+    def on_message_begin(self) -> None:
+        self.partial = self._request = Incoming()
+        self._head_bytes = self._headers = 0
+
+    def on_url(self, piece: bytes) -> None:
+        self._request.target += piece
+        self._head_bytes += len(piece)
+
+    def on_header(self, raw_name: bytes, raw_value: bytes) -> None:
+        self._headers += 1
+        self._head_bytes += len(raw_name) + len(raw_value)
+        if self._headers > MAX_HEADERS:
+            raise _head_too_large()
+        if self.in_body:  # a trailer
+            return
+        headers = self._request.headers
+        name, value = raw_name.lower().decode("latin-1"), raw_value.rstrip().decode("latin-1")
+        if name in headers:
+            if name in ("host", "content-length", "transfer-encoding"):
+                raise Refusal(400, f"the {name} header is repeated")
+            value = headers[name] + ("; " if name == "cookie" else ", ") + value
+        headers[name] = value
+
+    def on_headers_complete(self) -> None:
+        request, headers, version = (
+            self._request,
+            self._request.headers,
+            self._parser.get_http_version(),
+        )
+        if self._head_bytes > MAX_HEAD_BYTES:
+            raise _head_too_large()
+        if version not in ("1.0", "1.1"):
+            raise Refusal(400, f"HTTP/{version} is not supported; use HTTP/1.1")
+        request.method = self._parser.get_method()
+        request.chunks_allowed = version == "1.1"
+        request.keep_alive = request.chunks_allowed and self._parser.should_keep_alive()
+        if not request.target.startswith(b"/") or request.method == b"CONNECT":
+            request.target = _path_of(request)
+        coding = headers.get("transfer-encoding")
+        if coding is not None and (coding.lower() != "chunked" or not request.chunks_allowed):
+            raise Refusal(400, "the only transfer-encoding allowed is chunked, in HTTP/1.1")
+        length = headers.get("content-length", "").lstrip("0")
+        if length and int(length) > self._max_body_bytes:
+            raise self._body_too_large()
+        self.in_body, self._unparsed = True, 0
+        self.expects_continue = "expect" in headers and request.chunks_allowed
+
+    def on_body(self, piece: bytes) -> None:
+        self._unparsed = 0
+        if len(self.body) + len(piece) > self._max_body_bytes:
+            raise self._body_too_large()
+        self.body += piece
+
+    def on_message_complete(self) -> None:
+        if not self._parser.should_upgrade():
+            self._request.body = bytes(self.body)
+            self.ready.append(self._request)
+        self.body.clear()
+        self.partial, self.in_body, self.expects_continue = None, False, False
+
+    def _without_upgrade(self) -> bytes:
+        """The parser skips the body of a request for an upgrade, which Java's client always makes.
+
+        We decline by reading the request again without that header.
+        """
+        request = self._request
+        self._parser = httptools.HttpRequestParser(self)
+        lines = [
+            f"{name}: {value}\r\n" for name, value in request.headers.items() if name != "upgrade"
+        ]
+        first = b"%b %b HTTP/1.%d\r\n" % (request.method, request.target, request.chunks_allowed)
+        return first + "".join(lines).encode("latin-1") + b"\r\n"
+
+    def _body_too_large(self) -> Refusal:
+        return Refusal(413, f"the body is larger than the limit of {self._max_body_bytes:,} bytes")
+
+
+def _head_too_large() -> Refusal:
+    return Refusal(431, f"the headers exceed {MAX_HEAD_BYTES:,} bytes or {MAX_HEADERS} fields")
+
+
+def _path_of(request: Incoming) -> bytes:
+    """A client may give a whole URL, but its host is never where the request goes."""
+    host = _ABSOLUTE.match(request.target)
+    if host is None or request.method == b"CONNECT":
+        raise Refusal(400, "the request's target is not a path")
+    return b"/" + request.target[host.end() :].removeprefix(b"/")
+
+
+def named_in(connection_header: str) -> list[str]:
+    """The headers that a Connection header confines to this hop."""
+    return [name.strip() for name in connection_header.lower().split(",")]
+
+
+def safe_headers(headers: Mapping[str, str]) -> dict[str, str]:
+    """Plugins' headers, without any that would not stay one header or would change the framing."""
+    safe = {}
+    for given, value in headers.items():
+        name, text = str(given).lower(), str(value)
+        framing = name in HOP_BY_HOP or name in ("content-length", "host")
+        if _NAME.fullmatch(name) and _VALUE.fullmatch(text) and not framing:
+            safe[name] = text
+        else:
+            log.warning("dropped a plugin's header %r: its name or value is not allowed", name[:80])
+    return safe
+
+
+def header_lines(headers: Mapping[str, str]) -> bytes:
+    return "".join([f"{name}: {value}\r\n" for name, value in headers.items()]).encode("latin-1")
+
+
+def status_line(status: int) -> bytes:
+    return _STATUS_LINES.get(status) or b"HTTP/1.1 %d \r\n" % status

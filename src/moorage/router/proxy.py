@@ -1,0 +1,239 @@
+"""The embedded proxy's listener, and its side of each client's connection."""
+
+import asyncio
+import math
+from time import monotonic
+from typing import cast
+
+from moorage.lifetime import Lifetime
+from moorage.objects.errors import MoorageError
+from moorage.router.framing import Incoming, RequestReader, header_lines, status_line
+from moorage.router.options import Limits
+from moorage.router.pages import JSON, Page, Pages
+from moorage.router.relay import Relay
+from moorage.router.service import Service
+from moorage.routing.refusal import REASON_HEADER, SHUTTING_DOWN, Refusal
+from moorage.web.server import Address
+
+# Longer than load balancers keep an idle connection, so that they are the ones to close it.
+_IDLE_SECONDS = 620.0
+# Closing with bytes unread would reset the connection, and the client might never see why.
+_LINGER_SECONDS = 5.0
+_SLOWEST_BYTES_PER_SECOND = 4096
+_HELD_BYTES = 2**30
+
+
+class Proxy:
+    def __init__(self, service: Service, pages: Pages, limits: Limits) -> None:
+        self.service = service
+        self.pages = pages
+        self.limits = limits
+        self.clients: set[_Client] = set()
+        self.room = max(_HELD_BYTES, 4 * limits.body_bytes)
+        """How many more bytes of requests all the clients together may have us hold."""
+
+    async def start(self, lifetime: Lifetime, address: Address) -> Address:
+        loop = asyncio.get_running_loop()
+        try:
+            self._server = await loop.create_server(lambda: _Client(self), *address, backlog=4096)
+        except (OSError, UnicodeError) as error:
+            raise MoorageError(f"cannot listen on {address}: {error}") from None
+        lifetime.defer("proxy", self._close)
+        lifetime.spawn("proxy's timeouts", self._sweep())
+        return Address(address.host, self._server.sockets[0].getsockname()[1])
+
+    def stop_accepting(self) -> None:
+        self._server.close()
+        for client in list(self.clients):
+            client.close_if_idle()
+
+    @property
+    def busy(self) -> bool:
+        return any(client.busy for client in self.clients)
+
+    async def _sweep(self) -> None:
+        """One timer for all, since one for each request would be a good part of its cost."""
+        shortest = min(self.limits.client_seconds, self.limits.server_seconds)
+        while True:
+            await asyncio.sleep(min(shortest / 4, 1.0))
+            now = monotonic()
+            for client in list(self.clients):
+                client.check_time(now)
+
+    def _close(self) -> None:
+        self._server.close()
+        for client in list(self.clients):
+            client.shut_down()
+
+
+class _Client(asyncio.Protocol):
+    """Answers one connection's requests, in order."""
+
+    transport: asyncio.Transport
+
+    def __init__(self, proxy: Proxy) -> None:
+        self._proxy = proxy
+        self._reader = RequestReader(proxy.limits.body_bytes)
+        self._current: Incoming | None = None
+        self._relay: Relay | None = None
+        self._page: asyncio.Task[None] | None = None
+        self._held = 0
+        self._fresh = True
+        self._reading = True
+        self._since = self._heard = monotonic()  # when the request began to arrive; its last byte
+        self._blocked_since = self._lingers_until = math.inf
+
+    @property
+    def busy(self) -> bool:
+        working = self._current is not None or self._reader.partial is not None
+        return working or self.transport.get_write_buffer_size() > 0
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self._proxy.clients.add(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._proxy.clients.discard(self)
+        self._hold(0)
+        self._reader.ready.clear()
+        if self._relay is not None:
+            self._relay.cancel()
+        if self._page is not None:
+            self._page.cancel()
+        self._relay = self._page = None
+
+    def eof_received(self) -> None:
+        if self._current is not None:  # it has left, and there is nobody to flush the reply to
+            self.transport.abort()
+
+    def data_received(self, data: bytes) -> None:
+        reader = self._reader
+        if reader.failed:
+            return
+        self._heard = monotonic()
+        if reader.partial is None:
+            self._since = self._heard
+        self._hold(self._held + len(data))
+        if self._proxy.room < 0:
+            reader.fail(Refusal(503, "the router holds too many requests; try again shortly"))
+        reader.feed(data)
+        self._advance()
+
+    def pause_writing(self) -> None:
+        self._blocked_since = monotonic()
+        if self._relay is not None:
+            self._relay.pause()
+
+    def resume_writing(self) -> None:
+        self._blocked_since = math.inf
+        if self._relay is not None:
+            self._relay.resume()
+        else:
+            self._advance()
+
+    def closing_line(self) -> bytes:
+        return b"" if self._stays_open() else b"connection: close\r\n"
+
+    def refuse(self, refusal: Refusal, request_id: str = "") -> None:
+        headers = {REASON_HEADER: refusal.reason, "x-request-id": request_id}
+        lines = header_lines({name: value for name, value in headers.items() if value})
+        self._answer(Page(refusal.status, JSON, refusal.as_json()), lines)
+
+    def finished(self) -> None:
+        stays_open, reader = self._stays_open(), self._reader
+        self._current = self._relay = self._page = None
+        self._since = self._heard = monotonic()
+        self._hold(self._held if reader.ready else len(reader.body))
+        if self.transport.is_closing():
+            return
+        if not stays_open:
+            self._linger()
+        elif reader.ready or reader.expects_continue:
+            asyncio.get_running_loop().call_soon(self._advance)
+
+    def check_time(self, now: float) -> None:
+        patience, reader = self._proxy.limits.client_seconds, self._reader
+        if now - self._blocked_since > patience or now > self._lingers_until:
+            self.transport.abort()
+        elif self._relay is not None:
+            if self._blocked_since == math.inf:
+                self._relay.check_silence(now)
+        elif self._current is not None or reader.failed or reader.ready:
+            return
+        elif reader.partial is not None or self._fresh:
+            allowed = patience + len(reader.body) / _SLOWEST_BYTES_PER_SECOND
+            if now - self._heard > patience or now - self._since > allowed:
+                reader.fail(Refusal(408, f"the request stalled; the limit is {patience:g} s"))
+                self._advance()
+        elif now - self._heard > _IDLE_SECONDS:
+            self.transport.abort()
+
+    def close_if_idle(self) -> None:
+        if not self.busy and not self._fresh:  # a new connection's request may be on its way
+            self.transport.close()
+
+    def shut_down(self) -> None:
+        if self._relay is not None:
+            self._relay.give_up(Refusal(503, "the router is shutting down", SHUTTING_DOWN))
+        self.transport.abort()
+
+    def _advance(self) -> None:
+        reader, transport = self._reader, self.transport
+        if transport.is_closing():
+            return
+        if self._current is None and self._blocked_since == math.inf:
+            if reader.ready:
+                self._serve(reader.ready.popleft())
+            elif reader.expects_continue:
+                reader.expects_continue = False
+                transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        # Requests sent ahead of their turn wait in the kernel, not here.
+        if self._reading == bool(reader.ready) and not transport.is_closing():
+            self._reading = not self._reading
+            (transport.resume_reading if self._reading else transport.pause_reading)()
+
+    def _serve(self, request: Incoming | Refusal) -> None:
+        proxy, self._fresh = self._proxy, False
+        if isinstance(request, Refusal):
+            self._current = Incoming()
+            proxy.service.dispatcher.count_refusal(request)
+            self.refuse(request)
+            return
+        self._current = request
+        if request.method in (b"GET", b"HEAD") and proxy.pages.has(request.path):
+            self._page = proxy.service.in_background(self._serve_page(request))
+        else:
+            self._relay = Relay(proxy.service, self, request, proxy.limits.server_seconds)
+            self._relay.start()
+
+    async def _serve_page(self, request: Incoming) -> None:
+        self._answer(await self._proxy.pages.get(request.path, request.headers))
+
+    def _answer(self, page: Page, more_lines: bytes = b"") -> None:
+        assert self._current is not None
+        lines = header_lines(
+            {"content-type": page.content_type, "content-length": str(len(page.body))}
+        )
+        head = b"".join((status_line(page.status), lines, more_lines, self.closing_line(), b"\r\n"))
+        if not self.transport.is_closing():
+            self.transport.write(head if self._current.method == b"HEAD" else head + page.body)
+        self.finished()
+
+    def _stays_open(self) -> bool:
+        wanted = self._current is not None and self._current.keep_alive
+        return wanted and not self._proxy.service.draining
+
+    def _linger(self) -> None:
+        """End our side, and discard whatever still comes until the client ends its own."""
+        self._reader.close()
+        self._hold(0)
+        unsent = self.transport.get_write_buffer_size()
+        extra = self._proxy.limits.client_seconds if unsent else 0
+        self._lingers_until = monotonic() + _LINGER_SECONDS + extra
+        self._reading = True
+        self.transport.resume_reading()
+        self.transport.write_eof()
+
+    def _hold(self, size: int) -> None:
+        self._proxy.room -= size - self._held
+        self._held = size

@@ -1,0 +1,148 @@
+"""Reading each endpoint's metrics: often while it has work, and seldom while it has none."""
+
+import asyncio
+import logging
+import math
+import ssl
+from dataclasses import dataclass, replace
+from time import monotonic
+
+from moorage.objects.errors import InputError
+from moorage.router.backend import Backend, describe_failure
+from moorage.router.options import Options
+from moorage.router.service import Service
+from moorage.routing.gauges import Metric
+from moorage.routing.plugins.saturation import UtilizationDetector
+from moorage.routing.plugins.sources import MetricsSource
+from moorage.routing.policy import Policy
+from moorage.routing.pool import Member
+
+log = logging.getLogger("moorage.route")
+
+_IDLE_SECONDS = 1.0
+_TIMEOUT_SECONDS = 2.0
+# In a large busy pool the interval stretches, to keep scraping to about a tenth of a core.
+_MOST_PER_SECOND = 400
+
+
+@dataclass(slots=True)
+class _Target:
+    backend: Backend
+    last: float = -math.inf
+    busy: bool = False
+    pending: bool = False
+    engine: str = ""
+    problem: str = ""
+
+
+def prepare_scraping(policy: Policy, options: Options) -> None:
+    """Apply the deprecated flags that name metrics, and check the source's files."""
+    engines = policy.extractor.engines
+    try:
+        metrics = {name: Metric(spec) if spec else None for name, spec in options.metric_specs}
+        engines["vllm"] = replace(engines["vllm"], **metrics)  # type: ignore[arg-type]
+        if policy.metrics_source is not None and policy.metrics_source.parameters.scheme == "https":
+            _tls_context(policy.metrics_source)
+    except (ValueError, OSError) as error:
+        raise InputError(f"cannot scrape metrics as configured: {error}") from None
+
+
+def _tls_context(source: MetricsSource) -> ssl.SSLContext:
+    given = source.parameters
+    if given.insecure_skip_verify:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    else:
+        context = ssl.create_default_context(cafile=given.ca_cert_path or None)
+    if given.client_cert_path:
+        context.load_cert_chain(given.client_cert_path, given.client_key_path or None, password="")
+    return context
+
+
+class Scraper:
+    def __init__(self, service: Service, options: Options) -> None:
+        self._service = service
+        self._options = options
+        self._targets: dict[Member, _Target] = {}
+        self._source: MetricsSource | None = None
+
+    async def run(self) -> None:
+        try:
+            while True:
+                source = self._service.dispatcher.policy.metrics_source
+                if source is not self._source:
+                    self._source = source
+                    self._keep([])
+                interval = max(
+                    self._options.scrape_seconds, source.parameters.interval if source else 0
+                )
+                if source is not None:
+                    self._start_due(source, interval)
+                else:
+                    for member in self._service.pool.members:
+                        member.miss_report(monotonic(), 0)
+                await asyncio.sleep(interval)
+        finally:
+            self._keep([])
+
+    def _keep(self, members: list[Member]) -> None:
+        for member in self._targets.keys() - members:
+            self._targets.pop(member).backend.close()
+
+    def _start_due(self, source: MetricsSource, interval: float) -> None:
+        members, now = self._service.pool.members, monotonic()
+        self._keep(members)
+        working = {each for each in members if each.in_flight or each.waiting or each.running}
+        often = max(interval, len(working) / _MOST_PER_SECOND) - interval / 2
+        seldom = max(_IDLE_SECONDS, len(members) / _MOST_PER_SECOND)
+        for member in members:
+            target = self._targets.get(member) or self._add(member, source)
+            eager = (target.busy or member in working) and not target.problem
+            if not target.pending and now - target.last >= (often if eager else seldom):
+                target.pending, target.last, target.busy = True, now, member in working
+                self._service.in_background(self._scrape(member, target, source))
+
+    def _add(self, member: Member, source: MetricsSource) -> _Target:
+        place, scheme = member.location, source.parameters.scheme
+        secure = place.tls if scheme is None else scheme == "https"
+        backend = Backend(place.host, place.port, _tls_context(source) if secure else None)
+        self._targets[member] = _Target(backend)
+        return self._targets[member]
+
+    async def _scrape(self, member: Member, target: _Target, source: MetricsSource) -> None:
+        dispatcher = self._service.dispatcher
+        try:
+            problem = await self._read(member, target, source.parameters.path)
+        except OSError as error:
+            problem = describe_failure(error)
+            if isinstance(error, ConnectionRefusedError):
+                member.fail(monotonic(), problem, unreachable=True)
+        finally:
+            target.pending = False
+        if problem:
+            dispatcher.tally.poll_errors += 1
+            member.miss_report(monotonic(), self._staleness(dispatcher.policy))
+            if not target.problem:
+                log.warning("no metrics from %s, so counting locally: %s", member.name, problem)
+        target.problem = problem
+
+    async def _read(self, member: Member, target: _Target, path: str) -> str:
+        """Returns what went wrong, if anything."""
+        status, page = await target.backend.fetch(path.encode(), timeout=_TIMEOUT_SECONDS)
+        member.reach()
+        if status != 200:
+            return f"{path} answered {status}"
+        found = self._service.dispatcher.policy.extractor.read(page, member.labels, target.engine)
+        if found is None:
+            return f"{path} has no metric of any engine that we know"
+        target.engine, reading = found
+        member.observe(reading, monotonic())
+        return ""
+
+    def _staleness(self, policy: Policy) -> float:
+        detector = policy.detector
+        if isinstance(detector, UtilizationDetector):
+            return (
+                detector.parameters.metrics_staleness_threshold or self._options.staleness_seconds
+            )
+        return self._options.staleness_seconds

@@ -1,0 +1,124 @@
+"""Drives the dispatcher in real time, for the proxy and the ext_proc server alike."""
+
+import asyncio
+import logging
+import ssl
+from collections.abc import Callable, Coroutine, Iterable
+from functools import cached_property
+from time import monotonic
+from typing import Any
+
+from moorage.lifetime import Lifetime
+from moorage.router.backend import Backend
+from moorage.router.tokenizer import Tokenizer
+from moorage.routing.dispatcher import Dispatcher, Ticket
+from moorage.routing.policy import Policy
+from moorage.routing.pool import Location, Member, Pool
+
+log = logging.getLogger("moorage.route")
+
+_PUMP_SECONDS = 0.001
+_RETIRE_POLL_SECONDS = 0.1
+
+
+class Service:
+    def __init__(self, lifetime: Lifetime, policy: Policy, policy_lifetime: Lifetime) -> None:
+        self.pool = Pool()
+        self.dispatcher = Dispatcher(policy, self.pool)
+        self.synced = False
+        """Whether discovery has said what the pool is."""
+        self.leading: Callable[[], bool] = lambda: True
+        self.draining = False
+        self._lifetime = lifetime
+        self._policy_lifetime = policy_lifetime
+        self._backends: dict[Member, Backend] = {}
+        self._tokenizer = Tokenizer.of(policy)
+        self._pump: asyncio.TimerHandle | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+        lifetime.defer("connections to model servers", self._close)
+
+    @property
+    def ready(self) -> bool:
+        return self.synced and self.leading() and not self.draining
+
+    def set_endpoints(self, locations: Iterable[Location]) -> None:
+        before = set(self.pool.members)
+        self.pool.replace(locations)
+        self.synced = True
+        after = set(self.pool.members)
+        for member in before - after:
+            log.info("%s has left the pool", member.name)
+            if backend := self._backends.pop(member, None):
+                backend.close()
+        for member in self.pool.members:
+            if member not in before:
+                log.info("%s has joined the pool, at %s", member.name, member.address)
+                place = member.location
+                tls = self._tls if place.tls else None
+                self._backends[member] = Backend(place.host, place.port, tls)
+        self.dispatcher.tally.keep_endpoints({member.name for member in after})
+
+    def backend(self, member: Member) -> Backend:
+        """Raises ConnectionError if the endpoint has left the pool."""
+        if member not in self._backends:
+            raise ConnectionError("it has left the pool")
+        return self._backends[member]
+
+    def submit(self, ticket: Ticket) -> None:
+        if self._tokenizer is not None and self._tokenizer.wants(ticket.request):
+            self.in_background(self._count_and_submit(self._tokenizer, ticket))
+        else:
+            self._submit(ticket)
+
+    def in_background(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Run one request's work. Unlike a lifetime's task, its failure stops nothing else."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def switch(self, policy: Policy, policy_lifetime: Lifetime) -> None:
+        """Use a new policy. The old one's plugins close once its last request has ended."""
+        old, old_lifetime = self.dispatcher.policy, self._policy_lifetime
+        self.dispatcher.configure(policy)
+        self._policy_lifetime = policy_lifetime
+        if self._tokenizer is not None:
+            self._tokenizer.close()
+        self._tokenizer = Tokenizer.of(policy)
+
+        async def retire() -> None:
+            while old.tickets:  # noqa: ASYNC110 - reloads are rare, and requests stay cheap
+                await asyncio.sleep(_RETIRE_POLL_SECONDS)
+            await old_lifetime.stop()
+
+        self._lifetime.spawn("closing of replaced plugins", retire())
+
+    @cached_property
+    def _tls(self) -> ssl.SSLContext:
+        return ssl.create_default_context()
+
+    async def _count_and_submit(self, tokenizer: Tokenizer, ticket: Ticket) -> None:
+        await tokenizer.count(ticket.request)
+        if not ticket.ended:
+            self._submit(ticket)
+
+    def _submit(self, ticket: Ticket) -> None:
+        self.dispatcher.submit(ticket, monotonic())
+        if self._pump is None and self.dispatcher.queue:
+            self._keep_pumping()
+
+    def _keep_pumping(self) -> None:
+        self._pump = None
+        if self.dispatcher.queue:
+            self._pump = asyncio.get_running_loop().call_later(_PUMP_SECONDS, self._keep_pumping)
+            self.dispatcher.pump(monotonic())
+
+    async def _close(self) -> None:
+        if self._pump is not None:
+            self._pump.cancel()
+        if self._tokenizer is not None:
+            self._tokenizer.close()
+        for backend in self._backends.values():
+            backend.close()
+        if tasks := [task for task in self._tasks if task.cancel()]:
+            await asyncio.wait(tasks)
