@@ -142,7 +142,6 @@ async def test_scenario_9_a_server_that_is_down_is_not_hammered(cluster, proxy):
     await eventually(lambda: proxy.watching("pods"))
     proxy.inject("", lose_request)
     await proxy.cut("pods")
-    await cluster.apply(pod("meanwhile"))
 
     await eventually(lambda: len(proxy.seen(WATCHES)) >= 5)
     times = [call.time for call in proxy.seen(WATCHES)]
@@ -150,8 +149,9 @@ async def test_scenario_9_a_server_that_is_down_is_not_hammered(cluster, proxy):
     assert "no answer" in str(informer.error)
     proxy.heal()
 
-    await eventually(lambda: changes == ["+meanwhile"])
-    assert informer.error is None
+    await eventually(lambda: informer.error is None)
+    await cluster.apply(pod("afterwards"))
+    await eventually(lambda: changes == ["+afterwards"])
 
 
 async def test_a_line_may_span_many_reads(cluster):

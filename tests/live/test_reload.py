@@ -57,6 +57,7 @@ async def test_config_maps_are_followed_as_they_come_change_and_go(cluster):
 async def test_once_hot_refresh_is_off_edits_wait_for_a_restart(cluster):
     await cluster.apply(node("n"), config_map(data={"queues.yaml": queues(1)}), member("a"))
     moorage = await cluster.run_moorage()
+    await cluster.apply(config_map(data={"log.level": "DEBUG"}))
 
     await cluster.apply(config_map(data={"service.enableConfigHotRefresh": "false"}))
     await cluster.apply(
@@ -66,6 +67,7 @@ async def test_once_hot_refresh_is_off_edits_wait_for_a_restart(cluster):
     await wait_metric(moorage, RELOADS, 1, result="refused")
     await cluster.apply(member("b"))
     await cluster.wait_unscheduled("default/b", "root.team")
+    assert "DEBUG   pod default/b is pending" in moorage.process.log()
 
 
 async def test_a_bad_config_map_at_the_start_is_fatal(cluster):

@@ -174,11 +174,16 @@ class Client:
         on_line: Callable[[bytes], None],
         *,
         timeout: float,
+        on_alive: Callable[[], None] = lambda: None,
     ) -> None:
-        """Pass on each whole line of a long answer until it ends, or `on_line` raises."""
+        """Pass on each whole line of a long answer until it ends, or `on_line` raises.
+
+        `on_alive` is called when the answer begins, and whenever more of it comes.
+        """
         partial = bytearray()
 
         def on_data(data: bytes) -> None:
+            on_alive()
             *lines, rest = data.split(b"\n")
             if lines and partial:
                 lines[0] = bytes(partial) + lines[0]

@@ -81,6 +81,9 @@ class Connection(asyncio.Protocol):
         if len(name) == 11 and name.lower() == b"retry-after":
             self._retry_after = value
 
+    def on_headers_complete(self) -> None:
+        self._chunks.append(b"")  # so that a stream is known to be open before it says anything
+
     def on_body(self, chunk: bytes) -> None:
         self._chunks.append(chunk)
 

@@ -169,11 +169,15 @@ class Informer(Generic[T]):
             "labelSelector": self._labels,
         }
         path = path_of(self.kind, self._namespace)
-        await self._client.stream(path, params, self._on_line, timeout=1.1 * seconds)
+        await self._client.stream(
+            path, params, self._on_line, timeout=1.1 * seconds, on_alive=self._on_alive
+        )
+
+    def _on_alive(self) -> None:
+        self.error = None
 
     def _on_line(self, line: bytes) -> None:
         type_, new = self._decoder.event(line)
-        self.error = None
         if isinstance(new, Undecodable):
             if type_ == "DELETED" or (type_ != "BOOKMARK" and self._last_good(new) is None):
                 self._forget(new.key)

@@ -96,7 +96,6 @@ class Dispatcher:
                 case Bind():
                     self._open_binds += 1
                     self.recorder.give_way(True)
-                    self._conditions.withdraw(action.pod.uid)
                     self._start(self._bind(action), action.profile)
                 case Prepare():
                     work = self._start(self._prepare(action), action.binds[0].profile)
@@ -162,6 +161,7 @@ class Dispatcher:
             self._driver.post(self._engine.bind_failed, bind, failure)
             return
         self._driver.post(self._engine.bound, bind)
+        self._conditions.withdraw(pod.uid)
         self._metrics.bound(bind, time.monotonic() - began, self._driver.now())
         note = f"Successfully assigned {pod.key} to {bind.node}"
         log.debug("%s", note)
@@ -209,6 +209,9 @@ class Dispatcher:
         for attempt in waiting:
             stopping = PluginError("Moorage", "permit", "the scheduler is stopping")
             self._driver.post(self._engine.prepare_failed, attempt, stopping)
+        # Pods that passed PreBind a moment ago are reserved, and their binds not yet handed over.
+        last = await self._driver.ask(lambda: self._engine.step(0))
+        self.carry_out([action for action in last if isinstance(action, Bind)], 0.0)
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=DRAIN_SECONDS)
         await _cancel(set(self._tasks))

@@ -98,6 +98,8 @@ class Driver:
             event(*args)
             if time.monotonic() > until:
                 return True
+        if self._hands is None and engine.tree is not None:
+            engine.tree.tick(engine.now)  # or a standby would remember every application
         # A user's plugin may take seconds over each pod.
         ours_only = all(step.trusted for step in engine.profiles.steps)
         while (hands := self._hands) is not None and not hands.full:

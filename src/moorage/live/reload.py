@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from moorage.framework.profile import Profiles
 from moorage.framework.settings import read_settings
@@ -35,10 +36,21 @@ from moorage.queues import (
     with_queues,
 )
 
+T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 BUILD_SECONDS = 60.0
 _CATCH_UP_SECONDS = 5.0
+_LOG_LEVELS = {
+    spelling: level
+    for level, spellings in (
+        (logging.DEBUG, "debug -1"),
+        (logging.INFO, "info 0"),
+        (logging.WARNING, "warn 1"),
+        (logging.ERROR, "error 2 dpanic 3 panic 4 fatal 5"),
+    )
+    for spelling in spellings.split()
+}
 _Maps = tuple[ConfigMap | None, ConfigMap | None]
 
 
@@ -84,6 +96,7 @@ class Reloader:
         self._metrics = metrics
         self._namespace = namespace
         self._sources = _QueueSources()
+        self._usual_log_level = logging.getLogger("moorage").level
         self._maps_seen: _Maps | None = None
         self._edits: asyncio.Queue[_Edit] = asyncio.Queue()
         # A file is no object, so its Events are about our own pod.
@@ -190,17 +203,15 @@ class Reloader:
         return merge_config_maps(*maps, previous)
 
     async def _reload_maps(self, maps: _Maps) -> None:
-        merged = await in_thread(partial(self._merge, maps))
+        merged = await _parse(self._merge, maps)
         await self._configure(None, replace(self._sources, maps=merged))
 
     async def _reload_queues(self, path: Path, content: bytes) -> None:
-        queues = await in_thread(partial(read_queues, content, str(path)))
+        queues = await _parse(read_queues, content, str(path))
         await self._configure(None, replace(self._sources, file=queues))
 
     async def _reload_settings(self, path: Path, content: bytes) -> None:
-        settings = self._options.override(
-            await in_thread(partial(read_settings, content, str(path)))
-        )
+        settings = self._options.override(await _parse(read_settings, content, str(path)))
         old = self._plugin_sets.current.settings
         if (settings.leader_election, settings.client_connection) != (
             old.leader_election,
@@ -222,6 +233,18 @@ class Reloader:
         await self._driver.ask(partial(engine.configure, profiles, queues))
         known = self.queues.warnings if self.queues is not None else ()
         self._sources = sources
+        level = queues.extra.get("log.level", "").strip().lower() if queues is not None else ""
+        logging.getLogger("moorage").setLevel(_LOG_LEVELS.get(level, self._usual_log_level))
         for warning in queues.warnings if queues is not None else ():
             if warning not in known:
                 log.warning("%s", warning)
+
+
+async def _parse(reader: Callable[..., T], *args: object) -> T:
+    try:
+        return await in_thread(partial(reader, *args))
+    except MoorageError:
+        raise
+    except Exception as error:  # not even a bug in a reader may let an edit stop the cluster
+        log.exception("reading an edit failed")
+        raise MoorageError(f"it could not be read: {error!r}") from error

@@ -16,7 +16,7 @@ _TRIES = 4
 
 
 async def write(client: Client, action: Write) -> bool:
-    """Return False if the object was gone already. Raises `KubeError` after a few tries."""
+    """Return False if the object had gone or changed. Raises `KubeError` after a few tries."""
     backoff = Backoff(0.2)
     for _ in range(_TRIES - 1):
         try:
@@ -54,10 +54,18 @@ async def _write_once(client: Client, action: Write) -> bool:
             status = {"phase": "Failed", "reason": action.reason, "message": action.message}
             await patch_pending(client, pod, lambda _: status)
         case SetStatus(target=target):
-            patch = {"metadata": {"uid": target.uid}, "status": action.status}
-            await client.patch(
-                type(target), target.name, target.namespace, patch, subresource="status"
-            )
+            guards = {"uid": target.uid}
+            if action.guarded:
+                guards["resourceVersion"] = target.metadata.resource_version
+            patch = {"metadata": guards, "status": action.status}
+            try:
+                await client.patch(
+                    type(target), target.name, target.namespace, patch, subresource="status"
+                )
+            except (Conflict, NotFound):
+                if not action.guarded:
+                    raise
+                return False
         case _:
             assert_never(action)
     return True
