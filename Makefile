@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo lint test test-peers bench
+.PHONY: install demo lint test test-peers soak bench
 
 install: $(INSTALLED)
 
@@ -25,6 +25,9 @@ test: lint
 
 test-peers: $(INSTALLED)
 	$(BIN)/pytest -m peers
+
+soak: $(INSTALLED)
+	$(BIN)/python -m tests.simulation 1 10000
 
 bench: bench-live bench-plan
 

@@ -9,23 +9,16 @@ from itertools import count
 import msgspec
 from msgspec.structs import replace
 
-from moorage import PodPlugin
 from moorage.engine import actions
 from moorage.engine.engine import Engine
 from moorage.framework.binding import Refused
+from moorage.objects.kinds import Namespace
 from moorage.objects.node import Node
 from moorage.objects.pod import Pod, PodCondition
 from tests.simulation import workload
 from tests.simulation.checkers import CHECKERS, application
-from tests.support.builders import START
-from tests.support.world import profiles
-
-
-class Waits(PodPlugin):
-    """Sends every attempt through Prepare."""
-
-    def permit(self, pod, node):
-        return None
+from tests.support.builders import START, make
+from tests.support.world import Waits, profiles
 
 
 def changed(obj, **parts):
@@ -46,6 +39,7 @@ class History:
         self.faulty = True
         self.life = 0
         self.log = []
+        self.evicted = []
         self.ever = []
         """Every pod that users have created."""
         self.disturbed = set()
@@ -55,6 +49,7 @@ class History:
         self.checkers = [each(self) for each in checkers]
         for index in range(rng.randint(2, 5)):
             self.store(workload.node(rng, f"n{index}"))
+        self.store(make(Namespace, "default"))
         self.restart()
 
     def run(self, events=30):
@@ -138,6 +133,8 @@ class History:
     def restart(self):
         """Requests that have not reached the server die with the process."""
         self.life += 1
+        # Once its first victims are gone, nothing shows that a gang was being evicted.
+        self.disturbed |= {application(pod) for pod in self.evicted if not self.current(pod)}
         self.engine = Engine(
             profiles(*self.plugins), self.queues, seed=self.seed, cached=self.cached
         )
@@ -197,7 +194,11 @@ class History:
                 self.store(changed(pod, status=status))
             case _ if refused and isinstance(action, actions.Write):
                 self.later(self.lag(), engine.write_failed, action, "refused")
-            case actions.Evict() | actions.DeletePod() if pod:
+            case actions.Evict() if pod:
+                mark = PodCondition("DisruptionTarget", "True", "PreemptionByScheduler")
+                self.terminate(changed(pod, status={"conditions": (mark,)}))
+                self.evicted.append(pod)
+            case actions.DeletePod() if pod:
                 self.terminate(pod)
             case actions.FailPod() if pod and not pod.spec.node_name:
                 self.store(changed(pod, status={"phase": "Failed"}))

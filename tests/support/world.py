@@ -3,6 +3,7 @@
 import msgspec
 from msgspec.structs import replace
 
+from moorage import PodPlugin
 from moorage.engine import actions
 from moorage.engine.engine import Engine
 from moorage.framework.profile import create_profiles
@@ -11,6 +12,13 @@ from moorage.framework.settings import API_VERSION, KIND, parse_settings
 from moorage.objects.pod import Pod
 from moorage.plugins import BUILT_IN
 from tests.support.builders import START, stamp
+
+
+class Waits(PodPlugin):
+    """Sends every attempt through Prepare."""
+
+    def permit(self, pod, node):
+        return None
 
 
 def profiles(*plugins, profile=None, hook_timeout=5.0, **fields):

@@ -224,9 +224,8 @@ class Attempts:
         if row is None or task.profile is None:
             return False
         with ledger.undo.trial():
-            for uid, placed in list(ledger.cluster.pods_on[node].items()):
-                if placed.held:
-                    ledger.set_hold(ledger.tasks[uid], None)
+            for holder, _ in ledger.holders_on(node):
+                ledger.set_hold(holder, None)
             ledger.lift(task)
             return self._planner.pipeline(task).fits_locally(task.pod, row)
 

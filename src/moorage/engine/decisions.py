@@ -142,15 +142,23 @@ class Decisions:
             self._no_room(unit, want, plan)
 
     def _set_aside(self, want: Want) -> None:
-        """In a trial: a unit's own holds are not in its way."""
+        """In a trial: a unit's own holds are not in its way.
+
+        Nor is a reservation on a node cleared for it, which only claims room that comes later.
+        """
+        ledger = self._ledger
+        for node in dict.fromkeys(task.nominated for task in want.tasks):
+            for holder, hold in ledger.holders_on(node):
+                if hold.reservation:
+                    ledger.set_hold(holder, None)
         for task in want.tasks:
             if task.hold is not None:
-                self._ledger.set_hold(task, None)
-                self._ledger.charge(task, False)
+                ledger.set_hold(task, None)
+                ledger.charge(task, False)
 
     def _victims_remain(self, unit: Unit, want: Want, over_quota: bool) -> bool:
         ledger = self._ledger
-        nodes = {t.hold.placed.node for t in want.tasks if t.hold and not t.hold.reservation}
+        nodes = {task.nominated for task in want.tasks} - {""}
         if not nodes or not nodes <= ledger.cluster.table.rows.keys():
             return False
         coming = [task for task in unit.awaited or () if task in ledger.departing]
@@ -306,6 +314,7 @@ class Decisions:
         """Keep nodes for a gang as they empty, so that smaller pods cannot starve it."""
         ledger, want = self._ledger, gang.want
         due = min(task.pod.created or task.seen_at for task in want.tasks) + RESERVE_AFTER_SECONDS
+        retry.topics |= {topics.NODE_REMOVED, "taints", "unschedulable", "allocatable"}
         reserved = [task for task in want.tasks if task.hold and task.hold.reservation]
         if len(reserved) == want.count and gang.awaited and gang.reserved_at == ledger.node_version:
             return True  # moving a reservation would throw away the wait so far

@@ -333,8 +333,6 @@ class Engine:
                 intake.enrol_placed(task)
             elif not task.leaving and not task.pod.spec.node_name:
                 intake.admit(task)
-                if task.hold is not None and not task.hold.reservation:
-                    ledger.settle(task, True)
 
 
 def _same_but_for_version(old: Object, new: Object) -> bool:

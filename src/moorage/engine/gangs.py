@@ -16,6 +16,7 @@ from moorage.engine.ledger import Ledger
 from moorage.engine.outbox import Outbox
 from moorage.engine.placeholders import Placeholders
 from moorage.engine.roster import Roster
+from moorage.engine.search import stands
 from moorage.engine.tasks import Gang, Task, Waiting, Want
 from moorage.objects.podgroup import PodGroup
 from moorage.queues import (
@@ -103,6 +104,10 @@ class Gangs:
             self._let_go(gang, pending)
             return
         live = [task for task in members if task.placed is not None]
+        if not gang.reviewed:
+            gang.reviewed = True
+            if self._finish_eviction(gang, live):
+                return
         self._note_start(gang, spec, live)
         if self._timed_out(gang, spec, live):
             self._expire(gang, spec, members)
@@ -150,6 +155,16 @@ class Gangs:
                     self._outbox.warn(task.pod, "GangScheduling", warning)
                 return spec
         return None
+
+    def _finish_eviction(self, gang: Gang, live: Sequence[Task]) -> bool:
+        """We may have stopped half way through evicting the gang."""
+        marks = (task.pod.condition("DisruptionTarget") for task in gang.members if task.leaving)
+        begun = any(mark and mark.reason == "PreemptionByScheduler" for mark in marks)
+        if not (gang.adopted and live and begun) or gang.finished or stands(gang, live):
+            return False
+        for task in live:
+            self._attempts.evict(task, f"the rest of gang {gang.name} was preempted")
+        return True
 
     def _note_start(self, gang: Gang, spec: GangSpec, live: Sequence[Task]) -> None:
         if gang.started and not live and gang.broken:

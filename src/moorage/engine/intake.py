@@ -138,6 +138,7 @@ class Intake:
         if ledger.tree is not None and not self._take_all and task.ask is None:
             until = task.seen_at + _NAMESPACE_WAIT_SECONDS
             if ledger.now < until and ledger.cluster.get(Namespace, pod.namespace) is None:
+                self._roster.leave(task)
                 self._backlog.park(task, [Namespace], until, Stage.GATED)
                 return True
         return False
@@ -150,7 +151,7 @@ class Intake:
             class_ = ledger.cluster.get(PriorityClass, pod.spec.priority_class_name)
             task.ask = ledger.tree.add_pod(pod, namespace, class_, ledger.now)
             task.ask.owner = task
-        if task.ask is not None and task.placed is not None:
+        if task.ask is not None and (task.placed is not None or task.nominated):
             ledger.settle(task, True)
         if task.gang is None:
             self._roster.join(task)

@@ -96,6 +96,10 @@ class Ledger:
         self.undo.recording = recording
         self.undo.record(self.set_hold, task, old)
 
+    def holders_on(self, node: str) -> list[tuple[Task, Hold]]:
+        tasks = (self.tasks[uid] for uid in self.cluster.pods_on.get(node, ()))
+        return [(task, task.hold) for task in tasks if task.hold]
+
     def holders(self) -> Iterator[tuple[Task, Hold]]:
         return ((task, task.hold) for each in self._holds.values() for task in each if task.hold)
 

@@ -36,8 +36,7 @@ class Outbox:
             task.waiting = waiting
             if reason is None:
                 continue
-            hold, pod = task.hold, task.pod
-            nominated = hold.placed.node if hold and not hold.reservation else ""
+            pod, nominated = task.pod, task.nominated
             if task.told is None and (shown := pod.condition("PodScheduled")):
                 task.told = shown.reason, shown.message, pod.status.nominated_node_name
             if task.told != (reason, waiting.message, nominated):

@@ -99,11 +99,12 @@ class Placeholders:
             node = slot.placed.node
             ledger.take_out(slot)
             tree, ask = ledger.tree, member.ask
-            if _exceeds(member, slot) and tree and ask and tree.blocked([ask]):
+            if not _exceeds(member, slot):
+                # It adds nothing to the node, so no plan that others have made there can suffer.
+                for holder, _ in ledger.holders_on(node):
+                    ledger.set_hold(holder, None)
+            elif tree and ask and tree.blocked([ask]):
                 return None
-            for other in ledger.on(node):
-                if other in ledger.departing and is_placeholder(other.pod):
-                    ledger.lift(other)  # swaps in progress count twice until their slot is gone
             placed = self._planner.plan(Want((member,)), {member: node}).placed
             return member.placed if placed else None
 

@@ -16,8 +16,11 @@ def recount(ledger: Ledger) -> list[str]:
     for task in ledger.tasks.values():
         if task.placed is not None and cluster.find(task.pod.uid) is not task.placed:
             problems.append(f"pod {task.pod.key} is not counted on {task.placed.node}")
-        holds = task.hold is not None and not task.hold.reservation
-        if task.ask and not task.leaving and task.ask.charged != (holds or bool(task.placed)):
+        if (
+            task.ask
+            and not task.leaving
+            and task.ask.charged != bool(task.nominated or task.placed)
+        ):
             problems.append(
                 f"pod {task.pod.key} is wrongly {'' if task.ask.charged else 'un'}charged"
             )

@@ -42,12 +42,12 @@ def with_gangs(victims: Sequence[Task]) -> list[Task]:
     for gang in dict.fromkeys(task.gang for task in victims):
         if gang is not None:
             staying = [task for task in gang.members if task.live and task not in chosen]
-            if not _stands(gang, staying):
+            if not stands(gang, staying):
                 chosen.update(dict.fromkeys(staying))
     return list(chosen)
 
 
-def _stands(gang: Gang, members: Sequence[Task]) -> bool:
+def stands(gang: Gang, members: Sequence[Task]) -> bool:
     spec = gang.spec
     if spec is None or gang.loose:
         return True

@@ -144,7 +144,13 @@ class Task(Unit):
 
     @property
     def urgent(self) -> bool:
-        return self.verdict is not None or (self.hold is not None and not self.hold.reservation)
+        return self.verdict is not None or (self.hold is not None and bool(self.nominated))
+
+    @property
+    def nominated(self) -> str:
+        """The node on which pods are making way for it, if any."""
+        hold = self.hold
+        return hold.placed.node if hold is not None and not hold.reservation else ""
 
     @property
     def live(self) -> bool:
@@ -169,6 +175,7 @@ class Gang(Unit):
         self.ref = ref
         self.adopted = adopted
         """It was there before we began, so an earlier scheduler may have been starting it."""
+        self.reviewed = False
         self.spec: GangSpec | None = None
         self.members: dict[Task, None] = {}
         """Placeholders too."""
