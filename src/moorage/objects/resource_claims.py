@@ -1,0 +1,184 @@
+"""Devices, and claims for them (resource.k8s.io/v1)."""
+
+from typing import Any
+
+from msgspec import field
+
+from moorage.objects.affinity import Toleration
+from moorage.objects.meta import Object, Part
+from moorage.objects.node import Taint
+from moorage.objects.quantity import Quantity, parse_nanos
+from moorage.objects.selectors import NodeSelector
+
+_API_VERSION = "resource.k8s.io/v1"
+
+DeviceId = tuple[str, str, str]
+"""Its driver, pool and name."""
+
+
+class DeviceAttribute(Part, frozen=True):
+    """Exactly one field is set."""
+
+    integer: int | None = field(default=None, name="int")
+    boolean: bool | None = field(default=None, name="bool")
+    string: str | None = None
+    version: str | None = None
+
+
+class DeviceCapacity(Part, frozen=True):
+    value: Quantity = 0
+
+    def __post_init__(self) -> None:
+        parse_nanos(self.value)
+
+
+class Device(Part, frozen=True):
+    name: str = ""
+    attributes: dict[str, DeviceAttribute] = {}
+    capacity: dict[str, DeviceCapacity] = {}
+    taints: tuple[Taint, ...] = ()
+    # These three count only if the slice has perDeviceNodeSelection.
+    node_name: str = ""
+    node_selector: NodeSelector | None = None
+    all_nodes: bool = False
+    binds_to_node: bool = False
+    consumes_counters: tuple[Any, ...] = ()
+    binding_conditions: tuple[str, ...] = ()
+    allow_multiple_allocations: bool = False
+
+
+class ResourcePool(Part, frozen=True):
+    name: str = ""
+    generation: int = 0
+    resource_slice_count: int = 1
+
+
+class ResourceSliceSpec(Part, frozen=True):
+    driver: str = ""
+    pool: ResourcePool = ResourcePool()
+    node_name: str = ""
+    node_selector: NodeSelector | None = None
+    all_nodes: bool = False
+    per_device_node_selection: bool = False
+    devices: tuple[Device, ...] = ()
+
+
+class ResourceSlice(Object, frozen=True):
+    API_VERSION = _API_VERSION
+    KIND = "ResourceSlice"
+    PLURAL = "resourceslices"
+    NAMESPACED = False
+
+    spec: ResourceSliceSpec = ResourceSliceSpec()
+
+
+class CelSelector(Part, frozen=True):
+    expression: str = ""
+
+
+class DeviceSelector(Part, frozen=True):
+    cel: CelSelector = CelSelector()
+
+
+class DeviceClassSpec(Part, frozen=True):
+    selectors: tuple[DeviceSelector, ...] = ()
+    config: tuple[dict[str, Any], ...] = ()
+
+
+class DeviceClass(Object, frozen=True):
+    API_VERSION = _API_VERSION
+    KIND = "DeviceClass"
+    PLURAL = "deviceclasses"
+    NAMESPACED = False
+
+    spec: DeviceClassSpec = DeviceClassSpec()
+
+
+class SubRequest(Part, frozen=True):
+    """A request's `exactly`, which has no name, or one of its `firstAvailable`."""
+
+    name: str = ""
+    device_class_name: str = ""
+    selectors: tuple[DeviceSelector, ...] = ()
+    allocation_mode: str = "ExactCount"
+    count: int = 1
+    admin_access: bool = False
+    tolerations: tuple[Toleration, ...] = ()
+    capacity: dict[str, Any] | None = None
+
+
+class DeviceRequest(Part, frozen=True):
+    name: str = ""
+    exactly: SubRequest | None = None
+    first_available: tuple[SubRequest, ...] = ()
+
+    @property
+    def alternatives(self) -> dict[str, SubRequest]:
+        """In order of preference, under the names that results and constraints use."""
+        if self.exactly is not None:
+            return {self.name: self.exactly}
+        return {f"{self.name}/{each.name}": each for each in self.first_available}
+
+
+class DeviceConstraint(Part, frozen=True):
+    requests: tuple[str, ...] = ()
+    match_attribute: str = ""
+    distinct_attribute: str = ""
+
+
+class DeviceClaim(Part, frozen=True):
+    requests: tuple[DeviceRequest, ...] = ()
+    constraints: tuple[DeviceConstraint, ...] = ()
+    config: tuple[dict[str, Any], ...] = ()
+
+
+class ResourceClaimSpec(Part, frozen=True):
+    devices: DeviceClaim = DeviceClaim()
+
+
+class DeviceResult(Part, frozen=True):
+    request: str = ""
+    driver: str = ""
+    pool: str = ""
+    device: str = ""
+    admin_access: bool = False
+    tolerations: tuple[Toleration, ...] = ()
+
+
+class DeviceAllocation(Part, frozen=True):
+    results: tuple[DeviceResult, ...] = ()
+    config: tuple[dict[str, Any], ...] = ()
+
+
+class AllocationResult(Part, frozen=True):
+    devices: DeviceAllocation = DeviceAllocation()
+    node_selector: NodeSelector | None = None
+
+    @property
+    def exclusive(self) -> list[DeviceId]:
+        """The devices that no other claim may have."""
+        return [(r.driver, r.pool, r.device) for r in self.devices.results if not r.admin_access]
+
+
+class Consumer(Part, frozen=True):
+    api_group: str = ""
+    resource: str = ""
+    name: str = ""
+    uid: str = ""
+
+
+class ResourceClaimStatus(Part, frozen=True):
+    allocation: AllocationResult | None = None
+    reserved_for: tuple[Consumer, ...] = ()
+
+
+class ResourceClaim(Object, frozen=True):
+    API_VERSION = _API_VERSION
+    KIND = "ResourceClaim"
+    PLURAL = "resourceclaims"
+
+    spec: ResourceClaimSpec = ResourceClaimSpec()
+    status: ResourceClaimStatus = ResourceClaimStatus()
+
+    def is_reserved_for(self, uid: str) -> bool:
+        return any(each.uid == uid for each in self.status.reserved_for)
