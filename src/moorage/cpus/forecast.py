@@ -116,31 +116,33 @@ class AgentLedger:
         policy, state, done = self._published.policy, self._state, len(self._replayed)
         if state is None or len(pods) < done or not all(map(is_, pods, self._replayed)):
             state, done = self._published.state.without_pods(self._gone), 0
-        # A pod whose promise is already kept must not lose CPUs to one that is still waiting.
+        # Bound pods first: they must not lose CPUs to one that is still waiting.
         for pod in sorted(pods[done:], key=lambda pod: not pod.spec.node_name):
-            request = request_of(pod)
-            if policy.wants_exclusive(request):
-                state = self._replay(state, with_promise(request))
+            state = self._replay(state, pod)
         self._state, self._replayed = state, pods
         return AgentOutlook(policy, state.exclusive, "" in state.pods, state)
 
-    def _replay(self, state: State, pod: PodRequest) -> State:
-        policy, known = self._published.policy, state.of_pod(pod.uid)
+    def _replay(self, state: State, pod: Pod) -> State:
+        request = request_of(pod)
+        policy, known = self._published.policy, state.of_pod(request.uid)
         if known:  # the init containers that it leaves out have finished
-            left = (c for c in pod.containers if c.kind is not Kind.INIT or c.name in known)
-            pod = replace(pod, containers=tuple(left))
-        after = state
+            left = (c for c in request.containers if c.kind is not Kind.INIT or c.name in known)
+            request = replace(request, containers=tuple(left))
+        if not policy.wants_exclusive(request) or all(c.name in known for c in request.containers):
+            return state
+        request, after = with_promise(request), state
         with contextlib.suppress(Refusal):  # as the agent will
-            after = policy.admit(state, pod)
-        if known or not pod.promised or _counts(policy, after, pod.uid) == pod.promised:
+            after = policy.admit(state, request)
+        promised = request.promised
+        if pod.spec.node_name or not promised or _counts(policy, after, request.uid) == promised:
             return after
         # It is waiting for victims to leave. What is free of its promise must wait for it too.
         kept = 0
-        for counts in pod.promised.values():
+        for counts in promised.values():
             for node, count in counts.items():
                 free = policy.assignable(state) & policy.topology.cpus_of_nodes([node]) & ~kept
                 kept |= take_packed(policy.topology, free, min(count, free.bit_count()))
-        return state.with_entries([Entry(pod.uid, "", cpus=kept)])
+        return state.with_entries([Entry(request.uid, "", cpus=kept)])
 
 
 def _counts(policy: Policy, state: State, uid: str) -> dict[str, NumaCounts]:
