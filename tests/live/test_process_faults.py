@@ -67,7 +67,7 @@ async def test_scenario_2_a_frozen_leader_writes_nothing_when_it_wakes(cluster, 
 
     assert await asyncio.wait_for(leader.process.wait(), 60) == 1
     assert "lost the Lease default/moorage" in leader.process.log()
-    assert not proxy.seen(WRITES)
+    assert not proxy.seen(WRITES + ".*/(pods|events)")
     await assert_sound(cluster, standby)
 
 

@@ -62,9 +62,10 @@ async def test_scenario_4_a_bind_whose_reply_is_lost_counts_once(cluster, proxy)
     await assert_sound(cluster, moorage)
 
 
-async def test_scenario_4_a_bind_that_was_given_up_cannot_land_later(cluster, proxy):
+@pytest.mark.parametrize("fault", [lose_request, refuse(409)], ids=["lost", "unexplained 409"])
+async def test_scenario_4_a_bind_that_was_given_up_cannot_land_later(cluster, proxy, fault):
     await cluster.apply(node("n", cpu="1"), pod("unlucky", "1"), pod("next", "1"))
-    proxy.inject("POST .*/unlucky/binding", lose_request)
+    proxy.inject("POST .*/unlucky/binding", fault)
     moorage = await cluster.run_moorage(server=proxy.url)
     await cluster.wait_bound("default/next")
 

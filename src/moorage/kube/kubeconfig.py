@@ -117,7 +117,9 @@ class _Merged:
             if not isinstance(entries, list) or not all(isinstance(e, dict) for e in entries):
                 raise InputError(f"{path}: {kind}s must be a list of entries with a name")
             for entry in entries:
-                self._entries.setdefault((kind, str(entry.get("name"))), (path, entry.get(kind)))
+                self._entries.setdefault(
+                    (kind, str(entry.get("name") or "")), (path, entry.get(kind))
+                )
 
     def entry(self, kind: str, name: str, type_: type[_S]) -> tuple[_S, Path]:
         """The entry, and the folder that its paths are relative to."""

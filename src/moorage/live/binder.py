@@ -46,7 +46,7 @@ class Binder:
             except KubeError as error:
                 failure = error
             give_up = tries >= _TRIES or not (isinstance(failure, Conflict) or may_pass(failure))
-            if give_up and pod.uid not in self._unsettled and not isinstance(failure, Conflict):
+            if give_up and pod.uid not in self._unsettled:
                 raise NotBound(str(failure))
             if tries > 1:
                 await backoff.sleep()
@@ -94,10 +94,11 @@ class Binder:
             except KubeError as error:
                 if may_have_applied(error):
                     self.doubts += 1
-                elif not in_doubt:
-                    del self._unsettled[meta.uid]
+                # Storage faults give a 409 too, so only reading the pod explains one.
+                elif not in_doubt and not isinstance(error, Conflict):
+                    self._unsettled.pop(meta.uid, None)
                 raise
-            del self._unsettled[meta.uid]
+            self._unsettled.pop(meta.uid, None)
 
     async def _settle(self, pod: Pod, void_because: str) -> Pod | None:
         """The pod as it is now. Given a reason, first change it if a request could still land."""
