@@ -3,6 +3,7 @@
 import json
 import random
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 
 import yaml
@@ -67,9 +68,12 @@ def queues() -> dict:
 
 def write_backlog(path: Path, nodes: int, pods: int, style: str) -> None:
     """An empty cluster and its pending pods, with only the fields that matter."""
-    items = [*map(node, range(nodes)), *(pod(index, style) for index in range(pods))]
-    items += [queues()] if style == "queues" else []
-    path.write_text(json.dumps({"apiVersion": "v1", "kind": "List", "items": items}))
+    items = chain(map(node, range(nodes)), (pod(index, style) for index in range(pods)))
+    # Written item by item, since the peak memory of a child process starts from ours.
+    with path.open("w") as file:
+        file.write('{"apiVersion": "v1", "kind": "List", "items": [' + json.dumps(next(items)))
+        file.writelines(f", {json.dumps(item)}" for item in items)
+        file.write(f", {json.dumps(queues())}]}}" if style == "queues" else "]}")
 
 
 def write_kubectl(path: Path, nodes: int, pods: int) -> None:

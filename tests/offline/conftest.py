@@ -8,6 +8,7 @@ from moorage.objects.kinds import ReplicaSet
 from moorage.offline.reading.creation import create_all
 from moorage.offline.reading.reader import Reader
 from tests.support.manifests import write
+from tests.support.remedies import remedied
 
 
 @pytest.fixture
@@ -51,3 +52,28 @@ def plan(moorage, tmp_path):
         return result.json
 
     return plan
+
+
+@pytest.fixture
+def check_remedies(moorage, tmp_path):
+    """Sees that each waiting pod has a cause, and starts with each remedy. Returns their number."""
+
+    def check(manifests, why):
+        jobs = {}
+        for key, fate in why.items():
+            if fate["state"] == "waits":
+                assert fate["cause"]["kind"] and fate["cause"]["message"]
+                jobs.setdefault(fate["job"], set()).add(key)
+        for job, pods in jobs.items():
+            for remedy in why[job]["remedies"]:
+                path = tmp_path / "remedied.json"
+                path.write_text(json.dumps(remedied(manifests, pods, remedy["changes"])))
+                result = moorage("plan", path, "-o", "json")
+                assert result.json and pods <= result.json["placed"].keys(), (
+                    job,
+                    remedy,
+                    result.err,
+                )
+        return sum(len(why[job]["remedies"]) for job in jobs)
+
+    return check

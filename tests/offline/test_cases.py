@@ -10,16 +10,19 @@ OUTCOMES = yaml.safe_load((CASES / "reports.expect.yaml").read_text())
 
 
 @pytest.mark.parametrize("number", range(1, 13))
-def test_explain_agrees_with_kube_scheduler(moorage, number):
+def test_explain_agrees_with_kube_scheduler_and_its_remedies_work(moorage, check_remedies, number):
     answers = gzip.decompress((CASES / f"parity/cluster-{number}.expect.json.gz").read_bytes())
     expected = json.loads(answers)
-    pods = moorage("explain", CASES / f"parity/cluster-{number}.json.gz", "-o", "json").json["pods"]
+    path = CASES / f"parity/cluster-{number}.json.gz"
+    explained = moorage("explain", path, "-o", "json").json
+    pods = explained["pods"]
     assert len(pods) == len(expected) == 25
     for key, answer in expected.items():
         assert sorted(pods[key]["feasible"]) == sorted(answer.get("feasible", [])), key
         assert pods[key]["message"] == answer.get("message", ""), key
         if answer.get("scores"):
             assert pods[key]["scores"] == answer["scores"], key
+    assert check_remedies(json.loads(gzip.decompress(path.read_bytes()))["items"], explained["why"])
 
 
 @pytest.mark.parametrize("name", OUTCOMES)
@@ -38,3 +41,11 @@ def test_plan_settles_a_reported_situation_rightly(moorage, name):
     assert sorted(plan["pending"]) == sorted(expected["pending"])
     assert sorted(plan["evicted"]) == sorted(expected["evicted"])
     assert plan["warnings"] == []
+
+
+@pytest.mark.parametrize("name", [name for name in OUTCOMES if OUTCOMES[name]["pending"]])
+def test_each_pod_that_waits_in_a_report_has_a_remedy_that_works(moorage, check_remedies, name):
+    path = CASES / f"reports/{name}.yaml"
+    why = moorage("explain", path, "-o", "json").json["why"]
+    assert all(why[key]["remedies"] for key in OUTCOMES[name]["pending"])
+    check_remedies(list(yaml.safe_load_all(path.read_text())), why)

@@ -2,7 +2,7 @@ import pytest
 
 from tests.support.manifests import gang, node, pod, pod_spec, queues, workload, write
 
-IN_QUEUE = {"queue": "root.a"}
+IN_QUEUE = {"queue": "root.a", "applicationId": "a"}
 
 
 def owned_by(kind, name="owner"):

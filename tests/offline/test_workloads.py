@@ -2,8 +2,10 @@ import pytest
 
 from moorage.objects.kinds import ReplicaSet
 from moorage.objects.pod import Pod
+from moorage.objects.resource_claims import ResourceClaim
+from moorage.objects.storage import PersistentVolumeClaim, StorageClass
 from moorage.queues import pinned_node
-from tests.support.manifests import node, pod, pod_spec, workload
+from tests.support.manifests import manifest, node, pod, pod_spec, workload
 
 
 def owned_by(kind, name):
@@ -71,3 +73,44 @@ def test_a_clusters_own_broken_workload_does_not_stop_the_reading(read):
     )
     (warning,) = read(node("n"), broken).warnings
     assert warning.startswith("not expanded: Job default/w")
+
+
+def test_a_kubeflow_job_gets_pods_for_each_role(read):
+    roles = {
+        "Launcher": {"template": {"spec": pod_spec()}},
+        "Worker": {"replicas": 2, "template": {"spec": pod_spec(cpu=8)}},
+    }
+    pods = read(manifest("MPIJob", "w", "kubeflow.org/v1", spec={"mpiReplicaSpecs": roles})).of(Pod)
+    cpus = {each.name: each.requests["cpu"] for each in pods.values()}
+    assert cpus == {"w-launcher-0": 1000, "w-worker-0": 8000, "w-worker-1": 8000}
+
+
+def test_new_pods_get_their_volume_and_device_claims(read):
+    claim = {
+        "spec": {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}
+    }
+    template = pod_spec(
+        volumes=[{"name": "scratch", "ephemeral": {"volumeClaimTemplate": claim}}],
+        resourceClaims=[{"name": "gpu", "resourceClaimTemplateName": "one"}],
+    )
+    default = {"annotations": {"storageclass.kubernetes.io/is-default-class": "true"}}
+    dump = read(
+        workload(
+            "StatefulSet",
+            "w",
+            template=template,
+            volumeClaimTemplates=[claim | {"metadata": {"name": "data"}}],
+        ),
+        manifest(
+            "StorageClass", "fast", "storage.k8s.io/v1", meta=default, provisioner="csi.example"
+        ),
+        manifest("ResourceClaimTemplate", "one", "resource.k8s.io/v1"),
+        kinds=[StorageClass],
+    )
+    created, claims = dump.of(Pod)["default/w-0"], dump.of(PersistentVolumeClaim)
+    assert {key: each.status.phase for key, each in claims.items()} == {
+        "default/data-w-0": "Bound",
+        "default/w-0-scratch": "Bound",
+    }
+    assert created.status.resource_claim_statuses[0].resource_claim_name == "w-0-gpu"
+    assert dump.of(ResourceClaim)["default/w-0-gpu"].controller.uid == created.uid

@@ -100,7 +100,12 @@ def _pursue(changes: Changes) -> _Attempt:
 def _shrink(
     changes: Changes, started: Started, too_little: dict[Hashable, tuple[int, int]]
 ) -> _Attempt:
-    """Search by halves for the fewest nodes and the lowest limits that still do."""
+    """Drop needless changes, then search by halves for the fewest nodes and lowest limits."""
+    for change in changes[1:]:  # the first answers the original obstacle
+        fewer = tuple(each for each in changes if each != change)
+        result = yield fewer
+        if isinstance(result, Started) and len(result.displaces) <= len(started.displaces):
+            changes, started = fewer, result
     for index, change in enumerate(changes):
         if isinstance(change, AddNodes):
             size, default = change.count, (0, 1)

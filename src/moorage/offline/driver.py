@@ -18,6 +18,7 @@ from moorage.engine.engine import Engine
 from moorage.framework.binding import prepare
 from moorage.framework.step import PluginError
 from moorage.objects.pod import Pod
+from moorage.objects.resource_claims import ResourceClaim, ResourceClaimStatus
 from moorage.queues import placeholder_pod
 
 PERMIT_PATIENCE_SECONDS = 10.0
@@ -97,6 +98,9 @@ class Driver:
             self.exit_at(action.pod, engine.now + max(grace, 0))
         elif isinstance(action, actions.CreatePod):
             engine.apply(self._created(action))
+        elif isinstance(action, actions.SetStatus) and isinstance(action.target, ResourceClaim):
+            # The one status that a decision waits for: a claim is freed, to be allocated afresh.
+            engine.apply(replace(action.target, status=ResourceClaimStatus()))
 
     def _created(self, action: actions.CreatePod) -> Pod:
         """The placeholder as an API server would store it."""

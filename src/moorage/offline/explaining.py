@@ -118,7 +118,8 @@ async def explain(
         obstacle = find_obstacle(plan.engine, tasks)
         keys = [task.pod.key for task in tasks]
         tried = await remedies.find(tasks, obstacle) if number < MAX_JOBS_REMEDIED else []
-        cause = _in_context(obstacle, found.judgements.get(keys[0]), outcome)
+        alone = found.judgements.get(keys[0]) if len(keys) == 1 else None
+        cause = _in_context(obstacle, alone, outcome)
         whys |= dict.fromkeys(keys, Why(keys, cause, obstacle.nearest, tried))
     if len(jobs) > MAX_JOBS_REMEDIED:
         found.warnings.append(

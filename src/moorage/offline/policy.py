@@ -22,6 +22,8 @@ from moorage.queues import (
     with_queues,
 )
 
+QUEUES_KEY = "queues.yaml"
+
 
 @dataclass(frozen=True)
 class Policy:
@@ -62,14 +64,18 @@ class Policy:
 def _read_queue_file(path: Path) -> QueueConfig:
     """Reads a queues.yaml, or the ConfigMap around one, which is how most people keep it."""
     data = read_file(path)
-    if b"ConfigMap" in data.replace(b"\0", b""):
-        for document in load_documents(data, str(path)):
-            if isinstance(document, dict) and document.get("kind") == ConfigMap.KIND:
-                return read_queue_map(document, str(path))
+    for document in load_documents(data, str(path)):
+        if isinstance(document, dict) and (
+            document.get("kind") == ConfigMap.KIND or QUEUES_KEY in document
+        ):
+            return read_queue_map(document, str(path))
     return read_queues(data, str(path))
 
 
 def read_queue_map(manifest: dict[str, object], source: str) -> QueueConfig:
+    """From a ConfigMap, or from just its `data`, as Helm's values hold it."""
+    if QUEUES_KEY in manifest:
+        manifest = {"metadata": {"name": CONFIG_MAP_NAMES[1]}, "data": manifest}
     try:
         config_map = decode(manifest, ConfigMap, source)
     except FieldError as error:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from moorage.engine.why_changes import daemon_like, node_like, runs_on_every_node
 from moorage.objects.errors import InputError
 from moorage.objects.node import Node
-from moorage.objects.pod import Pod
+from moorage.objects.pod import Pod, PodStatus
 from moorage.offline.dump import Dump
 from moorage.queues import is_placeholder, pinned_node
 
@@ -61,8 +61,10 @@ def drain(dump: Dump, nodes: Iterable[Node]) -> Drained:
             drained.lost[key] = pod.spec.node_name
         else:
             drained.recreated[key] = pod.spec.node_name
-            meta = replace(pod.metadata, uid=dump.new_uid(), creation_timestamp=now)
-            dump.put(Pod(meta, replace(pod.spec, node_name="")))
+            # It keeps its UID too, by which its ephemeral volumes and device claims know it.
+            meta = replace(pod.metadata, creation_timestamp=now)
+            status = PodStatus(resource_claim_statuses=pod.status.resource_claim_statuses)
+            dump.put(Pod(meta, replace(pod.spec, node_name=""), status))
     return drained
 
 

@@ -15,7 +15,7 @@ from moorage.lifetime import Lifetime
 from moorage.objects.documents import load_documents, read_file
 from moorage.objects.errors import InputError
 from moorage.objects.podgroup import POD_GROUP_KINDS
-from moorage.offline.policy import read_queue_map
+from moorage.offline.policy import QUEUES_KEY, read_queue_map
 from moorage.offline.reading.creation import create_all
 from moorage.offline.reading.files import list_files, source_name
 from moorage.offline.reading.reader import Reader
@@ -24,7 +24,7 @@ from moorage.queues import CONFIG_MAP_NAMES, read_queues
 
 _SCHEDULER = "KubeSchedulerConfiguration"
 _PICKER = "EndpointPickerConfig"
-_QUEUES = "queues.yaml"
+_QUEUES = QUEUES_KEY
 _MANIFESTS = "manifests"
 
 
@@ -119,8 +119,8 @@ class _Validator:
     def _check_config_map(self, manifest: dict[str, Any], source: str) -> None:
         meta, data = manifest.get("metadata"), manifest.get("data")
         name = meta.get("name") if isinstance(meta, dict) else None
-        if name in CONFIG_MAP_NAMES:
-            self.findings.checked.append(f"{source}: ConfigMap {name}")
+        if name in CONFIG_MAP_NAMES or QUEUES_KEY in manifest:
+            self.findings.checked.append(f"{source}: ConfigMap {name or 'data'}")
             self.findings.warnings += read_queue_map(manifest, source).warnings
             return
         for key, text in data.items() if isinstance(data, dict) else ():
@@ -137,8 +137,8 @@ def _form_of(document: Any) -> str:
         return _SCHEDULER
     if kind == _PICKER or (kind is None and "schedulingProfiles" in document):
         return _PICKER
-    if kind is None:
+    if kind is None and QUEUES_KEY not in document:
         return _SCHEDULER if "profiles" in document else _QUEUES
     if kind == "List" and isinstance(document.get("items"), list):
         return "List"
-    return "ConfigMap" if kind == "ConfigMap" else _MANIFESTS
+    return "ConfigMap" if kind in ("ConfigMap", None) else _MANIFESTS

@@ -26,7 +26,6 @@ from moorage.offline.reading.kinds import (
     Deployment,
     Job,
     LimitRange,
-    PodTemplate,
     RuntimeClass,
     Workload,
 )
@@ -71,8 +70,8 @@ def check_object(obj: Object) -> None:
             _quantities(f"spec.limits[{index}].max", item.max)
 
 
-def check_workload(workload: Workload) -> PodTemplate | None:
-    """Return its template, which only a ReplicaSet or the like that wants no pods may lack."""
+def check_workload(workload: Workload) -> None:
+    """Apart from its pod templates. A ReplicaSet or the like that wants no pods may lack one."""
     spec = workload.spec
     counts = {
         "replicas": spec.replicas,
@@ -84,16 +83,17 @@ def check_workload(workload: Workload) -> PodTemplate | None:
     if spec.template is None:
         if spec.replicas or isinstance(workload, Deployment | DaemonSet | Job):
             raise FieldError("spec.template", "is missing; describe the pods there")
-        return None
-    check_pod_spec(spec.template.spec, "spec.template.spec")
-    if workload.API_VERSION == "apps/v1" and spec.selector:
-        try:
-            selector = decode(spec.selector, LabelSelector, "")
-        except FieldError as error:
-            raise FieldError("spec.selector", str(error)) from None
-        if not selector.matches(spec.template.metadata.labels):
-            raise FieldError("spec.selector", "does not match spec.template.metadata.labels")
-    return spec.template
+    elif workload.API_VERSION == "apps/v1" and not selector_of(workload).matches(
+        spec.template.metadata.labels
+    ):
+        raise FieldError("spec.selector", "does not match spec.template.metadata.labels")
+
+
+def selector_of(workload: Workload) -> LabelSelector:
+    try:
+        return decode(workload.spec.selector or {}, LabelSelector, "")
+    except FieldError as error:
+        raise FieldError("spec.selector", str(error)) from None
 
 
 def check_pod_spec(spec: PodSpec, at: str) -> None:

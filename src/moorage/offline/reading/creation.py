@@ -10,12 +10,17 @@ from moorage.objects.kinds import Namespace
 from moorage.objects.meta import Object, ObjectMeta
 from moorage.objects.node import HOSTNAME, Node
 from moorage.objects.pod import Pod
+from moorage.objects.storage import PersistentVolumeClaim
 from moorage.offline.dump import Dump
 from moorage.offline.reading.admission import Admission
 from moorage.offline.reading.budgets import fill_in_budgets
-from moorage.offline.reading.checks import check_workload
+from moorage.offline.reading.claims import (
+    bind_volume_claims,
+    create_device_claims,
+    create_volume_claims,
+)
 from moorage.offline.reading.decoding import FieldError
-from moorage.offline.reading.defaults import default_object, default_pod_spec
+from moorage.offline.reading.defaults import default_object
 from moorage.offline.reading.kinds import Workload
 from moorage.offline.reading.reader import Reader
 from moorage.offline.reading.workloads import Controllers
@@ -38,27 +43,28 @@ def create_all(reader: Reader, *, scale_up: bool = False, whole_cluster: bool = 
         names = {f"{obj.KIND} {obj.key}": None for obj in repeated}
         dump.warnings += _about(names, "given more than once; the last is used")
     dump.time = max(dump.time, _newest(obj for _, obj in read)) or _TIME_WITHOUT_TIMESTAMPS
-    creator = _Creator(reader, scale_up, Admission(dump, whole_cluster))
+    creator = _Creator(dump, scale_up, Admission(dump, whole_cluster))
     for source, obj in read:
         creator.create(source, obj)
     creator.expand([(source, obj) for source, obj in read if isinstance(obj, Workload)])
     for name in sorted({pod.metadata.namespace for pod in dump.of(Pod).values()}):
         if name not in dump.of(Namespace):
             dump.put(default_object(Namespace(ObjectMeta(name, uid=dump.new_uid()))))
+    bind_volume_claims(dump, creator.new_claims)
     fill_in_budgets(dump)
     dump.warnings = list(dict.fromkeys([*dump.warnings, *(_doubts(dump) if whole_cluster else ())]))
     return dump
 
 
 class _Creator:
-    def __init__(self, reader: Reader, scale_up: bool, admission: Admission) -> None:
-        self._reader = reader
-        self._dump = reader.dump
+    def __init__(self, dump: Dump, scale_up: bool, admission: Admission) -> None:
+        self._dump = dump
+        self.new_claims: list[PersistentVolumeClaim] = []
         self._scale_up = scale_up
         self._admission = admission
-        self._now = datetime.fromtimestamp(reader.dump.time, UTC)
+        self._now = datetime.fromtimestamp(dump.time, UTC)
         self._pod_with_uid: dict[str, Pod] = {}
-        for pod in reader.dump.of(Pod).values():
+        for pod in dump.of(Pod).values():
             self._pod_with_uid.setdefault(pod.metadata.uid, pod)
 
     def create(self, source: str, obj: Object) -> None:
@@ -82,30 +88,15 @@ class _Creator:
                     "only those that it is short of are added"
                 )
             try:
-                self._expand(controllers, source, workload)
+                for created in controllers.missing(workload):
+                    self._complete(created)
+                    self._dump.put(created)
             except FieldError as error:
                 problem = f"{workload.KIND} {workload.key}: {error}"
                 if not workload.metadata.resource_version:
                     raise InputError(f"{source}: {problem}") from None
                 # The cluster holds this workload, and its controller cannot create pods either.
                 self._dump.warnings.append(f"not expanded: {problem}")
-
-    def _expand(self, controllers: Controllers, source: str, workload: Workload) -> None:
-        template = check_workload(workload)
-        if template is None:
-            return
-        template = replace(template, spec=default_pod_spec(template.spec))
-        for created in controllers.missing(workload, template):
-            if isinstance(created, Pod):
-                self._complete(created)
-                self._dump.put(created)
-                continue
-            key = f"{workload.namespace}/{created['metadata']['name']}"
-            kinds = self._reader.kinds_for(created["apiVersion"], created["kind"])
-            if any(key not in self._dump.of(kind) for kind in kinds):
-                self._reader.add_manifest(created, source)
-                for kind in kinds:
-                    self._complete(self._dump.of(kind)[key])
 
     def _complete(self, obj: Object) -> None:
         """Changes the object in place, which is safe while nothing else has seen it."""
@@ -119,6 +110,14 @@ class _Creator:
         if type(obj) is Pod and (new or obj.spec.priority is None):
             spec = self._admission.admit(obj.spec, meta.namespace, meta.labels, new)
             force_setattr(obj, "spec", spec)
+        if new and type(obj) is PersistentVolumeClaim:
+            self.new_claims.append(obj)
+        elif new and type(obj) is Pod and not obj.spec.node_name:
+            if obj.spec.volumes:
+                self.new_claims += create_volume_claims(self._dump, obj)
+            if obj.spec.resource_claims:
+                statuses = create_device_claims(self._dump, obj)
+                force_setattr(obj, "status", replace(obj.status, resource_claim_statuses=statuses))
 
 
 def _newest(objects: Iterable[Object]) -> float:

@@ -1,11 +1,13 @@
 """Kinds that the API server and its controllers read, and the engine does not."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from moorage.objects.affinity import Toleration
 from moorage.objects.meta import Int32, Object, ObjectMeta, Part
 from moorage.objects.pod import PodSpec
 from moorage.objects.quantity import Quantity
+from moorage.objects.resource_claims import ResourceClaimSpec
+from moorage.objects.storage import PersistentVolumeClaimSpec
 
 
 class Overhead(Part, frozen=True):
@@ -54,7 +56,28 @@ class PodTemplate(Part, frozen=True):
 
 class ClaimTemplate(Part, frozen=True):
     metadata: ObjectMeta = ObjectMeta()
-    spec: dict[str, Any] = {}
+    spec: PersistentVolumeClaimSpec = PersistentVolumeClaimSpec()
+
+
+class ResourceClaimTemplateSpec(Part, frozen=True):
+    spec: ResourceClaimSpec = ResourceClaimSpec()
+
+
+class ResourceClaimTemplate(Object, frozen=True):
+    API_VERSION = "resource.k8s.io/v1"
+    KIND = "ResourceClaimTemplate"
+    PLURAL = "resourceclaimtemplates"
+
+    spec: ResourceClaimTemplateSpec = ResourceClaimTemplateSpec()
+
+
+class ReplicaSpec(Part, frozen=True):
+    replicas: Int32 = 1
+    template: PodTemplate = PodTemplate()
+
+
+class RunPolicy(Part, frozen=True):
+    suspend: bool = False
 
 
 class Ordinals(Part, frozen=True):
@@ -73,6 +96,13 @@ class WorkloadSpec(Part, frozen=True):
     completions: Int32 | None = None
     completion_mode: str = ""
     suspend: bool = False
+    run_policy: RunPolicy = RunPolicy()
+    jax_replica_specs: dict[str, ReplicaSpec] = {}
+    mpi_replica_specs: dict[str, ReplicaSpec] = {}
+    paddle_replica_specs: dict[str, ReplicaSpec] = {}
+    pytorch_replica_specs: dict[str, ReplicaSpec] = {}
+    tf_replica_specs: dict[str, ReplicaSpec] = {}
+    xgb_replica_specs: dict[str, ReplicaSpec] = {}
 
 
 class WorkloadCondition(Part, frozen=True):
@@ -126,6 +156,39 @@ class Job(Workload, frozen=True):
     PLURAL = "jobs"
 
 
+class KubeflowJob(Workload, frozen=True):
+    """Has a template for each role, such as Launcher and Worker."""
+
+    API_VERSION = "kubeflow.org/v1"
+    ROLES: ClassVar[str]
+    """Which of the spec's `...ReplicaSpecs` holds them."""
+
+
+class JAXJob(KubeflowJob, frozen=True):
+    KIND, PLURAL, ROLES = "JAXJob", "jaxjobs", "jax"
+
+
+class MPIJob(KubeflowJob, frozen=True):
+    API_VERSION = "kubeflow.org/v2beta1"
+    KIND, PLURAL, ROLES = "MPIJob", "mpijobs", "mpi"
+
+
+class PaddleJob(KubeflowJob, frozen=True):
+    KIND, PLURAL, ROLES = "PaddleJob", "paddlejobs", "paddle"
+
+
+class PyTorchJob(KubeflowJob, frozen=True):
+    KIND, PLURAL, ROLES = "PyTorchJob", "pytorchjobs", "pytorch"
+
+
+class TFJob(KubeflowJob, frozen=True):
+    KIND, PLURAL, ROLES = "TFJob", "tfjobs", "tf"
+
+
+class XGBoostJob(KubeflowJob, frozen=True):
+    KIND, PLURAL, ROLES = "XGBoostJob", "xgboostjobs", "xgb"
+
+
 WORKLOADS: tuple[type[Workload], ...] = (
     Deployment,
     ReplicaSetWorkload,
@@ -133,6 +196,7 @@ WORKLOADS: tuple[type[Workload], ...] = (
     StatefulSetWorkload,
     DaemonSet,
     Job,
+    *KubeflowJob.__subclasses__(),
 )
 
 

@@ -21,7 +21,13 @@ from moorage.offline.reading.checks import check_metadata, check_object
 from moorage.offline.reading.decoding import FieldError, as_value, decode
 from moorage.offline.reading.defaults import default_object
 from moorage.offline.reading.files import read_manifests, source_name
-from moorage.offline.reading.kinds import WORKLOADS, LimitRange, RuntimeClass, Snapshot
+from moorage.offline.reading.kinds import (
+    WORKLOADS,
+    LimitRange,
+    ResourceClaimTemplate,
+    RuntimeClass,
+    Snapshot,
+)
 from moorage.offline.reading.manifest import Manifest
 from moorage.offline.reading.sharing import PodParts
 from moorage.offline.reading.typos import find_typos
@@ -37,6 +43,7 @@ _OWN_KINDS: tuple[type[Object], ...] = (
     PodDisruptionBudget,
     RuntimeClass,
     LimitRange,
+    ResourceClaimTemplate,
     *WORKLOADS,
 )
 """The kinds that reading itself needs, whatever the engine asks for."""
@@ -112,7 +119,7 @@ class Reader:
         self.dump.put(obj)
         self.read.append((source, obj))
 
-    def kinds_for(self, api_version: str, kind: str) -> list[type[Object]]:
+    def _kinds_for(self, api_version: str, kind: str) -> list[type[Object]]:
         """The types to decode into: of that version if we have it, else of the same API group."""
         known = self._kinds.get(kind, [])
         group = api_version.rpartition("/")[0]
@@ -158,7 +165,7 @@ class Reader:
             self._add_typed(manifest, api_version, kind, source)
 
     def _add_typed(self, manifest: Manifest, api_version: str, kind: str, source: str) -> None:
-        types = self.kinds_for(api_version, kind)
+        types = self._kinds_for(api_version, kind)
         if Snapshot in types and api_version != Snapshot.API_VERSION:
             raise InputError(f"{source}: a snapshot in the format {api_version}; upgrade Moorage")
         if not types:

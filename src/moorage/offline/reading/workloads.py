@@ -4,23 +4,29 @@ import zlib
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import count, islice
-from typing import Any
+from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
 from moorage.objects.affinity import Affinity, NodeAffinity, Toleration
-from moorage.objects.meta import ObjectMeta, OwnerReference
+from moorage.objects.kinds import LabelSelectorSpec, ReplicaSet
+from moorage.objects.meta import Object, ObjectMeta, OwnerReference
 from moorage.objects.node import Node
 from moorage.objects.pod import Pod, PodSpec
 from moorage.objects.selectors import NodeSelector, NodeSelectorTerm, Requirement
+from moorage.objects.storage import PersistentVolumeClaim
 from moorage.objects.volume import ClaimVolumeSource, Volume
 from moorage.offline.dump import Dump
+from moorage.offline.reading.checks import check_pod_spec, check_workload, selector_of
 from moorage.offline.reading.decoding import FieldError
+from moorage.offline.reading.defaults import default_pod_spec
 from moorage.offline.reading.kinds import (
+    WORKLOADS,
     DaemonSet,
     Deployment,
     Job,
+    KubeflowJob,
     PodTemplate,
     ReplicaSetWorkload,
     StatefulSetWorkload,
@@ -43,8 +49,17 @@ _HOST_NETWORK_TOLERATION = Toleration(
     "node.kubernetes.io/network-unavailable", "Exists", effect="NoSchedule"
 )
 
-Created = Pod | dict[str, Any]
-"""A pod, or the manifest of something that comes with pods: a ReplicaSet, a claim."""
+_ROLE_LABEL = "training.kubeflow.org/replica-type"
+_ENDED = ("Complete", "Succeeded", "Failed", "SuccessCriteriaMet", "FailureTarget")
+
+
+class _Role(NamedTuple):
+    """One template of a workload. Only Kubeflow's jobs have several, and name them."""
+
+    name: str
+    field: str
+    template: PodTemplate
+    replicas: int
 
 
 class Controllers:
@@ -65,67 +80,87 @@ class Controllers:
         return self._owned.get((workload.KIND, workload.namespace, workload.name), [])
 
     def is_managed(self, workload: Workload) -> bool:
-        """Whether it belongs to a Deployment in the input, which then speaks for it."""
+        """Whether it belongs to another workload in the input, which then speaks for it."""
         return any(
-            owner.kind == "Deployment"
-            and f"{workload.namespace}/{owner.name}" in self._dump.of(Deployment)
+            owner.kind == kind.KIND and f"{workload.namespace}/{owner.name}" in self._dump.of(kind)
             for owner in workload.metadata.owner_references
+            for kind in WORKLOADS
         )
 
-    def missing(self, workload: Workload, template: PodTemplate) -> Iterator[Created]:
-        """What the workload lacks. Each pod must be in the dump before the next is asked for."""
+    def missing(self, workload: Workload) -> Iterator[Object]:
+        """The pods that it lacks, and what comes with them, such as a ReplicaSet or claims.
+
+        Each must be in the dump before the next is asked for.
+        """
+        check_workload(workload)
         present = [pod for pod in self.pods_of(workload) if not (pod.finished or pod.terminating)]
-        if isinstance(workload, DaemonSet):
-            yield from self._daemons(workload, template, present)
-            return
-        wanted = _wanted(workload) - len(present)
-        if wanted <= 0:
-            return
-        self._spend(wanted, "spec.parallelism" if isinstance(workload, Job) else "spec.replicas")
-        owner = _reference(workload)
-        labels = template.metadata.labels
+        for role in _roles(workload):
+            check_pod_spec(role.template.spec, f"{role.field}.template.spec")
+            template = replace(role.template, spec=default_pod_spec(role.template.spec))
+            if isinstance(workload, DaemonSet):
+                yield from self._daemons(workload, template, present)
+                continue
+            have = sum(role.name in ("", pod.labels.get(_ROLE_LABEL)) for pod in present)
+            if role.replicas > have:
+                self._spend(role.replicas - have, role.field)
+                yield from self._replicas(workload, role.name, template, role.replicas - have)
+
+    def _replicas(
+        self, workload: Workload, role: str, template: PodTemplate, number: int
+    ) -> Iterator[Object]:
+        owner, labels = _reference(workload), template.metadata.labels
         if isinstance(workload, Deployment):
             digest = f"{zlib.crc32(msgspec.json.encode(template)):08x}"
             labels = labels | {_HASH_LABEL: digest}
             name = f"{workload.name}-{digest}"
             owner = OwnerReference("apps/v1", "ReplicaSet", name, self._dump.new_uid(), True)
-            yield _replica_set(workload, owner, digest)
+            # Default topology spreading takes its selector from the ReplicaSet.
+            selector = selector_of(workload)
+            selector = replace(selector, match_labels=selector.match_labels | {_HASH_LABEL: digest})
+            yield ReplicaSet(
+                ObjectMeta(name, workload.namespace, owner.uid), LabelSelectorSpec(selector)
+            )
         elif isinstance(workload, Job):
             ids = {"job-name": workload.name, "controller-uid": workload.uid}
             labels = ids | {f"batch.kubernetes.io/{k}": v for k, v in ids.items()} | labels
-        owners = (owner,)
-        for index in islice(self._free_indexes(workload), wanted):
-            name = f"{workload.name}-{index}"
-            spec, own_labels = template.spec, labels
+        elif role:
+            labels = labels | {"training.kubeflow.org/job-name": workload.name, _ROLE_LABEL: role}
+        owners, annotations = (owner,), template.metadata.annotations
+        prefix, taken = f"{workload.name}-{role}" if role else workload.name, self._dump.of(Pod)
+        indexes = count(workload.spec.ordinals.start)
+        free = (n for n in indexes if f"{workload.namespace}/{prefix}-{n}" not in taken)
+        for index in islice(free, number):
+            name, spec, own = f"{prefix}-{index}", template.spec, labels
             if isinstance(workload, StatefulSetWorkload):
-                own_labels = labels | {
+                own = labels | {
                     "statefulset.kubernetes.io/pod-name": name,
                     "apps.kubernetes.io/pod-index": str(index),
                 }
                 spec = _with_claims(spec, workload, name)
-                yield from _claims(workload, name)
+                yield from self._claims(workload, name)
             elif workload.spec.completion_mode == "Indexed":
-                own_labels = labels | {"batch.kubernetes.io/job-completion-index": str(index)}
+                own = labels | {"batch.kubernetes.io/job-completion-index": str(index)}
             meta = ObjectMeta(
                 name,
                 workload.namespace,
-                labels=own_labels,
-                annotations=template.metadata.annotations,
+                labels=own,
+                annotations=annotations,
                 owner_references=owners,
             )
             yield Pod(meta, spec)
+
+    def _claims(self, workload: StatefulSetWorkload, pod_name: str) -> Iterator[Object]:
+        for each in workload.spec.volume_claim_templates:
+            name = f"{each.metadata.name}-{pod_name}"
+            if f"{workload.namespace}/{name}" not in self._dump.of(PersistentVolumeClaim):
+                meta = ObjectMeta(name, workload.namespace, annotations=each.metadata.annotations)
+                yield PersistentVolumeClaim(meta, each.spec)
 
     def _spend(self, pods: int, field: str) -> None:
         self._allowance -= pods
         if self._allowance < 0:
             problem = f"the workloads come to over {MAX_EXPANDED_PODS:,} pods, which is the limit"
             raise FieldError(field, problem)
-
-    def _free_indexes(self, workload: Workload) -> Iterator[int]:
-        taken = self._dump.of(Pod)
-        return (
-            n for n in count(workload.spec.ordinals.start) if f"{workload.key}-{n}" not in taken
-        )
 
     def _daemons(
         self, workload: DaemonSet, template: PodTemplate, present: list[Pod]
@@ -178,39 +213,33 @@ def _deployment_of(replica_set: Workload | None, replica_set_name: str) -> str:
     return next((owner.name for owner in owners if owner.kind == "Deployment"), "")
 
 
-def _wanted(workload: Workload) -> int:
+def _roles(workload: Workload) -> Iterator[_Role]:
     spec = workload.spec
+    ended = any(
+        each.type in _ENDED and each.status == "True" for each in workload.status.conditions
+    )
+    if ended or spec.suspend or spec.run_policy.suspend:
+        return
+    if isinstance(workload, KubeflowJob):
+        for name, each in getattr(spec, f"{workload.ROLES}_replica_specs").items():
+            field = f"spec.{workload.ROLES}ReplicaSpecs[{name}]"
+            yield _Role(name.lower(), field, each.template, each.replicas)
+    elif spec.template is not None:
+        yield _Role("", "spec", spec.template, _wanted(workload))
+
+
+def _wanted(workload: Workload) -> int:
+    spec, succeeded = workload.spec, workload.status.succeeded
     if not isinstance(workload, Job):
         return 1 if spec.replicas is None else spec.replicas
-    ended = ("Complete", "Failed", "SuccessCriteriaMet", "FailureTarget")
-    status = workload.status
-    if spec.suspend or any(c.type in ended and c.status == "True" for c in status.conditions):
-        return 0
     parallelism = 1 if spec.parallelism is None else spec.parallelism
     if spec.completions is None:
-        return 0 if status.succeeded else parallelism
-    return min(parallelism, spec.completions - status.succeeded)
+        return 0 if succeeded else parallelism
+    return min(parallelism, spec.completions - succeeded)
 
 
 def _reference(workload: Workload) -> OwnerReference:
     return OwnerReference(workload.API_VERSION, workload.KIND, workload.name, workload.uid, True)
-
-
-def _replica_set(deployment: Deployment, identity: OwnerReference, digest: str) -> dict[str, Any]:
-    """Default topology spreading takes its selector from here."""
-    selector = deployment.spec.selector or {}
-    labels = (selector.get("matchLabels") or {}) | {_HASH_LABEL: digest}
-    return {
-        "apiVersion": identity.api_version,
-        "kind": identity.kind,
-        "metadata": {
-            "name": identity.name,
-            "namespace": deployment.namespace,
-            "uid": identity.uid,
-            "ownerReferences": [msgspec.to_builtins(_reference(deployment))],
-        },
-        "spec": {"selector": selector | {"matchLabels": labels}},
-    }
 
 
 def _with_claims(spec: PodSpec, workload: StatefulSetWorkload, pod_name: str) -> PodSpec:
@@ -219,17 +248,3 @@ def _with_claims(spec: PodSpec, workload: StatefulSetWorkload, pod_name: str) ->
         return spec
     claims = [Volume(name, ClaimVolumeSource(f"{name}-{pod_name}")) for name in names]
     return replace(spec, volumes=(*claims, *(v for v in spec.volumes if v.name not in names)))
-
-
-def _claims(workload: StatefulSetWorkload, pod_name: str) -> Iterator[dict[str, Any]]:
-    for each in workload.spec.volume_claim_templates:
-        yield {
-            "apiVersion": "v1",
-            "kind": "PersistentVolumeClaim",
-            "metadata": {
-                "name": f"{each.metadata.name}-{pod_name}",
-                "namespace": workload.namespace,
-                "annotations": each.metadata.annotations,
-            },
-            "spec": each.spec,
-        }

@@ -1,0 +1,137 @@
+"""Applies a remedy's JSON to manifests as a person would, with none of the product's code."""
+
+import copy
+import json
+
+import yaml
+
+from moorage.objects.quantity import format_amount, parse_amount
+
+HOST = "kubernetes.io/hostname"
+TASK_GROUPS = "yunikorn.apache.org/task-groups"
+
+
+def key_of(manifest):
+    meta = manifest["metadata"]
+    return f"{meta.get('namespace', 'default')}/{meta['name']}"
+
+
+def remedied(manifests, pods, changes):
+    manifests = [copy.deepcopy(each) for each in manifests]
+    for change in changes:
+        if change["type"] in POD_EDITS:
+            for each in manifests:
+                if each["kind"] == "Pod" and key_of(each) in pods:
+                    POD_EDITS[change["type"]](each, change)
+        else:
+            CLUSTER_EDITS[change["type"]](manifests, change)
+    return manifests
+
+
+def request(pod, change):
+    name, spec = change["resource"], pod["spec"]
+    most = parse_amount(name, change["at_most"])
+    room = most - parse_amount(name, spec.get("overhead", {}).get(name, 0))
+
+    def lower(holder, to):
+        sides = [s for s in holder.get("resources", {}).values() if name in s]
+        amount = min([to, *(parse_amount(name, side[name]) for side in sides)]) if sides else 0
+        for side in sides:
+            side[name] = format_amount(name, amount)
+        return amount
+
+    lower(spec, room)
+    inits = spec.get("initContainers", [])
+    for sidecar in (each for each in inits if each.get("restartPolicy")):
+        room -= lower(sidecar, room)
+    for init in (each for each in inits if not each.get("restartPolicy")):
+        lower(init, room)
+    for container in spec["containers"]:
+        room -= lower(container, room)
+    annotations = pod["metadata"].get("annotations", {})
+    if TASK_GROUPS in annotations:
+        groups = json.loads(annotations[TASK_GROUPS])
+        for group in groups:
+            group["minResource"][name] = change["at_most"]
+        annotations[TASK_GROUPS] = json.dumps(groups)
+
+
+def remove(pod, change):
+    if change["field"].endswith("hostPort"):
+        for container in pod["spec"]["containers"]:
+            container.pop("ports", None)
+        return
+    *path, last = change["field"].split(".") + ([change["key"]] if "key" in change else [])
+    for step in path:
+        pod = pod[step]
+    del pod[last]
+
+
+def find(manifests, kind, name):
+    return next(m for m in manifests if m["kind"] == kind and m["metadata"]["name"] == name)
+
+
+def add_nodes(manifests, change):
+    for number in range(change["count"]):
+        new = copy.deepcopy(find(manifests, "Node", change["like"]))
+        name = f"{change['like']}-new-{number + 1}"
+        new["metadata"] = {"name": name, "labels": new["metadata"]["labels"] | {HOST: name}}
+        new["status"].pop("images", None)
+        manifests.append(new)
+        uncordon(manifests, {"node": name})
+
+
+def uncordon(manifests, change):
+    spec = find(manifests, "Node", change["node"]).get("spec", {})
+    spec.pop("unschedulable", None)
+    spec["taints"] = [t for t in spec.get("taints", []) if "unschedulable" not in t["key"]]
+
+
+def edit_queue(manifests, path, edit):
+    """Returns whether the document has the queue."""
+    data = find(manifests, "ConfigMap", "yunikorn-configs")["data"]
+    document = yaml.safe_load(data["queues.yaml"])
+    queue = document["partitions"][0]
+    for name in path.split("."):
+        queue = next((each for each in queue.get("queues", []) if each["name"] == name), None)
+        if queue is None:
+            return False
+    edit(queue)
+    data["queues.yaml"] = yaml.dump(document)
+    return True
+
+
+def raise_limit(manifests, change):
+    def edit(queue):
+        own = queue if change["of"] == "queue" else queue["limits"][0]
+        if change["resource"] == "applications":
+            own["maxapplications"] = int(change["to"])
+        else:
+            amounts = own.get("maxresources") or own["resources"]["max"]
+            amounts["vcore" if change["resource"] == "cpu" else change["resource"]] = change["to"]
+
+    if not edit_queue(manifests, change["queue"], edit):
+        meta = find(manifests, "Namespace", change["queue"].removeprefix("root."))["metadata"]
+        quota = json.dumps({change["resource"]: change["to"]})
+        meta["annotations"]["yunikorn.apache.org/namespace.quota"] = quota
+
+
+POD_EDITS = {
+    "request": request,
+    "remove": remove,
+    "tolerate": lambda pod, c: pod["spec"].setdefault("tolerations", []).append(c["toleration"]),
+    "use_queue": lambda pod, c: pod["metadata"]["labels"].update(
+        {"yunikorn.apache.org/queue": c["queue"]}
+    ),
+}
+CLUSTER_EDITS = {
+    "add_nodes": add_nodes,
+    "uncordon": uncordon,
+    "raise_limit": raise_limit,
+    "grant_access": lambda ms, c: edit_queue(
+        ms, c["queue"], lambda q: q.update(submitacl=c["user"])
+    ),
+    "set_min_member": lambda ms, c: find(ms, "PodGroup", c["group"].split("/")[1])["spec"].update(
+        minMember=c["to"]
+    ),
+}
