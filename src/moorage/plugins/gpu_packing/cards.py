@@ -1,6 +1,5 @@
 """Who has which card."""
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -23,28 +22,38 @@ class Room(NamedTuple):
     cards: Ints
     """How many cards nobody has any part of."""
     shares: Ints
-    """What is left of each card that is partly taken, largest first, then zeros."""
+    """What is left of each card that is partly taken, largest first, then at least one 0."""
 
     @property
     def gpu_milli(self) -> Ints:
         return self.cards * CARD + self.shares.sum(axis=1)  # type: ignore[no-any-return]
 
-    def outcomes(self, demand: Demand) -> tuple[Ints, Ints, "Room"]:
-        """Each different way of placing a pod: the row, what its card had free, and the result."""
-        share = demand.share
-        cpu, memory = self.cpu_milli - demand.cpu_milli, self.memory - demand.memory
-        if not share:
-            rows, cards = np.arange(len(cpu)), np.maximum(self.cards - demand.cards, 0)
-            return rows, np.full(len(rows), CARD), Room(self.model, cpu, memory, cards, self.shares)
-        free = np.concatenate((self.shares, CARD * (self.cards[:, None] > 0)), axis=1)
-        possible = free >= share
-        possible[:, 1:] &= free[:, 1:] != free[:, :-1]
-        rows, slots = np.nonzero(possible)
-        had, shares = free[rows, slots], free[rows]
-        shares[:, -1] = 0
-        shares[np.arange(len(rows)), slots] = had - share
-        cards = self.cards[rows] - (had == CARD)
-        return rows, had, Room(self.model[rows], cpu[rows], memory[rows], cards, shares)
+    def outcomes(self, rows: Ints, demand: Demand, also: Ints) -> tuple[Ints, Ints, "Room"]:
+        """Each different way to place a pod on `rows`: its row, and what its card had free.
+
+        Last comes the room that each way would leave, followed by the rows `also` as they are.
+        """
+        if demand.share:
+            whole = CARD * (self.cards[rows, None] > 0)
+            free = np.concatenate((self.shares[rows], whole), axis=1)
+            possible = free >= demand.share
+            possible[:, 1:] &= free[:, 1:] != free[:, :-1]
+            index, slots = np.nonzero(possible)
+            rows, had = rows[index], free[index, slots]
+        else:
+            had = np.full(len(rows), CARD)
+        count, both = len(rows), np.concatenate((rows, also))
+        after = Room(*[each[both] for each in self])
+        after.cpu_milli[:count] -= demand.cpu_milli
+        after.memory[:count] -= demand.memory
+        if demand.share:
+            after.cards[:count] -= had == CARD
+            after.shares[np.arange(count), np.minimum(slots, self.shares.shape[1] - 1)] = (
+                had - demand.share
+            )
+        else:
+            after.cards[:count] = np.maximum(after.cards[:count] - demand.cards, 0)
+        return rows, had, after
 
 
 class Cards:
@@ -53,33 +62,35 @@ class Cards:
     def __init__(self) -> None:
         self.taken = NodeCounter()
         """How many cards somebody has all or part of."""
-        self.shares = [NodeCounter()]
-        """As the columns of `Room.shares`."""
-        self._used: dict[str, Counter[int]] = {}
+        self.roomiest = NodeCounter()
+        """The most that is left of any card that is partly taken."""
+        self._used: dict[str, dict[int, int]] = {}
 
     def change(self, node: str, demand: Demand, cards: Sequence[int], sign: int) -> None:
         """Add or remove a pod. If its `cards` are unknown, even a share takes up a whole one."""
         if not cards:
             self.taken.add(node, sign * (demand.cards + bool(demand.share)))
             return
-        used = self._used.setdefault(node, Counter())
+        used = self._used.setdefault(node, {})
         before = len(used)
         for card in cards:
-            used[card] += sign * (demand.share or CARD)
+            used[card] = used.get(card, 0) + sign * (demand.share or CARD)
             if not used[card]:
                 del used[card]
         self.taken.add(node, len(used) - before)
-        left = sorted((CARD - each for each in used.values() if each < CARD), reverse=True)
-        self.shares += [NodeCounter() for _ in left[len(self.shares) :]]
-        for slot, counter in enumerate(self.shares):
-            if difference := (left[slot] if slot < len(left) else 0) - counter[node]:
-                counter.add(node, difference)
+        if difference := self.shares(node)[0] - self.roomiest[node]:
+            self.roomiest.add(node, difference)
         if not used:
             del self._used[node]
 
+    def shares(self, node: str) -> list[int]:
+        """As a row of `Room.shares`."""
+        used = self._used[node].values() if node in self._used else ()
+        return [*sorted([CARD - each for each in used if each < CARD], reverse=True), 0]
+
     def free(self, node: str, count: int) -> dict[int, int]:
         """What is left of each card that has room, on a node with `count` cards."""
-        used = self._used.get(node, Counter())
+        used = self._used.get(node, {})
         whole = [card for card in range(count) if card not in used]
         free = dict.fromkeys(whole[: max(count - self.taken[node], 0)], CARD)
         return free | {card: CARD - n for card, n in sorted(used.items()) if n < CARD}

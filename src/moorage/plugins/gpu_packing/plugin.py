@@ -7,8 +7,6 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from msgspec import Meta
 
-from moorage.cluster.columns import Ints
-from moorage.cluster.counter import NodeCounter
 from moorage.cluster.nodes import NodeInfo, Nodes
 from moorage.framework.args import Strict, convert
 from moorage.framework.pod_plugin import Allocation, Reads, Reject
@@ -20,14 +18,14 @@ from moorage.objects.quantity import MAX_REQUEST, Quantity, parse_amount
 from moorage.plugins.gpu_packing.cards import MAX_CARDS, Cards, Room, read_cards
 from moorage.plugins.gpu_packing.mix import CARD, Demand, Shape, required_models
 from moorage.plugins.gpu_packing.prices import Floats
-from moorage.plugins.gpu_packing.strategies import STRATEGIES, Hardware, Strategy
+from moorage.plugins.gpu_packing.ranking import Ranking
+from moorage.plugins.gpu_packing.strategies import STRATEGIES, Hardware
 
 GPU = "nvidia.com/gpu"
 GPU_SHARE = "moorage.dev/gpu-milli"
 MODEL_LABEL = "nvidia.com/gpu.product"
 CARDS_ANNOTATION = "moorage.dev/gpu-cards"
 
-_MAX_REMEMBERED_DEMANDS = 512
 _MAX_COUNTED_CARDS = 2**20
 _FIRST_LESSON_PODS = 8
 
@@ -69,12 +67,9 @@ class GpuPacking(OptIn):
             self._mix[_shape_of(each, index)] += each.count
         self._learning = not self._mix
         self._pods_until_lesson = _FIRST_LESSON_PODS
-        self._strategy: Strategy | None = None
-        self._models: dict[str | None, int] = {}
-        self._model_of_row: Ints = np.zeros(0, np.int64)
-        self._revisions = NodeCounter()
-        self._gains: dict[Demand, tuple[Floats, Ints]] = {}
-        """For each node, the gain, and the node's revision when that was worked out."""
+        self._ranking: Ranking | None = None
+        self._rows: dict[str, int] = {}
+        self._changed: set[str] = set()
 
     def _demand(self, pod: Pod) -> Demand:
         get = pod.requests.get
@@ -97,29 +92,20 @@ class GpuPacking(OptIn):
             return Reject(free < cards, "node(s) had too few whole GPUs free", count >= cards)
         numbered = (count > 0) & (count <= MAX_CARDS)
         # With more cards taken than there are, one has failed, and we cannot tell which.
-        fits = (free > 0) | ((free == 0) & (nodes.counts(self._cards.shares[0]) >= share))
+        fits = (free > 0) | ((free == 0) & (nodes.counts(self._cards.roomiest) >= share))
         return Reject(~(fits & numbered), "node(s) had no card with room for the share", numbered)
 
     def score(self, pod: Pod, nodes: Nodes) -> Floats | None:
         if self._args.strategy not in STRATEGIES:
             return None
-        everywhere, demand = nodes.all, self._demand(pod)
-        strategy = self._strategy or self._prepare(everywhere)
-        if demand not in self._gains:
-            if len(self._gains) >= _MAX_REMEMBERED_DEMANDS:
-                del self._gains[next(iter(self._gains))]
-            self._gains[demand] = np.zeros(len(everywhere)), np.full(len(everywhere), -1)
-        gains, known = self._gains[demand]
-        revisions = everywhere.counts(self._revisions)
-        rows = nodes.pick(np.arange(len(everywhere)))
-        stale = rows[known[rows] != revisions[rows]]
-        if len(stale):
-            gains[stale], _ = strategy.best(self._room(everywhere, stale), demand)
-            known[stale] = revisions[stale]
-        return gains[rows]
+        everywhere = nodes.all
+        ranking = self._ranking or self._rank(everywhere)
+        while self._changed:
+            self._show(ranking, everywhere[self._rows[self._changed.pop()]])
+        return ranking.gains(self._demand(pod), nodes.pick(np.arange(len(everywhere))))
 
     def normalize_score(self, pod: Pod, scores: Any) -> Any:
-        return self._strategy.scores(scores) if self._strategy else scores
+        return self._ranking.strategy.scores(scores) if self._ranking else scores
 
     def allocate(self, pod: Pod, node: NodeInfo) -> Allocation | None:
         demand, count = self._demand(pod), node.allocatable(self._args.resource)
@@ -137,12 +123,10 @@ class GpuPacking(OptIn):
         if self._args.strategy == "random":
             return list(free)[zlib.crc32(pod.uid.encode()) % len(free)]
         wanted = min(free.values())
-        if self._strategy is not None and wanted != max(free.values()):
-            whole = node.allocatable(self._args.resource) - self._cards.taken[node.name]
-            model = self._models[node.labels.get(self._args.model_label)]
-            shares = [each[node.name] for each in self._cards.shares]
-            state = model, node.free("cpu"), node.free("memory"), whole, shares
-            wanted = self._strategy.best(Room(*(np.array([n]) for n in state)), demand)[1][0]
+        if self._ranking is not None and wanted != max(free.values()):
+            if node.name in self._changed:
+                self._show(self._ranking, node)
+            wanted = self._ranking.card_free(demand, self._rows[node.name])
         return next(card for card, left in free.items() if left == wanted)
 
     def reserve(self, pod: Pod, node: str) -> None:
@@ -150,7 +134,7 @@ class GpuPacking(OptIn):
         if self._learning and self._demand(pod).gpu_milli:
             self._pods_until_lesson -= 1
             if self._pods_until_lesson <= 0:
-                self._strategy = None
+                self._ranking = None
                 pods = sum(count for shape, count in self._mix.items() if shape.demand.gpu_milli)
                 self._pods_until_lesson = max(_FIRST_LESSON_PODS, pods // 4)
 
@@ -162,7 +146,8 @@ class GpuPacking(OptIn):
 
     def _count(self, pod: Pod, node: str, sign: int) -> None:
         demand = self._demand(pod)
-        self._revisions.add(node)
+        if self._ranking is not None:
+            self._changed.add(node)
         if demand.gpu_milli:
             cards = read_cards(pod.annotations.get(self._args.annotation), demand)
             self._cards.change(node, demand, cards, sign)
@@ -173,36 +158,31 @@ class GpuPacking(OptIn):
                 del self._mix[shape]
 
     def object_changed(self, old: Node | None, new: Node | None) -> None:
-        if old and new and (old.labels, old.allocatable) == (new.labels, new.allocatable):
-            return
-        self._strategy = None
-        if old and not new:
-            self._revisions.add(old.name, -self._revisions[old.name])
+        if not (old and new and (old.labels, old.allocatable) == (new.labels, new.allocatable)):
+            self._ranking = None
 
-    def _prepare(self, nodes: Nodes) -> Strategy:
+    def _rank(self, nodes: Nodes) -> Ranking:
         models: dict[str | None, int] = {}
-        self._models, self._gains = models, {}
-        self._model_of_row = nodes.map_label(
-            self._args.model_label, lambda model: models.setdefault(model, len(models))
-        )
-        counts = nodes.allocatable(self._args.resource)
+        label, counts = self._args.model_label, nodes.allocatable(self._args.resource)
+        model = nodes.map_label(label, lambda name: models.setdefault(name, len(models)))
         hardware = Hardware(
-            dict(zip(models, np.bincount(self._model_of_row, counts, len(models)), strict=True)),
+            dict(zip(models, np.bincount(model, counts, len(models)), strict=True)),
             int(nodes.allocatable("cpu").max(initial=1)),
             int(counts.max(initial=1)),
         )
-        self._strategy = STRATEGIES[self._args.strategy](self._mix, hardware)
-        return self._strategy
+        whole = np.clip(counts - nodes.counts(self._cards.taken), 0, _MAX_COUNTED_CARDS)
+        shares = np.zeros((len(nodes), 1), np.int64)
+        room = Room(model, nodes.free("cpu"), nodes.free("memory"), whole, shares)
+        self._rows = {name: row for row, name in enumerate(nodes.names)}
+        self._changed = {name for name in self._rows if self._cards.roomiest[name]}
+        self._ranking = Ranking(STRATEGIES[self._args.strategy](self._mix, hardware), room)
+        return self._ranking
 
-    def _room(self, nodes: Nodes, rows: Ints) -> Room:
-        whole = nodes.allocatable(self._args.resource)[rows] - nodes.counts(self._cards.taken)[rows]
-        return Room(
-            self._model_of_row[rows],
-            nodes.free("cpu")[rows],
-            nodes.free("memory")[rows],
-            np.clip(whole, 0, _MAX_COUNTED_CARDS),
-            np.array([nodes.counts(each)[rows] for each in self._cards.shares]).T,
-        )
+    def _show(self, ranking: Ranking, node: NodeInfo) -> None:
+        name = node.name
+        whole = node.allocatable(self._args.resource) - self._cards.taken[name]
+        whole, shares = min(max(whole, 0), _MAX_COUNTED_CARDS), self._cards.shares(name)
+        ranking.update(self._rows[name], node.free("cpu"), node.free("memory"), whole, shares)
 
 
 def _shape_of(pod: TypicalPod, index: int) -> Shape:

@@ -1,17 +1,17 @@
 """Ways of choosing a node and a card. Each says what the free room on a node is worth."""
 
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from moorage.cluster.columns import Ints
 from moorage.plugins.gpu_packing.cards import Room
 from moorage.plugins.gpu_packing.mix import CARD, Demand, Mix, Shape, simplified
 from moorage.plugins.gpu_packing.prices import Floats, remainder_worth
 
-_NOWHERE = -1e12
+_HALF_SCORE_LOSS = 10.0
 
 
 class Hardware(NamedTuple):
@@ -21,63 +21,59 @@ class Hardware(NamedTuple):
     largest_cards: int
 
 
-class Strategy:
-    def __init__(self, mix: Mix, hardware: Hardware) -> None:
-        self._hardware = hardware
+class Strategy(ABC):
+    @abstractmethod
+    def __init__(self, mix: Mix, hardware: Hardware) -> None: ...
 
-    def gains(self, before: Room, rows: Ints, after: Room) -> Floats:
-        """How good each of `Room.outcomes` is. Higher is better."""
-        raise NotImplementedError
+    @abstractmethod
+    def worth(self, room: Room) -> Floats:
+        """Of each row."""
 
-    def best(self, room: Room, demand: Demand) -> tuple[Floats, Ints]:
-        """For each node, its best gain, and what the card that gives it has free."""
-        rows, had, after = room.outcomes(demand)
-        gains = self.gains(room, rows, after)
-        if not demand.share:
-            return gains, had
-        best, free = np.full(len(room.cards), _NOWHERE), np.zeros(len(room.cards), np.int64)
-        order = np.lexsort((-had, gains))  # the best is written last, and of equals the tightest
-        best[rows[order]], free[rows[order]] = gains[order], had[order]
-        return best, free
+    def gains(self, before: Floats, after: Floats) -> Floats:
+        """How good a placement is, given its node's worth before and after. Higher is better."""
+        return after - before
 
     def scores(self, gains: Floats) -> Any:
         """100 for the best nodes alone, so that the rounding of scores cannot blur the choice."""
-        return 100 / (1 + (gains.max() - gains) / 20)
+        return 100 * _HALF_SCORE_LOSS / (_HALF_SCORE_LOSS + (gains.max() - gains))
 
 
 class BestFit(Strategy):
     """The node left with the least cpu and GPU, each against the largest node's."""
 
-    def gains(self, before: Room, rows: Ints, after: Room) -> Floats:
-        _, cpu, cards = self._hardware
-        return -(after.cpu_milli * (CARD / cpu) + after.gpu_milli / cards)
+    def __init__(self, mix: Mix, hardware: Hardware) -> None:
+        _, self._cpu_milli, self._cards = hardware
+
+    def worth(self, room: Room) -> Floats:
+        return room.cpu_milli * (CARD / self._cpu_milli) + room.gpu_milli / self._cards
+
+    def gains(self, before: Floats, after: Floats) -> Floats:
+        return -after
 
 
 class Fits:
-    """Some sizes of pod, for asking how each would fit on many nodes. Results are node by size."""
+    """Some sizes of pod, and how the cards of many nodes would suit each."""
 
     def __init__(self, demands: Sequence[Demand]) -> None:
         self.demands = demands
         self.cpu_milli, self.memory = np.array([d[:2] for d in demands], float).reshape(-1, 2).T
-        # Sizes share few GPU requests, so cards are counted once for each of those.
+        # Sizes share few GPU requests, so the tables have a column for each of those.
         requests = sorted({each[2:] for each in demands})
-        self._request = np.array([requests.index(each[2:]) for each in demands], np.int64)
+        columns = np.array([requests.index(each[2:]) for each in demands], np.int64)
+        self._columns = np.concatenate((columns, columns + len(requests)))
         cards, share = np.array(requests, np.int64).reshape(-1, 2).T
-        remainders = np.arange(CARD + 1)[:, None]
-        self._cards = np.maximum(cards, 1)
-        self._copies = (remainders // np.where(share, share, CARD)).astype(np.float32)
-        self._usable = (remainders * (self._copies > 0)).astype(np.float32)
+        amounts = np.arange(CARD + 1)[:, None]
+        of_card = amounts // np.where(share, share, CARD)
+        self._of_share = np.hstack((of_card, amounts * (of_card > 0))).astype(np.float32)
+        of_cards = amounts // np.maximum(cards, 1) * of_card[CARD]
+        self._of_cards = np.hstack((of_cards, CARD * amounts * (of_cards > 0))).astype(np.float32)
 
-    def copies(self, room: Room) -> Any:
-        """How many such pods the cards could take."""
-        whole = (room.cards[:, None] // self._cards).astype(np.float32) * self._copies[CARD]
-        return (self._copies[room.shares.T].sum(axis=0) + whole)[:, self._request]
-
-    def usable(self, room: Room) -> Any:
-        """The free GPU on the cards that one such pod could be given."""
-        whole = (room.cards[:, None] * CARD).astype(np.float32)
-        whole = whole * (room.cards[:, None] >= self._cards)
-        return (self._usable[room.shares.T].sum(axis=0) + whole)[:, self._request]
+    def on(self, room: Room) -> tuple[Any, Any]:
+        """By node and size: how many pods the cards could take, and the GPU open to such a pod."""
+        table = self._of_share.take(room.shares.T, axis=0).sum(axis=0)
+        table += self._of_cards.take(room.cards, axis=0, mode="clip")
+        table = table.take(self._columns, axis=1)
+        return table[:, : len(self.demands)], table[:, len(self.demands) :]
 
 
 def weigh(weights: Mapping[Shape, float], models: Sequence[str | None]) -> tuple[Fits, Any]:
@@ -107,13 +103,13 @@ class Fgd(Strategy):
         weights = {shape: count / total for shape, count in simplified(typical).items()}
         self._fits, self._weights = weigh(weights, list(hardware.cards))
 
-    def _fragments(self, room: Room) -> Floats:
-        usable = self._fits.usable(room) * (room.cpu_milli[:, None] >= self._fits.cpu_milli)
-        return room.gpu_milli - _weighted_sum(usable, self._weights[room.model])
+    def worth(self, room: Room) -> Floats:
+        usable = self._fits.on(room)[1] * (room.cpu_milli[:, None] >= self._fits.cpu_milli)
+        return _weighted_sum(usable, self._weights[room.model]) - room.gpu_milli
 
-    def gains(self, before: Room, rows: Ints, after: Room) -> Floats:
-        descent = (self._fragments(before)[rows] - self._fragments(after)) / CARD
-        return np.floor(50 + 50 * np.tanh(descent / 2) + 1e-4)  # type: ignore[no-any-return]
+    def gains(self, before: Floats, after: Floats) -> Floats:
+        sigmoid: Floats = 50.0001 + 50 * np.tanh((after - before) / (2 * CARD))
+        return np.floor(sigmoid)
 
     def scores(self, gains: Floats) -> Any:
         scores = np.clip(gains, 0, 99)
@@ -128,51 +124,45 @@ class Pack(Strategy):
     - The GPU that the next pod could use, as in FGD, but with memory.
     - The GPU that a run of equal pods could use before cpu or memory ran out. This sees a node
       heading for stranded cards many pods before it gets there.
-    - A bonus for having the free GPU on few nodes, which keeps nodes empty for large pods.
     - A surcharge on the models that pods insist on, as far as these are scarce.
+
+    Small pods weigh more than large ones, since they are what fills a cluster's last gaps.
     """
 
-    # Found by search on half a dozen mixes, and flat near these values.
-    _NEXT_POD = 0.3
-    _RUN_OF_PODS = 0.1
-    _TOGETHER = 0.01
-    _SCARCITY = 0.05
+    # Found by search on half a dozen mixes. Results are flat near these values.
+    _NEXT_POD = 0.11
+    _RUN_OF_PODS = 0.055
+    _SCARCITY = 0.02
 
     def __init__(self, mix: Mix, hardware: Hardware) -> None:
         mix, models = simplified(mix), list(hardware.cards)
         cards = np.array(list(hardware.cards.values()), float)
-        pods = sum(mix.values())
         asked = sum(count * shape.demand.gpu_milli for shape, count in mix.items())
+        weights = {shape: count / shape.demand.gpu_milli for shape, count in sorted(mix.items())}
+        total = sum(weights.values())
         self._remainders = remainder_worth(mix)
-        self._fits, self._weights = weigh({s: n / pods for s, n in mix.items()}, models)
-        self._gpu_milli = np.array([each.gpu_milli for each in self._fits.demands], np.float32)
+        self._fits, self._weights = weigh({s: n / total for s, n in weights.items()}, models)
+        # A little over, so that rounding cannot make an exact fit look too small.
         self._per_cpu = (1.00001 / np.maximum(self._fits.cpu_milli, 1e-3)).astype(np.float32)
         self._per_memory = (1.00001 / np.maximum(self._fits.memory, 1e-3)).astype(np.float32)
-        self._scarcity = np.zeros(len(models))
+        self._surcharge = np.zeros(len(models))
         for shape, count in sorted(mix.items()):
             accepted = np.array([shape.accepts(model) for model in models], bool)
-            if shape.models and (supply := cards[accepted].sum()):
-                share_of_demand = count * shape.demand.gpu_milli / asked
-                self._scarcity[accepted] += share_of_demand * cards.sum() / supply
+            if shape.models and (supply := cards[accepted].sum() / max(cards.sum(), 1)):
+                demand = count * shape.demand.gpu_milli / asked
+                self._surcharge[accepted] += self._SCARCITY * demand / supply
 
-    def _worth(self, room: Room) -> Floats:
+    def worth(self, room: Room) -> Floats:
+        copies, usable = self._fits.on(room)
         hosted = np.minimum(
             room.cpu_milli.astype(np.float32)[:, None] * self._per_cpu,
             room.memory.astype(np.float32)[:, None] * self._per_memory,
         )
-        run = np.minimum(hosted, self._fits.copies(room)) * (self._RUN_OF_PODS * self._gpu_milli)
-        usable = (self._NEXT_POD * self._fits.usable(room) + run) * (hosted >= 1)
-        free = room.gpu_milli
-        return (  # type: ignore[no-any-return]
-            CARD * room.cards
-            + self._remainders[room.shares].sum(axis=1)
-            + _weighted_sum(usable, self._weights[room.model])
-            - self._TOGETHER * np.sqrt(CARD * free)
-            + self._SCARCITY * self._scarcity[room.model] * free
-        )
-
-    def gains(self, before: Room, rows: Ints, after: Room) -> Floats:
-        return self._worth(after) - self._worth(before)[rows]
+        reached = np.minimum(hosted / np.maximum(copies, 1), 1)
+        usable = usable * (hosted >= 1) * (self._NEXT_POD + self._RUN_OF_PODS * reached)
+        worth: Floats = CARD * room.cards + self._remainders[room.shares].sum(axis=1)
+        worth += _weighted_sum(usable, self._weights[room.model])
+        return worth + self._surcharge[room.model] * room.gpu_milli
 
 
 def _weighted_sum(values: Any, weights: Any) -> Floats:

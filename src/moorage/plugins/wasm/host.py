@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 _REFUSALS = Status.UNSCHEDULABLE, Status.UNRESOLVABLE, Status.PENDING
 _MAX_CHANGES = 1024
+_STATEFUL = frozenset(("prefilter", "filter", "prescore"))
 _BINDING = "reserve", "unreserve", "permit", "prebind", "bind", "postbind"
 # A guest has a hook if it has any of these exports.
 _ENGINE_HOOKS = {
@@ -169,6 +170,10 @@ class WasmHost(GuestHost):
     def _score_node(self, pod: Pod, node: NodeInfo) -> int:
         attempt = self._attempt(pod)
         result, call = attempt.call("score", node_name=node.name)
+        # The Go SDK forgets the names of nodes once a guest has listed them, until `prefilter`.
+        if _low(result) and attempt.scored and self.guest.exports & _STATEFUL == {"prefilter"}:
+            attempt.call("prefilter")
+            result, call = attempt.call("score", node_name=node.name)
         _expect_success(_low(result), call, "score")
         attempt.scored.append(node.name)
         return result >> 32
@@ -181,10 +186,10 @@ class WasmHost(GuestHost):
             status, call = attempt.call("normalizescore", scores=by_name)
             _expect_success(status, call, "normalizescore")
             try:
-                given = msgspec.json.decode(call.normalized or b"{}", type=dict[str, int])
+                given = msgspec.json.decode(call.normalized or b"null", type=dict[str, int] | None)
             except (msgspec.DecodeError, UnicodeDecodeError) as error:
                 raise GuestError(f"wasm: normalizescore error: {error}") from None
-            by_name = {name: given.get(name, score) for name, score in by_name.items()}
+            by_name = {name: (given or {}).get(name, score) for name, score in by_name.items()}
         for score in by_name.values():
             if not 0 <= score <= 100:
                 raise GuestError(f"returned {score}; scores go from 0 to 100")

@@ -1,0 +1,160 @@
+"""Submitting jobs to an engine, and recording where and when they ran."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from itertools import count, groupby
+from random import Random
+
+from msgspec.structs import replace
+
+from moorage.engine import actions
+from moorage.engine.engine import Engine
+from moorage.objects.errors import InputError
+from moorage.objects.pod import Pod, PodStatus
+from moorage.offline.driver import Driver
+from moorage.offline.progress import Progress
+from moorage.offline.simulation.manifests import node_of, objects_of
+from moorage.offline.simulation.trace import MAX_PODS, Job, Machine
+from moorage.plugins.gpu_packing.cards import read_cards
+from moorage.plugins.gpu_packing.plugin import CARDS_ANNOTATION
+
+_EPOCH = 1_700_000_000.0
+_MAX_RESTARTS = 100
+
+
+@dataclass(eq=False)
+class Attempt:
+    """One submission of a job. An evicted job is submitted again, and starts from nothing."""
+
+    job: Job
+    pods: list[Pod]
+    restarts: int = 0
+    places: dict[int, tuple[str, list[int]]] = field(default_factory=dict)
+    """The node and cards of each member that was bound."""
+    start: float | None = None
+    end: float = math.inf
+    evicted: bool = False
+
+
+def inflated(jobs: Sequence[Job], gpu_milli: float, random: Random) -> list[Job]:
+    """The jobs shuffled, then cut short or followed by random copies, to ask for this much GPU."""
+    total = sum(job.gpu_milli for job in jobs)
+    if not total or not gpu_milli:
+        raise InputError("--inflate goes by GPUs, so both nodes and pods must have some")
+    if gpu_milli / total * sum(len(job.members) for job in jobs) > MAX_PODS:
+        raise InputError(f"--inflate would make more pods than the limit of {MAX_PODS:,}")
+    chosen = random.sample(jobs, len(jobs))
+    while total > gpu_milli:
+        total -= chosen.pop().gpu_milli
+    if len(chosen) == len(jobs):
+        while (total := total + (job := random.choice(jobs)).gpu_milli) <= gpu_milli:
+            chosen.append(job)
+    return chosen
+
+
+class Replay:
+    def __init__(self, engine: Engine, machines: Sequence[Machine], progress: Progress) -> None:
+        self._engine = engine
+        self._driver = Driver(engine, self._observe)
+        self._progress = progress
+        self._timed = False
+        self._serials = count()
+        self._members: dict[str, tuple[Attempt, int]] = {}
+        self.attempts: list[Attempt] = []
+        """For each job, in order of arrival, its last."""
+        self.evicted: list[Attempt] = []
+        self.problems: Counter[str] = Counter()
+        """Errors of plugins, and refusals by queues, with the number of pods that met each."""
+        engine.set_time(_EPOCH)
+        for machine in machines:
+            engine.apply(node_of(machine))
+
+    async def fill(self, jobs: Sequence[Job]) -> None:
+        """Offer each job once. It is placed for good, or dropped."""
+        for job in jobs:
+            attempt = self._submit(job)
+            self.attempts.append(attempt)
+            await self._driver.run(self._engine.now)
+            for pod in attempt.pods:
+                del self._members[pod.uid]
+                if attempt.start is None:
+                    self._engine.delete(pod)
+            self._progress(f"offered {len(self.attempts):,} of {len(jobs):,} jobs")
+        self._raise_defects()
+
+    async def run(self, jobs: Sequence[Job], speed: float) -> None:
+        """Submit each job when it arrives, and go on until no more can start."""
+        self._timed = True
+        jobs = sorted(jobs, key=lambda job: job.arrival)
+        self._driver.on_slice = lambda: self._progress(
+            f"{len(self.attempts):,} of {len(jobs):,} jobs after {self._now:,.0f} virtual s"
+        )
+        for arrival, arriving in groupby(jobs, lambda job: job.arrival):
+            await self._driver.run(_EPOCH + (arrival - jobs[0].arrival) / speed)
+            self.attempts += [self._submit(job) for job in arriving]
+        await self._driver.run()
+        latest = {attempt.job: attempt for attempt, _ in self._members.values()}
+        self.attempts = [latest[job] for job in jobs]
+        self._raise_defects()
+
+    @property
+    def _now(self) -> float:
+        return self._engine.now - _EPOCH
+
+    def _submit(self, job: Job, restarts: int = 0) -> Attempt:
+        # Without time there is no coming back, so nobody outranks anybody.
+        priority = job.priority if self._timed else 0
+        group, pods = objects_of(job, next(self._serials), self._engine.now, priority)
+        attempt = Attempt(job, pods, restarts)
+        if group is not None:
+            self._engine.apply(group)
+        for index, pod in enumerate(pods):
+            self._members[pod.uid] = attempt, index
+            self._engine.apply(pod)
+        return attempt
+
+    def _observe(self, action: actions.Action) -> None:
+        if isinstance(action, actions.Bind):
+            self._bound(action)
+        elif isinstance(action, actions.Evict):
+            self._evicted(self._members[action.pod.uid][0])
+        elif isinstance(action, actions.FailPod) or (
+            isinstance(action, actions.SetCondition) and action.reason == "SchedulerError"
+        ):
+            self.problems[action.message] += 1
+        elif isinstance(action, actions.Record) and action.type == "Warning":
+            self.problems[action.note] += 1
+
+    def _bound(self, bind: actions.Bind) -> None:
+        attempt, index = self._members[bind.pod.uid]
+        pod, demand = bind.pod, attempt.job.members[index].shape.demand
+        cards = read_cards(pod.annotations.get(CARDS_ANNOTATION), demand)
+        attempt.places[index] = bind.node, cards
+        if self._timed and not attempt.evicted:  # victims are chosen by when they started
+            status = PodStatus("Running", start_time=datetime.fromtimestamp(self._engine.now, UTC))
+            self._engine.apply(Pod(pod.metadata, replace(pod.spec, node_name=bind.node), status))
+        if len(attempt.places) == len(attempt.pods):
+            attempt.start = self._now
+            if self._timed and not attempt.evicted:
+                self._end(attempt, attempt.job.duration)
+
+    def _evicted(self, attempt: Attempt) -> None:
+        if attempt.evicted or attempt.end <= self._now:
+            return
+        attempt.evicted = True
+        self.evicted.append(attempt)
+        self._end(attempt, 0)
+        if attempt.restarts < _MAX_RESTARTS:
+            self._submit(attempt.job, attempt.restarts + 1)
+
+    def _end(self, attempt: Attempt, after: float) -> None:
+        attempt.end = self._engine.now + after - _EPOCH
+        for pod in attempt.pods:
+            self._driver.exit_at(pod, self._engine.now + after)
+
+    def _raise_defects(self) -> None:
+        for defect in self._engine.outbox.defects:
+            raise defect

@@ -1,0 +1,80 @@
+"""Nodes, pods and endpoints in one line each."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from moorage.objects.node import HOSTNAME, Node
+from moorage.objects.pod import Pod
+from moorage.objects.quantity import Quantity
+from moorage.plugins.gpu_packing.plugin import GPU
+from moorage.routing.endpoint import Endpoint
+
+
+def node(
+    name: str,
+    *,
+    cpu: Quantity = 8,
+    memory: Quantity = "32Gi",
+    gpu: int = 0,
+    resources: Mapping[str, Quantity] | None = None,
+    labels: Mapping[str, str] | None = None,
+    annotations: Mapping[str, str] | None = None,
+    spec: Mapping[str, Any] | None = None,
+    status: Mapping[str, Any] | None = None,
+) -> Node:
+    """`resources` adds to what it has. `spec` and `status` are spelt as in a manifest."""
+    amounts = {"pods": 110, **_amounts(cpu, memory, gpu, resources)}
+    labels = {HOSTNAME: name, **(labels or {})}
+    manifest = {
+        "metadata": {"name": name, "labels": labels, "annotations": annotations or {}},
+        "spec": spec or {},
+        "status": {"capacity": amounts, "allocatable": amounts, **(status or {})},
+    }
+    built = msgspec.convert(manifest, Node)
+    built.allocatable  # noqa: B018 - raises for a malformed quantity
+    return built
+
+
+def pod(
+    name: str,
+    *,
+    cpu: Quantity = 1,
+    memory: Quantity = "1Gi",
+    gpu: int = 0,
+    resources: Mapping[str, Quantity] | None = None,
+    labels: Mapping[str, str] | None = None,
+    annotations: Mapping[str, str] | None = None,
+    namespace: str = "default",
+    priority: int = 0,
+    on: str = "",
+    spec: Mapping[str, Any] | None = None,
+) -> Pod:
+    """Pending, or running `on` a node. `spec` takes fields as a manifest spells them."""
+    container = {"name": "main", "resources": {"requests": _amounts(cpu, memory, gpu, resources)}}
+    metadata = {"name": name, "namespace": namespace, "uid": f"{namespace}/{name}"}
+    manifest = {
+        "metadata": {**metadata, "labels": labels or {}, "annotations": annotations or {}},
+        "spec": {"containers": [container], "nodeName": on, "priority": priority, **(spec or {})},
+        "status": {"phase": "Running" if on else "Pending"},
+    }
+    built = msgspec.convert(manifest, Pod)
+    built.size  # noqa: B018 - raises for a malformed quantity
+    return built
+
+
+def endpoint(name: str, *, labels: Mapping[str, str] | None = None, **readings: Any) -> Endpoint:
+    """A model server. `readings` are attributes of `Endpoint`, such as `waiting` or `kv_usage`."""
+    built = Endpoint(name, f"{name}:8000", labels=labels)
+    for attribute, value in readings.items():
+        if attribute not in vars(built):
+            raise TypeError(f"an endpoint has no {attribute!r}; it has {', '.join(vars(built))}")
+        setattr(built, attribute, value)
+    return built
+
+
+def _amounts(
+    cpu: Quantity, memory: Quantity, gpu: int, others: Mapping[str, Quantity] | None
+) -> dict[str, Quantity]:
+    return {"cpu": cpu, "memory": memory, **({GPU: gpu} if gpu else {}), **(others or {})}
