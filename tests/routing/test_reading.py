@@ -55,6 +55,7 @@ def test_token_ids_are_counted_and_pictures_stand_for_their_content():
         *(b"", b"{", b"[]", b"{}", b'{"model": 1}', b'{"model": ""}', b'{"model": "\xff"}'),
         b'{"model": "m", "prompt": "\xff"}',
         b'{"model": "m"} {}',
+        b'{"model": "m", "message\xf3": []}',
         pytest.param(b'{"model": "%b"}' % (b"m" * 2000), id="long name"),
         pytest.param(b'{"model": "m", "input": %b%b}' % (b"[" * 10**5, b"]" * 10**5), id="deep"),
     ],

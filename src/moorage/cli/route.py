@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -12,7 +13,7 @@ from moorage.cli._output import Format, LoggingFormat, Verbosity, start_logging
 from moorage.objects.errors import InputError
 
 if TYPE_CHECKING:
-    from moorage.router.options import ClusterPool
+    from moorage.router.options import ClusterPool, Grpc, Options
 
 _SWITCHES = (
     *("secure-serving", "enable-cert-reload", "emit-endpoint-scores"),
@@ -107,7 +108,9 @@ def command(
     kubeconfig: Kubeconfig = None,
     pool_name: Annotated[str, _option("The InferencePool to serve.", "NAME")] = "",
     pool_namespace: Annotated[str, _option("Where the pods are.", "NAME")] = "default",
-    pool_group: Annotated[str, _option("The pool's API group.")] = "inference.networking.k8s.io",
+    pool_group: Annotated[
+        str, _option("The pool's API group.", "NAME")
+    ] = "inference.networking.k8s.io",
     endpoint_selector: Annotated[str, _option("Pods by label, without a pool.", "SELECTOR")] = "",
     endpoint_target_ports: Annotated[
         list[str] | None, _option("Those pods' ports, with commas between.", "PORTS")
@@ -136,62 +139,71 @@ def command(
     verbosity: Verbosity = 0,
 ) -> None:
     """Pick a model server for each LLM request, as a proxy or as a gateway's endpoint picker."""
-    from moorage.router.options import Grpc, Limits, Options
+    flags = SimpleNamespace(**locals())
     from moorage.router.program import log, run_router
-    from moorage.web.server import Address
 
     start_logging(logging_format, verbosity)
     for name in ctx.meta["ignored"]:
         log.warning("--%s has no effect in Moorage", name)
-    _at_most_one(
-        {"--config": config, "--config-text": config_text, "--policy": policy != "default"}
-    )
-    _at_most_one({"--objects": objects, "--pool-name": pool_name})
-    local = endpoint or endpoints_file or pretend
-    pools = {"--pool-name": pool_name, "--endpoint-selector": endpoint_selector}
+    run_router(_options(flags))
+
+
+def _options(flags: SimpleNamespace) -> "Options":
+    from moorage.router.options import Limits, Options
+    from moorage.web.server import Address
+
+    configs = {"--config": flags.config, "--config-text": flags.config_text}
+    _at_most_one({**configs, "--policy": flags.policy != "default"})
+    _at_most_one({"--objects": flags.objects, "--pool-name": flags.pool_name})
+    local = flags.endpoint or flags.endpoints_file or flags.pretend
+    pools = {"--pool-name": flags.pool_name, "--endpoint-selector": flags.endpoint_selector}
     _at_most_one({"--endpoint, --endpoints-file or --pretend": local, **pools})
+    listen, grpc_port, metrics_port = flags.listen, flags.grpc_port, flags.metrics_port
     # Given what the endpoint picker is given, be an endpoint picker.
     if listen is None and grpc_port is None:
         listen, grpc_port = ("127.0.0.1:8080", None) if local else (None, 9002)
     if listen is None and metrics_port is None:
         metrics_port = 9090
-    grpc = None
-    if grpc_port is not None:
-        grpc = Grpc(
-            Address(bind_address, grpc_port),
-            Address(bind_address, grpc_health_port),
-            secure=secure_serving,
-            cert_path=cert_path,
-            cert_reload=enable_cert_reload,
-            max_receive_bytes=_size(ctx, "grpc_max_recv_msg_size", least=0),
-            max_send_bytes=_size(ctx, "grpc_max_send_msg_size", least=0),
-            emit_scores=emit_endpoint_scores,
-            use_subset=not disable_endpoint_subset_filter,
-        )
-    options = Options(
+    return Options(
         listen=None if listen is None else Address.parse(listen),
-        grpc=grpc,
-        metrics=None if metrics_port is None else Address(bind_address, metrics_port),
-        endpoints=tuple(endpoint or ()),
-        endpoints_file=endpoints_file,
-        pretend=pretend,
-        cluster=_cluster(ctx.params, kubeconfig),
-        objects_file=objects,
-        config_file=config,
-        config_text=config_text,
-        preset=policy,
-        plugin_files=tuple(plugins or ()),
-        metric_specs=tuple(ctx.meta["metric_specs"]),
+        grpc=None if grpc_port is None else _grpc(flags, grpc_port),
+        metrics=None if metrics_port is None else Address(flags.bind_address, metrics_port),
+        endpoints=tuple(flags.endpoint or ()),
+        endpoints_file=flags.endpoints_file,
+        pretend=flags.pretend,
+        cluster=_cluster(flags),
+        objects_file=flags.objects,
+        config_file=flags.config,
+        config_text=flags.config_text,
+        preset=flags.policy,
+        plugin_files=tuple(flags.plugins or ()),
+        metric_specs=tuple(flags.ctx.meta["metric_specs"]),
         limits=Limits(
-            _size(ctx, "max_body_size", least=1),
-            _seconds(ctx, "client_timeout", least=0.01),
-            _seconds(ctx, "server_timeout", least=0.01),
+            _size(flags, "max_body_size", least=1),
+            _seconds(flags, "client_timeout", least=0.01),
+            _seconds(flags, "server_timeout", least=0.01),
         ),
-        scrape_seconds=max(_seconds(ctx, "refresh_metrics_interval"), 0.05),
-        staleness_seconds=_seconds(ctx, "metrics_staleness_threshold"),
-        drain_seconds=_seconds(ctx, "drain_timeout"),
+        scrape_seconds=max(_seconds(flags, "refresh_metrics_interval"), 0.05),
+        staleness_seconds=_seconds(flags, "metrics_staleness_threshold"),
+        drain_seconds=_seconds(flags, "drain_timeout"),
     )
-    run_router(options)
+
+
+def _grpc(flags: SimpleNamespace, port: int) -> "Grpc":
+    from moorage.router.options import Grpc
+    from moorage.web.server import Address
+
+    return Grpc(
+        Address(flags.bind_address, port),
+        Address(flags.bind_address, flags.grpc_health_port),
+        secure=flags.secure_serving,
+        cert_path=flags.cert_path,
+        cert_reload=flags.enable_cert_reload,
+        max_receive_bytes=_size(flags, "grpc_max_recv_msg_size", least=0),
+        max_send_bytes=_size(flags, "grpc_max_send_msg_size", least=0),
+        emit_scores=flags.emit_endpoint_scores,
+        use_subset=not flags.disable_endpoint_subset_filter,
+    )
 
 
 def _at_most_one(flags: dict[str, object]) -> None:
@@ -200,45 +212,45 @@ def _at_most_one(flags: dict[str, object]) -> None:
         raise InputError(f"{given[0]} cannot be used with {given[1]}")
 
 
-def _cluster(flags: dict[str, Any], kubeconfig: Path | None) -> "ClusterPool | None":
+def _cluster(flags: SimpleNamespace) -> "ClusterPool | None":
     from moorage.router.options import ClusterPool
 
-    name, selector = flags["pool_name"], flags["endpoint_selector"]
+    name, selector = flags.pool_name, flags.endpoint_selector
     if not name and not selector:
-        if flags["ha_enable_leader_election"]:
+        if flags.ha_enable_leader_election:
             raise InputError("leader election needs --pool-name or --endpoint-selector")
         return None
-    texts = [each for text in flags["endpoint_target_ports"] or () for each in text.split(",")]
+    texts = [each for text in flags.endpoint_target_ports or () for each in text.split(",")]
     ports = [int(text) if re.fullmatch(r" *[0-9]{1,5} *", text) else 0 for text in texts]
     if selector and not (1 <= len(ports) <= 8 and all(0 < port < 65536 for port in ports)):
         raise InputError("--endpoint-selector needs --endpoint-target-ports, with 1 to 8 ports")
     return ClusterPool(
-        kubeconfig=kubeconfig,
-        namespace=flags["pool_namespace"] or "default",
+        kubeconfig=flags.kubeconfig,
+        namespace=flags.pool_namespace or "default",
         name=name,
-        group=flags["pool_group"],
+        group=flags.pool_group,
         selector=selector,
         ports=tuple(dict.fromkeys(ports)),
-        leader_election=flags["ha_enable_leader_election"],
+        leader_election=flags.ha_enable_leader_election,
     )
 
 
-def _seconds(ctx: typer.Context, name: str, least: float = 0) -> float:
+def _seconds(flags: SimpleNamespace, name: str, least: float = 0) -> float:
     from moorage.objects.duration import format_duration, parse_duration
 
     try:
-        if (seconds := parse_duration(ctx.params[name])) < least:
+        if (seconds := parse_duration(getattr(flags, name))) < least:
             raise ValueError(f"must be at least {format_duration(least)}")
     except ValueError as error:
         raise InputError(f"--{name.replace('_', '-')}: {error}") from None
     return seconds
 
 
-def _size(ctx: typer.Context, name: str, least: int) -> int:
+def _size(flags: SimpleNamespace, name: str, least: int) -> int:
     from moorage.objects.quantity import parse_amount
 
     try:
-        if (size := parse_amount("memory", ctx.params[name].removesuffix("B"))) < least:
+        if (size := parse_amount("memory", getattr(flags, name).removesuffix("B"))) < least:
             raise ValueError(f"must be at least {least}")
     except ValueError as error:
         raise InputError(f"--{name.replace('_', '-')}: {error}") from None

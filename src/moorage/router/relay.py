@@ -37,8 +37,6 @@ _NOT_SENT = HOP_BY_HOP | NOT_FOR_SERVERS | {"host", "content-length", "expect", 
 _NOT_RETURNED = frozenset(name.encode() for name in (*HOP_BY_HOP, "content-length"))
 _PREFILL_ONLY = {
     "stream": False,
-    "max_tokens": 1,
-    "max_completion_tokens": 1,
     "kv_transfer_params": {
         "do_remote_decode": True,
         "do_remote_prefill": False,
@@ -215,7 +213,9 @@ class Relay:
 
     async def _prefill(self, reader: Member) -> None:
         """If this fails, the decode endpoint reads the prompt itself."""
-        body = edit_body(self._body, _PREFILL_ONLY, without=("stream_options", "min_tokens"))
+        limit = "max_output_tokens" if self._incoming.path.endswith("/responses") else "max_tokens"
+        unwanted = "stream_options", "min_tokens", "max_completion_tokens"
+        body = edit_body(self._body, {**_PREFILL_ONLY, limit: 1}, without=unwanted)
         try:
             status, answer = await self._service.backend(reader).fetch(
                 self._incoming.target, self._header_lines(plain=True), body, timeout=self._patience

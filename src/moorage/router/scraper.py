@@ -5,6 +5,7 @@ import logging
 import math
 import ssl
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from time import monotonic
 
 from moorage.objects.errors import InputError
@@ -41,12 +42,13 @@ def prepare_scraping(policy: Policy, options: Options) -> None:
     try:
         metrics = {name: Metric(spec) if spec else None for name, spec in options.metric_specs}
         engines["vllm"] = replace(engines["vllm"], **metrics)  # type: ignore[arg-type]
-        if policy.metrics_source is not None and policy.metrics_source.parameters.scheme == "https":
+        if policy.metrics_source is not None:
             _tls_context(policy.metrics_source)
     except (ValueError, OSError) as error:
         raise InputError(f"cannot scrape metrics as configured: {error}") from None
 
 
+@lru_cache(maxsize=16)
 def _tls_context(source: MetricsSource) -> ssl.SSLContext:
     given = source.parameters
     if given.insecure_skip_verify:

@@ -54,6 +54,8 @@ _decode = msgspec.json.Decoder().decode
 def read_body(request: Request) -> None:
     """Fill in what `request.body` says of the model and the prompt, or raise a Refusal."""
     try:
+        if not request.body.isascii():
+            request.body.decode()  # the decoder checks only the fields that it keeps
         body = _decode_body(request.body)
         _read_prompt(request, body)
     except (ValueError, RecursionError) as error:

@@ -119,6 +119,7 @@ class Member(Endpoint):
 
     def succeed(self) -> None:
         self._failures, self._ejection_seconds = 0, _FIRST_EJECTION_SECONDS
+        self.reach()
 
     def fail(self, now: float, cause: str, *, unreachable: bool = False) -> None:
         """Count a failure. Several in a row, or one failed connection, eject the endpoint."""

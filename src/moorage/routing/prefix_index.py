@@ -34,6 +34,8 @@ class Run:
 
 class PrefixIndex:
     def __init__(self) -> None:
+        self.fullness = 0.0
+        """The share of its capacity that was in use after the last addition."""
         self._owners: dict[int, Run] = {}
         self._runs: OrderedDict[Run, None] = OrderedDict()
 
@@ -68,6 +70,7 @@ class PrefixIndex:
             self._runs[run] = None
         while (excess := len(owners) - capacity) > 0:
             self._evict(next(iter(self._runs)), excess)
+        self.fullness = len(owners) / (capacity or 1)
         return run
 
     def forget_through(self, run: Run) -> None:

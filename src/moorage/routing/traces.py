@@ -45,7 +45,7 @@ def _filler(word: bytes, size: int) -> bytes:
 
 def read_trace(data: bytes | str, source: str) -> Trace:
     """Read a JSON object on each line, or raise InputError."""
-    decode, arrivals = msgspec.json.Decoder(Arrival).decode, []
+    decode, arrivals = msgspec.json.Decoder(Arrival, strict=False).decode, []
     for number, line in enumerate(decode_text(data, source).splitlines(), 1):
         try:
             if line.strip():

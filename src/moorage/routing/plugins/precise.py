@@ -190,6 +190,10 @@ class PrecisePrefixProducer(PrefixProducer):
                 mirror.expected[key] = request.time + self.parameters.speculative_ttl
                 mirror.expected.move_to_end(key)
 
+    def fullness(self, endpoint: Endpoint) -> float:
+        mirror, size = self._mirror(endpoint), endpoint.cache_tokens
+        return min(len(mirror) * mirror.block_tokens / size, 1.0) if size else 0.0
+
     def _mirror(self, endpoint: Endpoint) -> _Mirror:
         mirror = endpoint.state.get(self.name)
         if not isinstance(mirror, _Mirror):

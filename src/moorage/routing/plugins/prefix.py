@@ -38,6 +38,10 @@ class PrefixProducer(BuiltIn):
         """How many blocks are indexed for the endpoint."""
         return len(endpoint.state.get(self.name, ()))
 
+    def fullness(self, endpoint: Endpoint) -> float:
+        """The share of the endpoint's cache that is believed to hold prompts."""
+        raise NotImplementedError
+
     def _publish(self, request: Request, match: Match) -> None:
         request.state[self.name] = match
         if self.primary:
@@ -129,6 +133,10 @@ class ApproxPrefixProducer(PrefixProducer):
         )
         if missed and (index := endpoint.state.get(self.name)) is not None:
             index.forget_through(lookup.relied_on)
+
+    def fullness(self, endpoint: Endpoint) -> float:
+        index: PrefixIndex | None = endpoint.state.get(self.name)
+        return 0.0 if index is None else index.fullness
 
     def _limit_tokens(self, block_tokens: int) -> int:
         """0 for no limit."""
