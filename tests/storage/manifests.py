@@ -223,3 +223,10 @@ def flatten(*manifests):
             yield each
         else:
             yield from flatten(*each)
+
+
+def gang(*pods, name="gang"):
+    label = {"labels": {"scheduling.x-k8s.io/pod-group": name}}
+    spec = {"minMember": len(pods)}
+    group = _manifest("scheduling.x-k8s.io/v1alpha1", "PodGroup", name, True, spec=spec)
+    return [group, *(each | {"metadata": each["metadata"] | label} for each in pods)]

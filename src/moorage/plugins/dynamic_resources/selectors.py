@@ -100,16 +100,19 @@ class Selector:
         """The answer, or why there is none."""
         try:
             device = _as_cel(offer)
-            result = self._program.eval(data={"device": device}).plain_value()
-            if not isinstance(result, bool):
+            result = self._program.eval(data={"device": device})
+            if result.type().name() == "ERROR":
                 # In Kubernetes an unknown domain is an empty map, and yet is not `in` the device.
                 for domain in (offer.driver, *_STRING.findall(self.expression)):
                     device["attributes"].setdefault(domain, {})
                     device["capacity"].setdefault(domain, {})
-                result = self._program.eval(data={"device": device}).plain_value()
+                result = self._program.eval(data={"device": device})
         except (RuntimeError, ValueError) as error:
             return _tidy(error)
-        return result if isinstance(result, bool) else _tidy(result)
+        if result.type().name() == "ERROR":
+            return _tidy(result.value())
+        value = result.value()
+        return value if isinstance(value, bool) else "the result is not a bool"
 
 
 compile_selector = lru_cache(maxsize=512)(Selector)
