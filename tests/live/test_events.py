@@ -49,9 +49,7 @@ async def test_long_names_long_notes_and_nodes_are_all_accepted(cluster):
     assert await eventually(both) == ["node", "x" + "é" * 509 + " ..."]
 
 
-async def test_scenario_13_the_backlog_is_bounded_and_gives_way_to_binds(
-    cluster, proxy, monkeypatch
-):
+async def test_the_backlog_is_bounded_and_gives_way_to_binds(cluster, proxy, monkeypatch):
     monkeypatch.setattr(events, "BACKLOG", 30)
     gate = asyncio.Event()
     proxy.inject("POST", hold(gate))

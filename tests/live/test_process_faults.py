@@ -30,7 +30,7 @@ async def start_leader(cluster, *flags, **options):
     return leader
 
 
-async def test_scenario_1_a_lagging_standby_catches_up_before_it_places(cluster, proxy):
+async def test_a_lagging_standby_catches_up_before_it_places(cluster, proxy):
     gate = {"schedulingGates": [{"name": "example.com/later"}]}
     await cluster.apply(node("n", cpu="1"), pod("known", "1", nodeSelector={"open": "yes"}))
     await cluster.apply(pod("gated", **gate))
@@ -50,7 +50,7 @@ async def test_scenario_1_a_lagging_standby_catches_up_before_it_places(cluster,
     await assert_sound(cluster, standby)
 
 
-async def test_scenario_2_a_frozen_leader_writes_nothing_when_it_wakes(cluster, proxy):
+async def test_a_frozen_leader_writes_nothing_when_it_wakes(cluster, proxy):
     count = 10
     await cluster.apply(node("n", cpu="100"))
     proxy.inject(BINDINGS, refuse(429, **{"Retry-After": "1"}))
@@ -71,9 +71,7 @@ async def test_scenario_2_a_frozen_leader_writes_nothing_when_it_wakes(cluster, 
     await assert_sound(cluster, standby)
 
 
-async def test_scenario_2_a_leader_that_is_cut_off_exits_and_closes_its_plugins(
-    cluster, proxy, journal
-):
+async def test_a_leader_that_is_cut_off_exits_and_closes_its_plugins(cluster, proxy, journal):
     leader = await start_leader(cluster, *SHORT_LEASE, *journal.flags(), server=proxy.url)
 
     proxy.inject("/leases", lose_request)
@@ -82,7 +80,7 @@ async def test_scenario_2_a_leader_that_is_cut_off_exits_and_closes_its_plugins(
     assert journal.lines("close") == ["close first"]
 
 
-async def test_scenario_18_a_gang_killed_half_bound_is_completed(cluster, proxy):
+async def test_a_gang_killed_half_bound_is_completed(cluster, proxy):
     groups = [{"name": "workers", "minMember": 4, "minResource": {"cpu": "1"}}]
     annotations = {
         "yunikorn.apache.org/task-group-name": "workers",
@@ -107,7 +105,7 @@ async def test_scenario_18_a_gang_killed_half_bound_is_completed(cluster, proxy)
     await assert_sound(cluster, second)
 
 
-async def test_scenario_19_sigterm_under_load_stops_in_order(cluster, proxy, journal):
+async def test_sigterm_under_load_stops_in_order(cluster, proxy, journal):
     await cluster.apply(node("n"), pod("waits"), pod("hung"), pod("slow"))
     gate = asyncio.Event()
     proxy.inject("POST .*/hung/binding", hold(asyncio.Event()))
@@ -139,7 +137,7 @@ async def test_scenario_19_sigterm_under_load_stops_in_order(cluster, proxy, jou
 
 
 @pytest.mark.parametrize("cold", [False, True], ids=["warm", "delayCacheUntilActive"])
-async def test_scenario_19_a_standby_closes_its_plugins_and_leaves_the_lease(
+async def test_a_standby_closes_its_plugins_and_leaves_the_lease(
     cluster, proxy, journal, tmp_path, cold
 ):
     lease = {"apiVersion": "coordination.k8s.io/v1", "kind": "Lease"}
@@ -161,7 +159,7 @@ async def test_scenario_19_a_standby_closes_its_plugins_and_leaves_the_lease(
     assert bool(proxy.seen(POD_LISTS)) != cold
 
 
-async def test_scenario_19_a_start_that_fails_half_way_closes_the_plugins(cluster, proxy, journal):
+async def test_a_start_that_fails_half_way_closes_the_plugins(cluster, proxy, journal):
     taken = proxy.url.removeprefix("http://")
 
     moorage = await cluster.run_moorage(*journal.flags(), "--listen", taken, wait=False)
@@ -171,7 +169,7 @@ async def test_scenario_19_a_start_that_fails_half_way_closes_the_plugins(cluste
     assert journal.lines() == ["built first", "close first"]
 
 
-async def test_scenario_22_a_plugin_that_hangs_or_raises_fails_one_pod(cluster, journal):
+async def test_a_plugin_that_hangs_or_raises_fails_one_pod(cluster, journal):
     await cluster.apply(node("n"), pod("spins"), pod("raises"), pod("absurd", "1e30"), pod("fine"))
 
     moorage = await cluster.run_moorage(*SHORT_LEASE, *journal.flags(), wait=False)
@@ -186,7 +184,7 @@ async def test_scenario_22_a_plugin_that_hangs_or_raises_fails_one_pod(cluster, 
     assert await metric(moorage, LEADING) == 1
 
 
-async def test_scenario_22_a_hang_that_cannot_be_interrupted_gives_up_the_lease(cluster, journal):
+async def test_a_hang_that_cannot_be_interrupted_gives_up_the_lease(cluster, journal):
     stubborn = """
 import moorage.live.leadership
 moorage.live.leadership.STUCK_SECONDS = 1.5

@@ -99,7 +99,7 @@ async def test_a_queues_file_is_followed_through_swapped_links_and_bad_edits(clu
     await eventually(lambda: cluster.events("ConfigurationRefused"))
 
 
-async def test_scenario_20_scheduling_goes_on_while_a_reload_is_stuck(cluster, journal, tmp_path):
+async def test_scheduling_goes_on_while_a_reload_is_stuck(cluster, journal, tmp_path):
     config, go = tmp_path / "config", tmp_path / "go"
     config.write_text(witness())
     await cluster.apply(node("n"), config_map(data={"queues.yaml": queues(1)}))
@@ -121,7 +121,7 @@ async def test_scenario_20_scheduling_goes_on_while_a_reload_is_stuck(cluster, j
     await assert_sound(cluster, moorage)
 
 
-async def test_scenario_20_replaced_plugins_close_after_their_last_call(cluster, journal, tmp_path):
+async def test_replaced_plugins_close_after_their_last_call(cluster, journal, tmp_path):
     config = tmp_path / "config"
     config.write_text(witness())
     await cluster.apply(node("n"), pod("waits"))

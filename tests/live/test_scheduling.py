@@ -101,7 +101,7 @@ class OwnBinder(moorage.PodPlugin):
     await assert_sound(cluster, moorage)
 
 
-async def test_scenario_13_pods_that_fit_flow_past_many_that_do_not(cluster, proxy):
+async def test_pods_that_fit_flow_past_many_that_do_not(cluster, proxy):
     await cluster.apply(node("n", cpu="2"))
     await cluster.apply_many([pod(f"large-{i}", "3") for i in range(150)])
     moorage = await cluster.run_moorage(server=proxy.url)

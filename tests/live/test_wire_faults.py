@@ -23,7 +23,7 @@ def on(name):
     return {"nodeSelector": {"kubernetes.io/hostname": name}}
 
 
-async def test_scenario_3_nothing_is_placed_until_every_list_is_applied(cluster, proxy):
+async def test_nothing_is_placed_until_every_list_is_applied(cluster, proxy):
     await cluster.apply(node("n", cpu="1"), pod("new", "1"), pod("running", "1", nodeName="n"))
     gate = asyncio.Event()
     proxy.inject(POD_LISTS, hold(gate))
@@ -42,7 +42,7 @@ async def test_scenario_3_nothing_is_placed_until_every_list_is_applied(cluster,
     assert not proxy.seen(BINDINGS)
 
 
-async def test_scenario_4_a_bind_whose_reply_is_lost_counts_once(cluster, proxy):
+async def test_a_bind_whose_reply_is_lost_counts_once(cluster, proxy):
     async def time_out(call):
         await call.forward()
         return await refuse(504)(call)
@@ -63,7 +63,7 @@ async def test_scenario_4_a_bind_whose_reply_is_lost_counts_once(cluster, proxy)
 
 
 @pytest.mark.parametrize("fault", [lose_request, refuse(409)], ids=["lost", "unexplained 409"])
-async def test_scenario_4_a_bind_that_was_given_up_cannot_land_later(cluster, proxy, fault):
+async def test_a_bind_that_was_given_up_cannot_land_later(cluster, proxy, fault):
     await cluster.apply(node("n", cpu="1"), pod("unlucky", "1"), pod("next", "1"))
     proxy.inject("POST .*/unlucky/binding", fault)
     moorage = await cluster.run_moorage(server=proxy.url)
@@ -78,9 +78,7 @@ async def test_scenario_4_a_bind_that_was_given_up_cannot_land_later(cluster, pr
 @pytest.mark.parametrize(
     ("code", "message"), [(403, "denied by policy"), (500, 'failed calling webhook "check"')]
 )
-async def test_scenario_5_a_refused_bind_frees_the_room_and_backs_off(
-    cluster, proxy, journal, code, message
-):
+async def test_a_refused_bind_frees_the_room_and_backs_off(cluster, proxy, journal, code, message):
     await cluster.apply(node("n", cpu="1"), pod("refused", "1"), pod("waiting", "1"))
     proxy.inject("POST .*/refused/binding", refuse(code, message))
     moorage = await cluster.run_moorage(*journal.flags(), server=proxy.url)
@@ -94,7 +92,7 @@ async def test_scenario_5_a_refused_bind_frees_the_room_and_backs_off(
     await assert_sound(cluster, moorage)
 
 
-async def test_scenario_6_room_stays_taken_while_the_watch_lags(cluster, proxy):
+async def test_room_stays_taken_while_the_watch_lags(cluster, proxy):
     await cluster.apply(node("n", cpu="1"), pod("first", "1"), pod("second", "1"))
     proxy.pause("pods")
     moorage = await cluster.run_moorage(server=proxy.url)
@@ -109,7 +107,7 @@ async def test_scenario_6_room_stays_taken_while_the_watch_lags(cluster, proxy):
     await assert_sound(cluster, moorage)
 
 
-async def test_scenario_7_a_namesake_inherits_no_bind_and_no_condition(cluster, proxy):
+async def test_a_namesake_inherits_no_bind_and_no_condition(cluster, proxy):
     await cluster.apply(node("a", cpu="1"), node("b", cpu="1"), node("c", cpu="1"))
     await cluster.apply(pod("binding", "1", **on("a")), pod("failing", "9"))
     gate = asyncio.Event()
@@ -132,7 +130,7 @@ async def test_scenario_7_a_namesake_inherits_no_bind_and_no_condition(cluster, 
     await assert_sound(cluster, moorage)
 
 
-async def test_scenario_8_a_relist_frees_and_moves_usage_exactly(cluster, proxy):
+async def test_a_relist_frees_and_moves_usage_exactly(cluster, proxy):
     await cluster.apply(*(node(name, cpu="1") for name in "abcd"))
     await cluster.apply(pod("deleted", "1", nodeName="a"), pod("moved", "1", nodeName="b"))
     await cluster.apply(pod("assumed", "1", **on("c")))
@@ -151,7 +149,7 @@ async def test_scenario_8_a_relist_frees_and_moves_usage_exactly(cluster, proxy)
     await assert_sound(cluster, moorage)
 
 
-async def test_scenario_9_scheduling_resumes_after_the_server_was_away(cluster, proxy):
+async def test_scheduling_resumes_after_the_server_was_away(cluster, proxy):
     await cluster.apply(node("n", cpu="2"))
     moorage = await cluster.run_moorage(server=proxy.url)
     await eventually(lambda: proxy.watching("pods") and proxy.watching("nodes"))
@@ -169,7 +167,7 @@ async def test_scenario_9_scheduling_resumes_after_the_server_was_away(cluster, 
     await assert_sound(cluster, moorage)
 
 
-async def test_scenario_10_usage_outlives_a_node_that_is_recreated_under_a_bind(cluster, proxy):
+async def test_usage_outlives_a_node_that_is_recreated_under_a_bind(cluster, proxy):
     await cluster.apply(node("n", cpu="2"), pod("running", "1", nodeName="n"), pod("binding", "1"))
     gate = asyncio.Event()
     proxy.inject(BINDINGS, hold(gate))
@@ -190,7 +188,7 @@ async def test_scenario_10_usage_outlives_a_node_that_is_recreated_under_a_bind(
     await assert_sound(cluster, moorage)
 
 
-async def test_scenario_14_a_storm_of_429s_loses_nothing(cluster, proxy):
+async def test_a_storm_of_429s_loses_nothing(cluster, proxy):
     await cluster.apply(node("n", cpu="100"))
     await cluster.apply_many([pod(f"p-{i}") for i in range(100)])
     proxy.inject(BINDINGS, refuse(429, **{"Retry-After": "1"}))
@@ -211,7 +209,7 @@ async def test_scenario_14_a_storm_of_429s_loses_nothing(cluster, proxy):
     await assert_sound(cluster, moorage)
 
 
-async def test_scenario_15_a_namesake_of_a_victim_is_never_deleted(cluster, proxy):
+async def test_a_namesake_of_a_victim_is_never_deleted(cluster, proxy):
     await cluster.apply(node("n", cpu="1"), node("spare", cpu="100m"), priority_class("high", 10))
     await cluster.apply(
         pod("victim", "1", nodeName="n"), pod("urgent", "1", priorityClassName="high")
@@ -233,7 +231,7 @@ async def test_scenario_15_a_namesake_of_a_victim_is_never_deleted(cluster, prox
     assert await cluster.events("Preempted") == []
 
 
-async def test_scenario_23_the_view_follows_another_writers_bind(cluster, proxy):
+async def test_the_view_follows_another_writers_bind(cluster, proxy):
     await cluster.apply(node("ours", cpu="1"), node("theirs", cpu="1"), pod("p", "1", **on("ours")))
     gate = asyncio.Event()
     proxy.inject(BINDINGS, hold(gate))
