@@ -100,6 +100,6 @@ class Metrics:
         label = f"{_MOST_ATTEMPTS_NAMED}+" if many else str(bind.attempts)
         self._end_to_end.labels(label).observe(now - bind.seen_at)
 
-    def reloaded(self, source: str, *, ok: bool) -> None:
+    def reloaded(self, source: str, *, ok: bool, problem: str = "") -> None:
         self._reloads.labels(source, "applied" if ok else "refused").inc()
         self._last_reload.labels(source).set(ok)
