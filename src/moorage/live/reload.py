@@ -181,7 +181,7 @@ class Reloader:
             self._edits.task_done()
 
     def _report(self, edit: _Edit, problem: str) -> None:
-        self._metrics.reloaded(edit.source, ok=not problem)
+        self._metrics.reloaded(edit.source, ok=not problem, problem=problem)
         what = f"ConfigMap {edit.about.key}" if edit.source == "configmap" else f"--{edit.source}"
         if problem:
             note = f"The edit of {what} was refused, and nothing changed: {problem}"
