@@ -30,7 +30,7 @@ _STATEFUL = frozenset(("prefilter", "filter", "prescore"))
 _BINDING = "reserve", "unreserve", "permit", "prebind", "bind", "postbind"
 # A guest has a hook if it has any of these exports.
 _ENGINE_HOOKS = {
-    "pre_filter": ("prefilter",),
+    "pre_filter": ("prefilter", "filter", "score", "postfilter"),  # it begins each attempt
     "filter_node": ("filter",),
     "post_filter": ("postfilter",),
     "pre_score": ("prescore",),
@@ -124,6 +124,14 @@ class WasmHost(GuestHost):
     def _attempt(self, pod: Pod) -> "Attempt":
         return self._pool.find(pod) or self._begin(pod)[0]
 
+    def _asking(self, export: str, pod: Pod, node: str = "") -> "Attempt":
+        """A profile may leave out PreFilter. A repeated question then shows that a retry began."""
+        attempt = self._attempt(pod)
+        if (export, node) in attempt.asked:
+            attempt = self._begin(pod)[0]
+        attempt.asked.add((export, node))
+        return attempt
+
     def _verdict(self, status: int, call: Call, export: str) -> Reject | None:
         if status not in _REFUSALS:
             _expect_success(status, call, export)
@@ -135,7 +143,7 @@ class WasmHost(GuestHost):
         return self._begin(pod)[1]
 
     def _filter_node(self, pod: Pod, node: NodeInfo) -> Reject | None:
-        attempt = self._attempt(pod)
+        attempt = self._asking("filter", pod, node.name)
         if not attempt.filtering:
             return None
         status, call = attempt.call("filter", node_name=node.name)
@@ -164,11 +172,13 @@ class WasmHost(GuestHost):
         return call.reason or None
 
     def _pre_score(self, pod: Pod, nodes: Nodes) -> bool:
-        status, call = self._attempt(pod).call("prescore", feasible=list(nodes.names))
+        status, call = self._asking("prescore", pod).call("prescore", feasible=list(nodes.names))
         return status != Status.SKIP and _expect_success(status, call, "prescore")
 
     def _score_node(self, pod: Pod, node: NodeInfo) -> int:
         attempt = self._attempt(pod)
+        if attempt.ranked:
+            attempt = self._begin(pod)[0]
         result, call = attempt.call("score", node_name=node.name)
         # The Go SDK forgets the names of nodes once a guest has listed them, until `prefilter`.
         if _low(result) and attempt.scored and self.guest.exports & _STATEFUL == {"prefilter"}:
@@ -181,7 +191,7 @@ class WasmHost(GuestHost):
     def _normalize_score(self, pod: Pod, scores: Any) -> list[int]:
         attempt = self._attempt(pod)
         by_name = dict(zip(attempt.scored[-len(scores) :], scores.tolist(), strict=True))
-        attempt.scored.clear()
+        attempt.ranked = True
         if "normalizescore" in self.guest.exports:
             status, call = attempt.call("normalizescore", scores=by_name)
             _expect_success(status, call, "normalizescore")

@@ -23,7 +23,9 @@ class Attempt:
     seconds_left: float
     filtering: bool = True
     statuses: dict[str, int] = field(default_factory=dict)
+    asked: set[tuple[str, str]] = field(default_factory=set)
     scored: list[str] = field(default_factory=list)
+    ranked: bool = False
 
     def call(self, export: str, **arguments: Any) -> tuple[int, Call]:
         if self.seconds_left <= 0:

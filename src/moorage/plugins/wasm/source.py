@@ -1,5 +1,6 @@
 """Getting a guest from its URL."""
 
+from contextlib import suppress
 from http.client import HTTPException
 from pathlib import Path
 from time import monotonic
@@ -24,10 +25,10 @@ def read_guest(url: str) -> bytes | str:
         raise InputError("guestURL: must begin with file://, http:// or https://")
     if data.startswith(b"\0asm"):
         return data
-    try:
-        return decode_text(data, "")
-    except InputError:
-        raise InputError("is not WebAssembly, compiled or as text") from None
+    with suppress(InputError):
+        if (text := decode_text(data, "").lstrip()).startswith(("(", ";;")):
+            return text
+    raise InputError("is not WebAssembly, compiled or as text")
 
 
 def _download(url: str) -> bytes:
