@@ -25,23 +25,22 @@ def draw(runs: Sequence[Run], path: Path) -> None:
     else:
         _curves(left, groups, timed=False)
         _bars(right, averages, "Fragmentation at the end, %", ["fragmentation"], 100)
+    figure.legend(*right.get_legend_handles_labels(), loc="outside lower center", ncols=4)
     with writing(path):
         figure.savefig(path, dpi=130)
 
 
 def _curves(axes: Any, groups: dict[str, list[Run]], timed: bool) -> None:
-    for colour, (name, own) in enumerate(groups.items()):
+    for colour, own in enumerate(groups.values()):
         for run in own:
             # Without time, allocation follows demand until pods are refused, so show the gap.
             points = [
                 (x / 3600, 100 * y) if timed else (100 * x, 100 * (min(x, 1) - y))
                 for x, y in run.curve
             ]
-            label = name if run is own[0] else None
-            axes.plot(*zip(*points, strict=True), color=f"C{colour}", linewidth=1, label=label)
+            axes.plot(*zip(*points, strict=True), color=f"C{colour}", linewidth=1)
     axes.set_xlabel("Hours" if timed else "GPUs asked for so far, % of all")
     axes.set_title("GPUs allocated, %" if timed else "GPUs wanted but left idle, %")
-    axes.legend()
 
 
 def _bars(
@@ -51,8 +50,7 @@ def _bars(
     for index, (policy, figures) in enumerate(averages.items()):
         places = [n - 0.4 + width * (index + 0.5) for n in range(len(names))]
         bars = axes.bar(places, [scale * figures[each] for each in names], width, label=policy)
-        axes.bar_label(bars, fmt=lambda n: f"{n:,.0f}" if n >= 100 else f"{n:.3g}", fontsize=8)
+        axes.bar_label(bars, fmt=lambda n: f"{n:,.0f}" if n >= 100 else f"{n:.3g}", fontsize=7)
     axes.set_xticks(range(len(names)), [name.rpartition("_")[2] for name in names])
     axes.tick_params(bottom=False, labelbottom=len(names) > 1)
     axes.set_title(title)
-    axes.legend()
