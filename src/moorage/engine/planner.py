@@ -1,7 +1,7 @@
 """Placing a group of pods together, inside the caller's trial."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,7 +9,9 @@ import numpy as np
 from moorage.cluster.columns import Ints, Mask
 from moorage.cluster.nodes import NodeInfo, Nodes
 from moorage.engine.diagnosis import Diagnosis
+from moorage.engine.domains import Domains, largest_first
 from moorage.engine.ledger import Ledger
+from moorage.engine.packing import Item, pack
 from moorage.engine.pipeline import Pipeline
 from moorage.engine.shapes import UNIT
 from moorage.engine.tasks import Task, Want
@@ -18,7 +20,7 @@ from moorage.objects.pod import Pod, with_allocations
 # Given a pod that fits nowhere, removes others and returns the row on which it then fits.
 MakeRoom = Callable[[Task, Mask | None], int | None]
 _MAX_REORDERINGS = 3
-_MAX_DOMAINS_TO_CLEAR = 32
+_MAX_PACKED = 32
 
 
 @dataclass
@@ -57,45 +59,73 @@ class Planner:
             pod = with_allocations(pod, annotations, details)
         self._ledger.place(task, cluster.table.names[row], pod)
 
-    def plan(
-        self,
-        want: Want,
-        promised: Mapping[Task, str],
-        make_room: MakeRoom | None = None,
-    ) -> Plan:
+    def plan(self, want: Want, promised: Mapping[Task, str]) -> Plan:
         """Place all that `want` needs, or nothing. `promised` nodes are tried first."""
         failure = None
-        for within in self._domains(want, make_room is not None):
-            plan = self._arrange(want, within, promised, make_room)
+        for domain in self.domains(want, clearing=False):
+            plan = self.arrange(want, domain.nodes, promised)
             if plan.stuck is None:
                 return plan
-            failure = plan
-        return failure or Plan(stuck=self._largest_first(want.tasks)[0])
+            failure = failure if failure and domain.nodes is not None else plan
+        return failure or Plan(stuck=largest_first(self._ledger.cluster, want.tasks)[0])
 
-    def _arrange(
+    def domains(self, want: Want, *, clearing: bool) -> Domains:
+        return Domains(self._ledger.cluster, self.pipeline, want, clearing)
+
+    def arrange(
         self,
         want: Want,
         within: Mask | None,
         promised: Mapping[Task, str],
-        make_room: MakeRoom | None,
+        make_room: MakeRoom | None = None,
     ) -> Plan:
         """Greedy, which is exact for equal pods. Unequal ones get other orders, and packing."""
         shapes = {task: self._shape(task) for task in want.tasks}
-        tasks = (
-            list(want.tasks) if len(want.tasks) > want.count else self._largest_first(want.tasks)
-        )
+        tasks = list(want.tasks)
+        if 1 < len(tasks) == want.count:
+            tasks = largest_first(self._ledger.cluster, tasks)
         tasks.sort(key=lambda task: task not in promised)
         first = plan = self._fill(want, tasks, shapes, within, promised, make_room, False)
-        if len(set(shapes.values())) > 1:
-            for _ in range(_MAX_REORDERINGS):
-                if plan.stuck is None:
-                    return plan
-                plan = self._fill(want, tasks, shapes, within, {}, make_room, True)
-                if plan.stuck is None or shapes[tasks[0]] == (stuck := shapes[plan.stuck]):
-                    break
-                tasks.sort(key=lambda task: shapes[task] != stuck)
-                plan = self._fill(want, tasks, shapes, within, {}, make_room, False)
+        if first.stuck is None or len(set(shapes.values())) == 1:
+            return first
+        for _ in range(_MAX_REORDERINGS):
+            plan = self._fill(want, tasks, shapes, within, {}, make_room, True)
+            if plan.stuck is None or shapes[tasks[0]] == (stuck := shapes[plan.stuck]):
+                break
+            tasks.sort(key=lambda task: shapes[task] != stuck)
+            plan = self._fill(want, tasks, shapes, within, {}, make_room, False)
+            if plan.stuck is None:
+                break
+        if plan.stuck and not make_room and (packed := self._packed(want, shapes, within)):
+            plan = self._fill(want, list(packed), shapes, within, packed, None, True)
         return plan if plan.stuck is None else first
+
+    def _packed(
+        self, want: Want, shapes: Mapping[Task, Hashable], within: Mask | None
+    ) -> dict[Task, str]:
+        """Nodes on which a small gang's requests add up. The filters still have the last word."""
+        if not len(want.tasks) == want.count <= _MAX_PACKED:
+            return {}
+        cluster = self._ledger.cluster
+        alike: dict[Hashable, list[Task]] = {}
+        for task in largest_first(cluster, want.tasks):
+            alike.setdefault(shapes[task], []).append(task)
+        needs = [self.pipeline(tasks[0]).needs(tasks[0].pod) for tasks in alike.values()]
+        names = sorted({name for each in needs for name in each})
+        items: list[Item] = []
+        for tasks, need in zip(alike.values(), needs, strict=True):
+            rows = self.pipeline(tasks[0]).diagnose(tasks[0].pod).feasible
+            rows = rows if within is None else rows[within[rows]]
+            if not len(rows):
+                return {}
+            # With a node for every member, more choices add nothing.
+            size = tuple(need.get(name, 0) for name in names)
+            items += len(tasks) * [Item(size, tuple(rows[: want.count].tolist()))]
+        used = {row for item in items for row in item.rows}
+        free = {row: [max(0, NodeInfo(cluster, row).free(n)) for n in names] for row in used}
+        ordered = (task for tasks in alike.values() for task in tasks)
+        chosen = zip(ordered, pack(items, free) or (), strict=False)
+        return {task: cluster.table.names[row] for task, row in chosen}
 
     def _fill(
         self,
@@ -105,7 +135,7 @@ class Planner:
         within: Mask | None,
         promised: Mapping[Task, str],
         make_room: MakeRoom | None,
-        pack: bool,
+        snug: bool,
     ) -> Plan:
         roles = Counter(want.roles)
         others = want.count - roles.total()
@@ -120,7 +150,7 @@ class Planner:
                 for task in tasks:
                     if task.placed or shapes[task] in full or not (roles[task.role] or others):
                         continue
-                    row = self._find(task, within, promised.get(task), pack)
+                    row = self._find(task, within, promised.get(task), snug)
                     if row is None and (round_ is None or (row := round_(task, within)) is None):
                         full.add(shapes[task])
                         plan.stuck = plan.stuck or task
@@ -141,13 +171,13 @@ class Planner:
             return Plan([], stuck, self.pipeline(stuck).diagnose(stuck.pod) if explain else None)
 
     def _find(
-        self, task: Task, within: Mask | None, promised: str | None, pack: bool
+        self, task: Task, within: Mask | None, promised: str | None, snug: bool
     ) -> int | None:
         pipeline = self.pipeline(task)
         row = self._ledger.cluster.table.rows.get(promised or "")
         if row is not None and (within is None or within[row]) and pipeline.fits(task.pod, row):
             return row
-        return pipeline.choose(task.pod, within, self._snugness(task.pod) if pack else None)
+        return pipeline.choose(task.pod, within, self._snugness(task.pod) if snug else None)
 
     def _snugness(self, pod: Pod) -> Ints:
         """A bonus that outweighs the scorers, for nodes that the pod would leave least room on."""
@@ -161,72 +191,3 @@ class Planner:
         pipeline = self.pipeline(task)
         shape = pipeline.shape(task.pod)
         return task if shape is None else (pipeline, shape)
-
-    def _largest_first(self, tasks: Sequence[Task]) -> list[Task]:
-        nodes = Nodes(self._ledger.cluster)
-        shares = {
-            size: max(
-                (
-                    n / max(float(nodes.allocatable(name).sum(dtype=float)), 1)
-                    for name, n in size.requests.items()
-                ),
-                default=0.0,
-            )
-            for size in {task.pod.size for task in tasks}
-        }
-        return sorted(tasks, key=lambda task: -shares[task.pod.size])
-
-    def _domains(self, want: Want, clearing: bool) -> Iterator[Mask | None]:
-        """The sets of nodes to try, the tightest first. None is all nodes."""
-        gang = want.tasks[0].gang
-        spec = gang.spec if gang else None
-        if gang is None or spec is None or not (spec.required_topology or spec.preferred_topology):
-            yield None
-            return
-        anchors = [task.placed.node for task in gang.members if task.placed and not task.leaving]
-        everywhere = np.ones(len(self._ledger.cluster.table.names), bool)
-        required: Iterable[Mask] = [everywhere]
-        if spec.required_topology:
-            required = self._split(spec.required_topology, want, everywhere, anchors, clearing)
-        for outer in required:
-            if spec.preferred_topology and not clearing:
-                yield from self._split(spec.preferred_topology, want, outer, anchors, clearing)
-            yield outer
-
-    def _split(
-        self, key: str, want: Want, outer: Mask, anchors: Sequence[str], clearing: bool
-    ) -> Iterator[Mask]:
-        table = self._ledger.cluster.table
-        column = table.label(key)
-        domain = np.where(outer, column.values[: len(outer)], 0)
-        if anchored := [table.rows[name] for name in anchors if name in table.rows]:
-            if number := domain[anchored[0]]:
-                yield domain == number
-            return
-
-        def room(task: Task, empty: bool) -> Ints:
-            return np.bincount(domain, self._slots(task, empty), len(column.distinct)).astype(
-                np.int64
-            )
-
-        tasks = self._largest_first(want.tasks)
-        counts = Counter(task.pod.size for task in tasks)
-        enough = np.arange(len(column.distinct)) > 0
-        if len(tasks) == want.count or len(counts) == 1:
-            for size, task in {task.pod.size: task for task in tasks}.items():
-                enough &= room(task, clearing) >= min(counts[size], want.count)
-        numbers = np.flatnonzero(enough & (np.bincount(domain, minlength=len(enough)) > 0))
-        free = room(tasks[0], False)[numbers]
-        # To make room, start where there is most of it already.
-        order = np.argsort(-free if clearing else free, kind="stable")
-        for number in numbers[order[:_MAX_DOMAINS_TO_CLEAR] if clearing else order]:
-            yield domain == number
-
-    def _slots(self, task: Task, empty: bool) -> Ints:
-        """At most how many pods of this size each node could take, now or once emptied."""
-        nodes = Nodes(self._ledger.cluster)
-        slots = np.full(len(nodes), 2**20)
-        for name, amount in self.pipeline(task).needs(task.pod).items():
-            room = nodes.allocatable(name) if empty else np.maximum(nodes.free(name), 0)
-            slots = np.minimum(slots, room // amount)
-        return slots

@@ -1,5 +1,6 @@
 """Planning whom to evict, or wait for, so that a whole group of pods fits."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -14,6 +15,9 @@ from moorage.engine.search import NO_VICTIMS, NOT_HELPFUL, Candidate, Search, wi
 from moorage.engine.tasks import Task, Want
 from moorage.engine.victims import VictimTable
 from moorage.queues import Blocked, Excess
+
+# How many members may be placed over again, in search of a plan with cheaper victims.
+_MAX_REPLACED = 512
 
 
 @dataclass
@@ -31,6 +35,13 @@ class _Removals:
 
     victims: dict[Task, tuple[str, Callable[[], None]]] = field(default_factory=dict)
     departing: list[Task] = field(default_factory=list)
+
+    def groups(self, rules: Rules) -> list[list[Task]]:
+        """The victims that can only be spared together, the most important first."""
+        groups: dict[object, list[Task]] = {}
+        for task in sorted(self.victims, key=rules.rank, reverse=True):
+            groups.setdefault((rules.evicts and task.gang) or task, []).append(task)
+        return list(groups.values())
 
 
 class Preemption:
@@ -59,10 +70,36 @@ class Preemption:
         return message
 
     def plan(self, want: Want, rules: Rules, first: Candidate | None = None) -> Clearance | None:
-        """Try the whole thing and undo it. `first` is the answer of `for_pod` for a lone pod."""
-        ledger, removals = self._ledger, _Removals()
-        if isinstance(rules, ByPriority) and rules.below <= ledger.lowest_priority:
+        """The cheapest plan of the domains tried. `first` is what `for_pod` gave a lone pod."""
+        if isinstance(rules, ByPriority) and rules.below <= self._ledger.lowest_priority:
             return None
+        found: list[tuple[Clearance, bool]] = []
+        for domain in self._planner.domains(want, clearing=True):
+            if clearance := self._clear(want, rules, domain.nodes, first):
+                found.append((clearance, domain.preferred))
+                if not clearance.victims or (len(found) - 1) * want.count >= _MAX_REPLACED:
+                    break
+        if len(found) > 1:
+            found.sort(key=lambda each: (self._cost(each[0].victims, rules), not each[1]))
+        return found[0][0] if found else None
+
+    def without_victims(self, want: Want) -> Clearance | None:
+        with self._ledger.undo.trial():
+            placed = self._planner.plan(want, {}).placed
+            if not placed or self.blocked(placed):
+                return None
+            return Clearance({task: task.placed for task in placed if task.placed}, [], [])
+
+    def _cost(self, victims: list[Task], rules: Rules) -> tuple[float, ...]:
+        ranks = [rules.rank(task) for task in victims]
+        violating = len(self.budgets.violating(victims)) if rules.evicts else 0
+        return violating, max(ranks, default=-math.inf), len(ranks), sum(ranks)
+
+    def _clear(
+        self, want: Want, rules: Rules, nodes: Mask | None, first: Candidate | None
+    ) -> Clearance | None:
+        """Try the whole thing on these nodes, and undo it."""
+        ledger, removals = self._ledger, _Removals()
 
         def make_room(task: Task, within: Mask | None) -> int | None:
             found = first
@@ -78,10 +115,12 @@ class Preemption:
             return found.row if self._planner.pipeline(task).fits(task.pod, found.row) else None
 
         with ledger.undo.trial():
-            placed = self._planner.plan(want, {}, make_room).placed
+            placed = self._planner.arrange(want, nodes, {}, make_room).placed
             if not placed or (rules.evicts and not self._free_quota(placed, rules, removals)):
                 return None
             self._spare_unneeded(placed, rules, removals)
+            if len(placed) > 1 and rules.evicts:
+                placed = self._spare_by_moving(want, nodes, placed, rules, removals)
             places = {task: task.placed for task in placed if task.placed}
             return Clearance(places, list(removals.victims), list(removals.departing))
 
@@ -156,11 +195,8 @@ class Preemption:
         for task in placed:
             assert task.placed is not None
             by_node.setdefault(task.placed.node, []).append(task)
-        groups: dict[object, list[Task]] = {}
-        for task in sorted(removals.victims, key=rules.rank, reverse=True):
-            groups.setdefault((rules.evicts and task.gang) or task, []).append(task)
         distant = [t for t in placed if not self._planner.pipeline(t).is_local(t.pod)]
-        for group in groups.values():
+        for group in removals.groups(rules):
             nodes = dict.fromkeys(removals.victims[task][0] for task in group)
             near = [task for node in nodes for task in by_node.get(node, ())]
             with self._ledger.undo.trial() as trial:
@@ -172,6 +208,25 @@ class Preemption:
                     trial.keep()
                     for task in group:
                         del removals.victims[task]
+
+    def _spare_by_moving(
+        self, want: Want, nodes: Mask | None, placed: list[Task], rules: Rules, removals: _Removals
+    ) -> list[Task]:
+        """The first members chose before the later victims went, and may now do better."""
+        groups = removals.groups(rules)
+        for group in groups[: _MAX_REPLACED // len(placed)] if len(groups) > 1 else ():
+            with self._ledger.undo.trial() as trial:
+                for task in placed:
+                    self._ledger.lift(task)
+                for task in group:
+                    removals.victims[task][1]()
+                moved = self._planner.arrange(want, nodes, {}).placed
+                if moved and not self.blocked(moved):
+                    trial.keep()
+                    placed = moved
+                    for task in group:
+                        del removals.victims[task]
+        return placed
 
     def _still_fits(self, task: Task) -> bool:
         assert task.placed is not None

@@ -15,7 +15,7 @@ from moorage.queues.gangs import GangError, GangRef, GangSpec, TaskGroup, gang_o
 from moorage.queues.metadata import application_id, conflicts_in, is_placeholder, pinned_node
 from moorage.queues.model import Application, Ask, Queue, State
 from moorage.queues.placement import Rejected
-from moorage.queues.preemption import Claim, Excess
+from moorage.queues.preemption import Claim, Excess, guarantor
 from moorage.queues.task_groups import (
     placeholder_manifest,
     placeholder_pod,
@@ -45,6 +45,7 @@ __all__ = [
     "application_id",
     "conflicts_in",
     "gang_of",
+    "guarantor",
     "is_placeholder",
     "merge_config_maps",
     "pinned_node",

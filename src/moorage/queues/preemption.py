@@ -107,6 +107,18 @@ def _may_preempt(asks: Sequence[Ask]) -> bool:
     return all(ask.may_preempt and not ask.pinned for ask in asks)
 
 
+def guarantor(asks: Sequence[Ask]) -> Queue | None:
+    """The nearest queue that guarantees what these asks need, if they stay within that."""
+    guaranteed = [queue for queue in asks[0].application.queue.lineage if queue.guaranteed]
+    nearest = None
+    for name, amount in demand_of(asks).items() if guaranteed else ():
+        if queue := next((each for each in guaranteed if name in each.guaranteed), None):
+            if queue.staying(name) + amount > queue.guaranteed[name]:
+                return None
+            nearest = queue if nearest is None or nearest in queue.lineage else nearest
+    return nearest
+
+
 def reclaim(asks: Sequence[Ask]) -> Claim | None:
     """The claim of asks within their queue's guarantee on queues that are beyond theirs."""
     leaf = asks[0].application.queue
