@@ -36,7 +36,8 @@ async def test_a_reload_swaps_the_guest_and_unmaps_the_old_one(cluster, url_of, 
     config = configure(tmp_path / "config.json", url_of(guest(score=SCORE_BY_DIGIT)))
     moorage = await cluster.run_moorage("--config", config)
     assert await cluster.wait_bound("default/first") == {"default/first": "n2"}
-    assert (mapped := guests_mapped(moorage)) >= 1
+    mapped = guests_mapped(moorage)
+    assert mapped >= 1
 
     configure(config, url_of(guest(filter="unreachable"), "second.wat"))
     await eventually(lambda: "Reloaded --config" in moorage.process.log())
