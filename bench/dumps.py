@@ -3,6 +3,7 @@
 import json
 import random
 from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
 from itertools import chain
 from pathlib import Path
 
@@ -13,6 +14,7 @@ HOSTNAME = "kubernetes.io/hostname"
 TIME = "2025-01-06T08:00:00Z"
 PODS_PER_APP = 50
 TEAMS = 20
+MIXED_SIZES = 8
 
 
 def node(index: int) -> dict:
@@ -26,11 +28,16 @@ def node(index: int) -> dict:
     }
 
 
+@lru_cache(maxsize=MIXED_SIZES)
+def _requests(seed: int) -> dict:
+    sizes = random.Random(seed)
+    return {"cpu": f"{sizes.randint(100, 2000)}m", "memory": f"{sizes.randint(128, 8192)}Mi"}
+
+
 def pod(index: int, style: str) -> dict:
     """A pending pod. Pods of one app are alike; `style` says what constraints they have."""
     app = index // PODS_PER_APP
-    sizes = random.Random(index if style == "unique" else app)
-    requests = {"cpu": f"{sizes.randint(100, 2000)}m", "memory": f"{sizes.randint(128, 8192)}Mi"}
+    requests = dict(_requests({"unique": index, "mixed": index % MIXED_SIZES}.get(style, app)))
     labels = {"app": f"app-{app}"}
     selector = {"matchLabels": dict(labels)}
     spec: dict = {
@@ -48,6 +55,23 @@ def pod(index: int, style: str) -> dict:
         labels |= {"queue": f"root.team-{app % TEAMS}", "applicationId": f"app-{app}"}
     meta = {"name": f"pod-{index}", "namespace": f"team-{app % TEAMS}", "labels": labels}
     return {"apiVersion": "v1", "kind": "Pod", "metadata": meta, "spec": spec}
+
+
+def deployment(app: int) -> dict:
+    """Its pods get kube-scheduler's default spreading, over hosts and zones."""
+    first = pod(app * PODS_PER_APP, "plain")
+    labels = first["metadata"]["labels"]
+    template = {"metadata": {"labels": labels}, "spec": first["spec"]}
+    return {
+        "apiVersion": "apps/v1",
+        "kind": "Deployment",
+        "metadata": {"name": labels["app"], "namespace": first["metadata"]["namespace"]},
+        "spec": {
+            "replicas": PODS_PER_APP,
+            "selector": {"matchLabels": labels},
+            "template": template,
+        },
+    }
 
 
 def queues() -> dict:
@@ -68,7 +92,10 @@ def queues() -> dict:
 
 def write_backlog(path: Path, nodes: int, pods: int, style: str) -> None:
     """An empty cluster and its pending pods, with only the fields that matter."""
-    items = chain(map(node, range(nodes)), (pod(index, style) for index in range(pods)))
+    work = (pod(index, style) for index in range(pods))
+    if style == "deployments":
+        work = map(deployment, range(pods // PODS_PER_APP))
+    items = chain(map(node, range(nodes)), work)
     # Written item by item, since the peak memory of a child process starts from ours.
     with path.open("w") as file:
         file.write('{"apiVersion": "v1", "kind": "List", "items": [' + json.dumps(next(items)))

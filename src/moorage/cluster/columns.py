@@ -1,7 +1,8 @@
 """The nodes as columns: one array for each fact, with one row for each node that exists."""
 
+from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -56,14 +57,23 @@ class Usage(Column):
         self.cells[row] = total
 
 
+class Census(NamedTuple):
+    present: Mask
+    complete: bool
+    """Whether every node has a value."""
+    values: int
+    """How many different ones they have."""
+
+
 class Interned(Column):
     """Something hashable about each node, as an index into `distinct`. None is index 0."""
 
-    __slots__ = ("_read", "distinct", "index", "shared")
+    __slots__ = ("_census", "_read", "distinct", "index", "shared")
 
     def __init__(self, read: Callable[[Node], Hashable], nodes: list[Node], length: int) -> None:
         super().__init__(np.zeros(length, np.int64))
         self._read = read
+        self._census: Census | None = None
         self.distinct: list[Any] = [None]
         self.index: dict[Hashable, int] = {None: 0}
         self.shared = False
@@ -80,6 +90,15 @@ class Interned(Column):
         elif number and number != self.cells[row]:
             self.shared = True
         self.cells[row] = number
+        self._census = None
+
+    def census(self, rows: int) -> Census:
+        """Of the first `rows` rows, which are all that are in use."""
+        if self._census is None or len(self._census.present) != rows:
+            numbers = self.values[:rows]
+            nodes = np.bincount(numbers, minlength=1)
+            self._census = Census(numbers > 0, not nodes[0], int(np.count_nonzero(nodes[1:])))
+        return self._census
 
 
 class NodeTable:
@@ -88,7 +107,7 @@ class NodeTable:
         self.names: list[str] = []
         self.rows: dict[str, int] = {}
         self.layout = 0
-        """Changes whenever rows are added or moved."""
+        """Changes whenever rows are added or moved, or a resource gets its columns."""
         self._length = 16
         self.zeros = Column(self._blank())
         self.unschedulable = Column(self._blank())
@@ -97,6 +116,8 @@ class NodeTable:
         self.allocatable = {"pods": Column(self._blank())}
         self.requested = {"pods": Usage(self._blank())}
         self._interned: dict[str | None, Interned] = {}
+        self.dense_counters: deque[Any] = deque()
+        """The NodeCounters that keep an array over these rows, the oldest first."""
 
     def _blank(self) -> Ints:
         return np.zeros(self._length, np.int64)
@@ -142,10 +163,20 @@ class NodeTable:
 
     def track(self, resource: str, requests: Iterable[tuple[int, int]]) -> None:
         """Start columns for a resource, given the row and amount of each existing request."""
+        self.layout += 1
         self.allocatable[resource] = Column(self._blank())
         usage = self.requested[resource] = Usage(self._blank())
         for row, amount in requests:
             usage.add(row, amount)
+
+    def usage(self, resource: str, non_zero: bool = False) -> Column:
+        column = self.non_zero.get(resource) if non_zero else None
+        return column or self.requested.get(resource) or self.zeros
+
+    def cells(self, resource: str, non_zero: bool = False) -> tuple[memoryview, memoryview]:
+        """What each row has of a resource, and what is requested there."""
+        allocatable = self.allocatable.get(resource, self.zeros)
+        return allocatable.cells, self.usage(resource, non_zero).cells
 
     def use(self, row: int, size: Size, sign: int) -> None:
         requested = self.requested

@@ -6,9 +6,9 @@ import numpy as np
 
 from moorage.cluster.columns import Ints, NodeTable
 
-# Below this many nodes, filling an array on each read is cheap, and keeping one for each of
-# thousands of counters is not.
-_KEEP_ARRAY_FROM = 48
+# There may be a counter for each of thousands of workloads, so only the latest keep an array.
+_MAX_ARRAYS = 1024
+_NO_CELLS = memoryview(b"")
 
 
 @final
@@ -18,11 +18,12 @@ class NodeCounter:
     A plugin keeps its own per-node state in these, from `pod_added` and `pod_removed`.
     """
 
-    __slots__ = ("_array", "_counts", "_layout", "_table")
+    __slots__ = ("_array", "_cells", "_counts", "_layout", "_table")
 
     def __init__(self) -> None:
         self._counts: dict[str, int] = {}
         self._array: Ints | None = None
+        self._cells = _NO_CELLS
         self._table: NodeTable | None = None
         self._layout = -1
 
@@ -34,9 +35,9 @@ class NodeCounter:
             self._counts.pop(node, None)
         if self._array is not None and self._table is not None:
             if self._layout != self._table.layout:
-                self._array = None
+                self._drop_array()
             elif (row := self._table.rows.get(node)) is not None:
-                self._array[row] = total
+                self._cells[row] = total
 
     def __getitem__(self, node: str) -> int:
         return self._counts.get(node, 0)
@@ -46,14 +47,17 @@ class NodeCounter:
         return len(self._counts)
 
     def _read(self, table: NodeTable) -> Ints:
-        array = self._array
-        if array is None or self._table is not table or self._layout != table.layout:
-            counts, size = self._counts, len(table.rows)
+        if self._array is None or self._table is not table or self._layout != table.layout:
+            table.dense_counters.append(self)
+            if len(table.dense_counters) > _MAX_ARRAYS:
+                table.dense_counters.popleft()._drop_array()
+            counts, rows, size = self._counts, table.rows, len(table.rows)
             array = np.zeros(size + 1, np.int64)  # names of no node land in the spare cell
-            rows = table.rows
             array[[rows.get(name, size) for name in counts]] = list(counts.values())
-            self._array = array if len(counts) >= _KEEP_ARRAY_FROM else None
+            self._cells, self._array = array.data, array[:-1]
+            self._array.flags.writeable = False
             self._table, self._layout = table, table.layout
-        view = array[:-1]
-        view.flags.writeable = False
-        return view
+        return self._array
+
+    def _drop_array(self) -> None:
+        self._array, self._cells = None, _NO_CELLS

@@ -1,7 +1,7 @@
 """Matching pods and selectors in both directions without scanning either."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from moorage.cluster.counter import NodeCounter
@@ -33,11 +33,14 @@ class SelectorIndex(Generic[T]):
     def __init__(self) -> None:
         self._filed: dict[_Anchor, dict[T, PodSelector]] = {}
         self._anchors: dict[T, list[_Anchor]] = {}
+        # Pods come in runs of one workload, and several hooks ask about each.
+        self._last: tuple[str, Mapping[str, str], list[T]] | None = None
 
     def __len__(self) -> int:
         return len(self._anchors)
 
     def add(self, item: T, selector: PodSelector) -> None:
+        self._last = None
         namespaces = selector.namespaces
         namespace = next(iter(namespaces)) if namespaces and len(namespaces) == 1 else None
         choices: list[list[_Anchor]] = [
@@ -53,20 +56,24 @@ class SelectorIndex(Generic[T]):
             self._filed.setdefault(anchor, {})[item] = selector
 
     def discard(self, item: T) -> None:
+        self._last = None
         for anchor in self._anchors.pop(item, ()):
             del self._filed[anchor][item]
             if not self._filed[anchor]:
                 del self._filed[anchor]
 
-    def matching(self, pod: Pod) -> list[T]:
-        filed = self._filed
+    def matching(self, pod: Pod) -> Sequence[T]:
+        filed, meta, last = self._filed, pod.metadata, self._last
+        if not filed:
+            return ()
+        if last is not None and last[0] == meta.namespace and last[1] == meta.labels:
+            return last[2]
         found: list[T] = []
-        if filed:
-            meta = pod.metadata
-            for key, value in (("", ""), *meta.labels.items()):
-                for anchor in ((meta.namespace, key, value), (None, key, value)):
-                    if anchor in filed:
-                        found += [item for item, each in filed[anchor].items() if each.matches(pod)]
+        for key, value in (("", ""), *meta.labels.items()):
+            for anchor in ((meta.namespace, key, value), (None, key, value)):
+                if anchor in filed:
+                    found += [item for item, each in filed[anchor].items() if each.matches(pod)]
+        self._last = meta.namespace, meta.labels, found
         return found
 
 

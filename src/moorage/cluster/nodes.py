@@ -113,9 +113,7 @@ class Nodes:
 
         With `non_zero`, a container that names no cpu or memory counts as 100m or 200Mi.
         """
-        table = self._table
-        column = (non_zero and table.non_zero.get(resource)) or table.requested.get(resource)
-        return self._of(column or table.zeros)
+        return self._of(self._table.usage(resource, non_zero))
 
     def free(self, resource: str) -> Ints:
         """Allocatable less requested. Negative on an overfull node."""
@@ -134,12 +132,11 @@ class Nodes:
     def has_label(self, key: str, *values: str) -> Mask:
         """Whether each node has the label, with one of `values` if any are given."""
         column = self._table.label(key)
-        numbers = self._of(column)
         if not values:
-            return numbers > 0
+            return self.pick(column.census(len(self._table.names)).present.copy())
         wanted = np.zeros(len(column.distinct), bool)
         wanted[[column.index[value] for value in values if value in column.index]] = True
-        return wanted[numbers]
+        return wanted[self._of(column)]
 
     def map_label(self, key: str, function: Callable[[str | None], Any]) -> NDArray[Any]:
         """`function` of each node's value for the label, or of None. Called once for each value."""
@@ -198,7 +195,7 @@ class Nodes:
         )
         count = self._cluster.counts.get(selector, terminating)
         if self._held or not count.held:
-            return self.counts(count.total)
+            return self.pick(count.total._read(self._table))
         return self.counts(count.total) - self.counts(count.held)
 
     def sum_by_label(self, key: str, values: Ints) -> Ints:
@@ -207,17 +204,20 @@ class Nodes:
         A node without the label is in no domain, and gets 0.
         """
         column = self._table.label(key)
-        numbers = self._of(column)
-        if not column.shared:
-            return np.where(numbers > 0, values, 0)
+        if not column.shared and column.census(len(self._table.names)).complete:
+            return np.array(values, np.int64)
+        numbers, values = self._of(column), np.asarray(values)
         sums = np.zeros(len(column.distinct), np.int64)
-        np.add.at(sums, numbers, values)
+        (some,) = values.astype(bool).nonzero()  # most nodes have no pod of a given group
+        np.add.at(sums, numbers[some], values[some])
         sums[0] = 0
         return sums[numbers]
 
     def count_values(self, key: str, where: Mask | None = None) -> int:
         """How many different values of the label these nodes have, or those of them in `where`."""
         column = self._table.label(key)
+        if self._rows is None and (where is None or np.count_nonzero(where) == len(where)):
+            return column.census(len(self._table.names)).values
         numbers = self._of(column) if where is None else self._of(column)[where]
         if not column.shared:
             return int(np.count_nonzero(numbers))

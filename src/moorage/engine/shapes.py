@@ -15,7 +15,8 @@ from moorage.framework.profile import Profile
 from moorage.framework.step import Step
 from moorage.objects.meta import Object
 from moorage.objects.node import Node
-from moorage.objects.pod import Pod
+from moorage.objects.pod import Pod, PodSpec
+from moorage.plugins._resources import RowWise
 
 # A node's total is one integer: weighted scores in multiples of UNIT, a tie-break below that,
 # and REJECTED added if it is ruled out. One argmax then filters and ranks.
@@ -23,6 +24,8 @@ UNIT = 2**18
 REJECTED = -(2**60)
 _MAX_TIERS = 6  # so that a sum of REJECTED cannot wrap round
 _MAX_SHAPES = 512
+_MAX_ROW_WISE = 20  # from about this many changed rows, arrays are the faster way
+_FROM_SPEC = ("spec", "host_ports", "images", "node_affinity", "priority")
 
 
 def _plain(value: Any) -> Any:
@@ -35,8 +38,28 @@ _encode = msgspec.msgpack.Encoder(enc_hook=_plain).encode
 def shape_function(steps: Iterable[Step]) -> Callable[[Pod], bytes]:
     """A function that is equal for two pods if all that these plugins read of them is."""
     fields = {name for step in steps if step.reads for name in step.reads.pod}
+    of_spec = {name for name in fields if name.partition(".")[0] in _FROM_SPEC}
+    others = fields - of_spec
+    spec_part, other_part = _encoder(of_spec), _encoder(others)
+    # Copies of one template often share their spec. Holding it keeps its id from being reused.
+    seen: dict[int, tuple[PodSpec, bytes]] = {}
+
+    def shape(pod: Pod) -> bytes:
+        known = seen.get(id(pod.spec))
+        if known is None:
+            if len(seen) >= _MAX_SHAPES:
+                seen.clear()
+            known = seen[id(pod.spec)] = pod.spec, spec_part(pod)
+        return known[1] + other_part(pod) if others else known[1]
+
+    return shape if of_spec else other_part
+
+
+def _encoder(fields: set[str]) -> Callable[[Pod], bytes]:
     if not fields:
         return lambda pod: b""
+    if fields == {"requests"}:
+        return attrgetter("size.key")
     read = attrgetter(*sorted("size.key" if name == "requests" else name for name in fields))
 
     def shape(pod: Pod) -> bytes:
@@ -53,7 +76,7 @@ def weighted(step: Step) -> int:
 
 
 class Entry:
-    __slots__ = ("raw", "steps", "total", "version")
+    __slots__ = ("raw", "row_total", "steps", "total", "version")
 
     def __init__(self, steps: list[Step]) -> None:
         self.steps = steps
@@ -62,6 +85,7 @@ class Entry:
         """None if it makes no difference between nodes."""
         self.raw: list[tuple[Step, Ints]] = []
         """Scores that still need normalising over the feasible nodes."""
+        self.row_total: Callable[[int], int] | None = None
 
 
 class Tier:
@@ -97,14 +121,53 @@ class Tier:
                 del self._entries[next(iter(self._entries))]
             self._entries[shape] = entry
         elif self._reads_pods and entry.version != cluster.version:
-            changed = cluster.changed_since(entry.version)
-            if changed is None or entry.total is None or len(changed) > len(entry.total) // 2:
-                self._fill(entry, pod)
-            else:
-                rows = np.array(changed)
-                entry.total[rows] = self._evaluate(entry, pod, Nodes(cluster, rows))
-                entry.version = cluster.version
+            self._refresh(entry, pod)
         return entry
+
+    def _refresh(self, entry: Entry, pod: Pod) -> None:
+        cluster, total = self._cluster, entry.total
+        changed = cluster.changed_since(entry.version)
+        if changed is None or total is None or len(changed) > len(total) // 2:
+            self._fill(entry, pod)
+            return
+        if len(changed) <= _MAX_ROW_WISE and (
+            total_of := entry.row_total or self._row_wise(entry, pod)
+        ):
+            for row in changed:
+                total[row] = total_of(row)
+        else:
+            rows = np.array(changed)
+            total[rows] = self._evaluate(entry, pod, Nodes(cluster, rows))
+        entry.version = cluster.version
+
+    def _row_wise(self, entry: Entry, pod: Pod) -> Callable[[int], int] | None:
+        """`_evaluate` for one row, if every plugin concerned offers that."""
+        if not all(step.trusted and isinstance(step.plugin, RowWise) for step in entry.steps):
+            return None
+        table = self._cluster.table
+        filters, scorers = [], []
+        for step in entry.steps:
+            assert isinstance(step.plugin, RowWise)
+            if step.filter and step in self._filters:
+                if (rejects := step.plugin.row_filter(pod, table)) is None:
+                    return None
+                filters.append(rejects)
+            if step.score and step in self._weights:
+                if (score := step.plugin.row_score(pod, table)) is None:
+                    return None
+                scorers.append((score, self._weights[step]))
+
+        def row_total(row: int) -> int:
+            for rejects in filters:
+                if rejects(row):
+                    return REJECTED
+            total = 0
+            for score, weight in scorers:
+                total += score(row) * weight
+            return total
+
+        entry.row_total = row_total
+        return row_total
 
     def _fill(self, entry: Entry, pod: Pod) -> None:
         nodes = Nodes(self._cluster)

@@ -75,7 +75,10 @@ def equalities(labels: Mapping[str, str]) -> tuple[Requirement, ...]:
 
 
 def meets(labels: Mapping[str, str], requirements: tuple[Requirement, ...]) -> bool:
-    return all(each.accepts(labels.get(each.key)) for each in requirements)
+    for each in requirements:  # noqa: SIM110 - runs several times for every pod
+        if not each.accepts(labels.get(each.key)):
+            return False
+    return True
 
 
 class NodeSelectorTerm(Part, frozen=True):

@@ -1,6 +1,7 @@
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from functools import reduce
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from msgspec import Meta
@@ -18,11 +19,21 @@ from moorage.objects.selectors import Requirement, meets
 
 _NONE = PodAffinity()
 _Requirements = tuple[Requirement, ...]
+_Required = list[tuple[str, PodSelector | None]]
+_TermKey = tuple[str, PodSelector, frozenset[str], _Requirements | None]
 
 
 class Args(Strict, frozen=True):
     hard_pod_affinity_weight: Annotated[int, Meta(ge=0, le=100)] = 1
     ignore_preferred_terms_of_existing_pods: bool = False
+
+
+class _OwnTerms(NamedTuple):
+    """The topology key and selector of each term of a pending pod."""
+
+    toward: _Required
+    away: _Required
+    preferred: list[tuple[str, PodSelector | None, int]]
 
 
 @dataclass(eq=False)
@@ -47,12 +58,16 @@ class InterPodAffinity(PodPlugin):
 
     def __init__(self, **args: Any) -> None:
         self._args = convert(args, Args)
-        self._terms: dict[object, _PlacedTerm] = {}
+        self._terms: dict[_TermKey, _PlacedTerm] = {}
         self._index: SelectorIndex[_PlacedTerm] = SelectorIndex()
         self._selected_namespaces: dict[_Requirements, frozenset[str]] = {}
+        # Pods come in runs of one workload, and several hooks ask about each.
+        self._last_asked: tuple[object, _OwnTerms] | None = None
+        self._last_recorded: tuple[object, list[tuple[_TermKey, int | None]]] = None, []
 
     def object_changed(self, old: Namespace | None, new: Namespace | None) -> None:
         self._selected_namespaces.clear()
+        self._last_asked = None
 
     def pod_added(self, pod: Pod, node: str) -> None:
         if pod.spec.affinity:
@@ -69,65 +84,70 @@ class InterPodAffinity(PodPlugin):
         return bool(self._terms and self._about(pod))
 
     def filter(self, pod: Pod, nodes: Nodes) -> list[Reject]:
-        toward, away = _halves(pod)
-        everywhere = nodes.all
-        own = [(term.topology_key, self._count(pod, term, everywhere)) for term in away.required]
+        terms, everywhere = self._terms_of(pod), nodes.all
+        own = [(key, _count(selector, everywhere)) for key, selector in terms.away]
         theirs = [
             (term.topology_key, everywhere.counts(term.forbidding))
             for term in self._about(pod)
             if term.forbidding
         ]
-        alone = nodes.pick(self._unaccompanied(pod, toward.required, everywhere))
-        near = nodes.pick(_near_any(own, everywhere)) & ~alone
-        unwelcome = nodes.pick(_near_any(theirs, everywhere)) & ~(alone | near)
-        return [
-            Reject(alone, "node(s) didn't match pod affinity rules"),
-            Reject(near, "node(s) didn't match pod anti-affinity rules", evictable=True),
-            Reject(unwelcome, "node(s) didn't satisfy existing pods anti-affinity rules", True),
-        ]
+        alone = _unaccompanied(pod, terms.toward, everywhere)
+        rejects: list[Reject] = []
+        for mask, reason, evictable in (
+            (alone, "didn't match pod affinity rules", False),
+            (_near_any(own, everywhere), "didn't match pod anti-affinity rules", True),
+            (
+                _near_any(theirs, everywhere),
+                "didn't satisfy existing pods anti-affinity rules",
+                True,
+            ),
+        ):
+            if mask is not None:
+                mask = nodes.pick(mask)
+                for earlier in rejects:
+                    mask &= ~earlier.mask
+                rejects.append(Reject(mask, f"node(s) {reason}", evictable))
+        return rejects
 
     def score(self, pod: Pod, nodes: Nodes) -> Ints | int | None:
-        preferred = list(_preferred(pod))
+        preferred = self._terms_of(pod).preferred
         if self._args.ignore_preferred_terms_of_existing_pods and not preferred:
             return None
         everywhere = nodes.all
         parts = []
-        for term, weight in preferred:
-            counts = self._count(pod, term, everywhere)
-            parts.append((term.topology_key, counts, counts * weight))
+        for key, selector, weight in preferred:
+            counts = _count(selector, everywhere)
+            parts.append((key, counts, counts * weight))
         for theirs in self._about(pod):
             if theirs.scoring:
                 weights = everywhere.counts(theirs.weight)
                 parts.append((theirs.topology_key, everywhere.counts(theirs.scoring), weights))
-        if not any(counts[everywhere.has_label(key)].any() for key, counts, _ in parts):
+        if not parts or not any(
+            np.count_nonzero(counts.astype(bool) & everywhere.has_label(key))
+            for key, counts, _ in parts
+        ):
             return None
-        raw = nodes.pick(np.sum([everywhere.sum_by_label(key, w) for key, _, w in parts], axis=0))
+        raw = nodes.pick(reduce(np.add, [everywhere.sum_by_label(key, w) for key, _, w in parts]))
         least, most = raw.min(), raw.max()
         # Dividing first, as kube-scheduler does, makes 29 of 100 come to 28.
         return (100.0 * ((raw - least) / (most - least))).astype(np.int64) if most > least else 0
 
-    def _unaccompanied(self, pod: Pod, terms: tuple[PodAffinityTerm, ...], nodes: Nodes) -> Mask:
-        """The nodes that fail required affinity. One placed pod must match all terms at once."""
-        if not terms:
-            return np.zeros(len(nodes), bool)
-        selectors = [self._selector(pod, term) for term in terms]
-        known = [each for each in selectors if each is not None]
-        if len(known) < len(terms):
-            return np.ones(len(nodes), bool)
-        limits = [each.namespaces for each in known if each.namespaces is not None]
-        together = PodSelector(
-            tuple(requirement for each in known for requirement in each.requirements),
-            frozenset.intersection(*limits) if limits else None,
-        )
-        counts = nodes.count_pods(*together)
-        near = np.array([nodes.sum_by_label(term.topology_key, counts) > 0 for term in terms])
-        if not near.any() and together.matches(pod):  # the first of its group may go anywhere
-            near = np.array([nodes.has_label(term.topology_key) for term in terms])
-        return ~np.asarray(near.all(axis=0))
-
-    def _count(self, pod: Pod, term: PodAffinityTerm, nodes: Nodes) -> Ints:
-        selector = self._selector(pod, term)
-        return np.zeros(len(nodes), np.int64) if selector is None else nodes.count_pods(*selector)
+    def _terms_of(self, pod: Pod) -> _OwnTerms:
+        asked = pod.spec.affinity, pod.metadata.namespace
+        if self._last_asked is None or self._last_asked[0] != asked:
+            toward, away = _halves(pod)
+            self._last_asked = (
+                asked,
+                _OwnTerms(
+                    [(term.topology_key, self._selector(pod, term)) for term in toward.required],
+                    [(term.topology_key, self._selector(pod, term)) for term in away.required],
+                    [
+                        (term.topology_key, self._selector(pod, term), w)
+                        for term, w in _preferred(pod)
+                    ],
+                ),
+            )
+        return self._last_asked[1]
 
     def _selector(self, pod: Pod, term: PodAffinityTerm) -> PodSelector | None:
         if term.label_selector is None:
@@ -150,22 +170,40 @@ class InterPodAffinity(PodPlugin):
             )
         return self._selected_namespaces[selector]
 
-    def _about(self, pod: Pod) -> list[_PlacedTerm]:
+    def _about(self, pod: Pod) -> Sequence[_PlacedTerm]:
         """The terms of placed pods that match this pod."""
-        terms = self._index.matching(pod)
-        if not terms:
-            return terms
-        namespace = self.cluster.get(Namespace, pod.namespace)
-        labels = namespace.labels if namespace else {}
         return [
             term
-            for term in terms
+            for term in self._index.matching(pod)
             if term.namespace_selector is None
             or pod.namespace in term.namespaces
-            or meets(labels, term.namespace_selector)
+            or meets(self._labels_of(pod.namespace), term.namespace_selector)
         ]
 
+    def _labels_of(self, namespace: str) -> dict[str, str]:
+        found = self.cluster.get(Namespace, namespace)
+        return found.labels if found else {}
+
     def _record(self, pod: Pod, node: str, sign: int) -> None:
+        asked = pod.spec.affinity, pod.metadata.namespace
+        if self._last_recorded[0] != asked:
+            self._last_recorded = asked, list(self._imposed(pod))
+        for key, weight in self._last_recorded[1]:
+            placed = self._terms.get(key)
+            if placed is None:
+                topology_key, selector, named, by_labels = key
+                placed = self._terms[key] = _PlacedTerm(topology_key, named, by_labels)
+                self._index.add(placed, selector)
+            if weight is None:
+                placed.forbidding.add(node, sign)
+            else:
+                placed.scoring.add(node, sign)
+                placed.weight.add(node, sign * weight)
+            if not placed.forbidding and not placed.scoring:
+                self._index.discard(self._terms.pop(key))
+
+    def _imposed(self, pod: Pod) -> Iterator[tuple[_TermKey, int | None]]:
+        """The pod's terms that bear on later pods, each with its weight, or None if it forbids."""
         toward, away = _halves(pod)
         terms: list[tuple[PodAffinityTerm, int | None]] = [(each, None) for each in away.required]
         terms += _preferred(pod)
@@ -179,18 +217,7 @@ class InterPodAffinity(PodPlugin):
             selector = PodSelector(
                 term.label_selector.requirements, named if by_labels is None else None
             )
-            key = term.topology_key, selector, named, by_labels
-            placed = self._terms.get(key)
-            if placed is None:
-                placed = self._terms[key] = _PlacedTerm(term.topology_key, named, by_labels)
-                self._index.add(placed, selector)
-            if weight is None:
-                placed.forbidding.add(node, sign)
-            else:
-                placed.scoring.add(node, sign)
-                placed.weight.add(node, sign * weight)
-            if not placed.forbidding and not placed.scoring:
-                self._index.discard(self._terms.pop(key))
+            yield (term.topology_key, selector, named, by_labels), weight
 
 
 def _halves(pod: Pod) -> tuple[PodAffinity, PodAffinity]:
@@ -206,8 +233,32 @@ def _preferred(pod: Pod) -> Iterator[tuple[PodAffinityTerm, int]]:
     yield from ((each.pod_affinity_term, -each.weight) for each in away.preferred)
 
 
-def _near_any(counts: list[tuple[str, Ints]], nodes: Nodes) -> Mask:
-    mask = np.zeros(len(nodes), bool)
+def _count(selector: PodSelector | None, nodes: Nodes) -> Ints:
+    return np.zeros(len(nodes), np.int64) if selector is None else nodes.count_pods(*selector)
+
+
+def _unaccompanied(pod: Pod, terms: _Required, nodes: Nodes) -> Mask | None:
+    """The nodes that fail required affinity. One placed pod must match all terms at once."""
+    if not terms:
+        return None
+    known = [selector for _, selector in terms if selector is not None]
+    if len(known) < len(terms):
+        return np.ones(len(nodes), bool)
+    limits = [each.namespaces for each in known if each.namespaces is not None]
+    together = PodSelector(
+        tuple(requirement for each in known for requirement in each.requirements),
+        frozenset.intersection(*limits) if limits else None,
+    )
+    counts = nodes.count_pods(*together)
+    near = np.array([nodes.sum_by_label(key, counts) > 0 for key, _ in terms])
+    if not near.any() and together.matches(pod):  # the first of its group may go anywhere
+        near = np.array([nodes.has_label(key) for key, _ in terms])
+    return ~np.asarray(near.all(axis=0))
+
+
+def _near_any(counts: list[tuple[str, Ints]], nodes: Nodes) -> Mask | None:
+    mask = None
     for key, each in counts:
-        mask |= nodes.sum_by_label(key, each) > 0
+        near = nodes.sum_by_label(key, each).astype(bool)
+        mask = near if mask is None else mask | near
     return mask

@@ -1,21 +1,22 @@
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from moorage.cluster.columns import Ints
+from moorage.cluster.columns import Ints, NodeTable
 from moorage.cluster.nodes import Nodes
 from moorage.framework.args import Strict, convert
 from moorage.framework.pod_plugin import PodPlugin, Reads
 from moorage.objects.errors import InputError
 from moorage.objects.pod import Pod
-from moorage.plugins._resources import DEFAULT_RESOURCES, ResourceSpec, scored
+from moorage.plugins._resources import DEFAULT_RESOURCES, ResourceSpec, RowWise, scored
 
 
 class Args(Strict, frozen=True):
     resources: tuple[ResourceSpec, ...] = ()
 
 
-class NodeResourcesBalancedAllocation(PodPlugin):
+class NodeResourcesBalancedAllocation(PodPlugin, RowWise):
     """Prefers nodes whose resources would be used in equal proportion."""
 
     reads = Reads(pod=["requests"], node=["allocatable", "requested"], node_local=True)
@@ -41,6 +42,23 @@ class NodeResourcesBalancedAllocation(PodPlugin):
         else:
             deviation = _deviation(np.array(used), np.array(allocatable))
         score: Ints = ((1.0 - deviation) * 100.0).astype(np.int64)
+        return score
+
+    def row_score(self, pod: Pod, table: NodeTable) -> Callable[[int], int] | None:
+        names = [each.name for each in scored(self._resources, pod.requests)]
+        if len(names) != 2:
+            return None
+        (has_first, used_first), (has_second, used_second) = map(table.cells, names)
+        own_first, own_second = (pod.requests.get(name, 0) for name in names)
+
+        def score(row: int) -> int:
+            if not (has_first[row] and has_second[row]):
+                return 100
+            first = (used_first[row] + own_first) / (has_first[row] + 0.0)
+            second = (used_second[row] + own_second) / (has_second[row] + 0.0)
+            gap = (first if first < 1.0 else 1.0) - (second if second < 1.0 else 1.0)
+            return int((1.0 - abs(gap) * 0.5) * 100.0)
+
         return score
 
 

@@ -1,17 +1,18 @@
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Annotated, Any, Literal
 
 import numpy as np
 from msgspec import Meta
 
-from moorage.cluster.columns import Ints
+from moorage.cluster.columns import Ints, NodeTable
 from moorage.cluster.nodes import Nodes
 from moorage.framework.args import Strict, convert
 from moorage.framework.pod_plugin import PodPlugin, Reads, Reject
 from moorage.objects.errors import InputError
 from moorage.objects.pod import Pod
 from moorage.objects.size import is_extended
-from moorage.plugins._resources import DEFAULT_RESOURCES, ResourceSpec, scored
+from moorage.plugins._resources import DEFAULT_RESOURCES, ResourceSpec, RowWise, scored
 
 
 class Point(Strict, frozen=True):
@@ -35,7 +36,7 @@ class Args(Strict, frozen=True):
     scoring_strategy: ScoringStrategy = ScoringStrategy()
 
 
-class NodeResourcesFit(PodPlugin):
+class NodeResourcesFit(PodPlugin, RowWise):
     """Keeps nodes from being overfilled, and scores them by how full they would be."""
 
     reads = Reads(pod=["requests"], node=["allocatable", "requested"], node_local=True)
@@ -61,6 +62,10 @@ class NodeResourcesFit(PodPlugin):
             resource in args.ignored_resources
             or resource.partition("/")[0] in args.ignored_resource_groups
         )
+
+    def needs(self, pod: Pod) -> dict[str, int]:
+        """What must be free on a node for this pod."""
+        return {"pods": 1} | {name: n for name, n in pod.requests.items() if not self.ignores(name)}
 
     def filter(self, pod: Pod, nodes: Nodes) -> list[Reject]:
         rejects = [
@@ -97,6 +102,36 @@ class NodeResourcesFit(PodPlugin):
         if self._curve is not None:  # this strategy rounds, where the others truncate
             total, weights = 2 * total + weights, 2 * weights
         return total // weights  # type: ignore[no-any-return]
+
+    def row_filter(self, pod: Pod, table: NodeTable) -> Callable[[int], bool]:
+        needs = [(*table.cells(name), amount) for name, amount in self.needs(pod).items()]
+
+        def rejects(row: int) -> bool:
+            for allocatable, requested, amount in needs:
+                if requested[row] + amount > allocatable[row]:
+                    return True
+            return False
+
+        return rejects
+
+    def row_score(self, pod: Pod, table: NodeTable) -> Callable[[int], int] | None:
+        requests, most = pod.size.scored, self._most
+        parts = [
+            (*table.cells(each.name, non_zero=True), requests.get(each.name, 0), each.weight or 1)
+            for each in scored(self._resources, requests)
+        ]
+
+        def score(row: int) -> int:
+            total = weights = 0
+            for allocatable, requested, own, weight in parts:
+                if whole := allocatable[row]:
+                    left = whole - requested[row] - own
+                    left = left if left > 0 else 0
+                    total += (whole - left if most else left) * 100 // whole * weight
+                    weights += weight
+            return total // (weights or 1)
+
+        return score if self._curve is None else None
 
 
 def _curve(shape: tuple[Point, ...]) -> Ints:
