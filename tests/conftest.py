@@ -4,9 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-pytest_plugins = (
-    ["tests.support.sandbox"] if (Path(__file__).parent / "support/sandbox.py").exists() else []
-)
+pytest_plugins = ["tests.support.sandbox"]
 
 settings.register_profile(
     "seeded",

@@ -15,6 +15,10 @@ rules:
   - apiGroups: [""]
     resources: [namespaces, nodes, replicationcontrollers, services]
     verbs: [list, watch]
+  # Extenders with no cache of their own are sent whole nodes.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [get]
   - apiGroups: [apps]
     resources: [replicasets, statefulsets]
     verbs: [list, watch]

@@ -49,19 +49,6 @@ def repels(pod, other):
     return bool(away) and any(term.label_selector.matches(other.labels) for term in away.required)
 
 
-def objection(pod, node, neighbours):
-    """Why the pod may not be on the node, resources aside."""
-    if not pod.spec.node_selector.items() <= node.labels.items():
-        return "its selector"
-    if any(t.effect == "NoSchedule" and not pod.spec.tolerations for t in node.spec.taints):
-        return "a taint"
-    if pod.host_ports and any(other.host_ports for other in neighbours):
-        return "a host port"
-    if any(repels(pod, other) or repels(other, pod) for other in neighbours):
-        return "anti-affinity"
-    return None
-
-
 def over_quota(config, pod, pods):
     """The bound that `pods` exceed on the way from root to this pod's queue."""
     spec, path = config.partition.root, "root"
@@ -81,6 +68,18 @@ class Checker:
 
     def on(self, node, view=None):
         return [pod for pod in self.history.pods(view=view) if pod.spec.node_name == node]
+
+    def objection(self, pod, node, neighbours):
+        """Why the pod may not be on the node, resources aside."""
+        if not pod.spec.node_selector.items() <= node.labels.items():
+            return "its selector"
+        if any(t.effect == "NoSchedule" and not pod.spec.tolerations for t in node.spec.taints):
+            return "a taint"
+        if pod.host_ports and any(other.host_ports for other in neighbours):
+            return "a host port"
+        if any(repels(pod, other) or repels(other, pod) for other in neighbours):
+            return "anti-affinity"
+        return "an extender" if self.history.is_barred(node) else None
 
     def decided(self, batch):
         """The engine has just asked for these actions."""
@@ -103,7 +102,7 @@ class NoConstraintBroken(Checker):
     def bound(self, pod):
         node = self.history.objects.get((Node, pod.spec.node_name))
         others = [each for each in self.on(pod.spec.node_name) if each is not pod]
-        if node and (reason := objection(pod, node, others)):
+        if node and (reason := self.objection(pod, node, others)):
             raise Broken(self, f"{pod.name} is on {node.name} despite {reason}")
         group = self.history.objects.get((CoschedulingPodGroup, application(pod)))
         if group and "moorage.dev/required-topology" in group.annotations:
@@ -124,12 +123,16 @@ class NoQuotaExceeded(Checker):
     def __init__(self, history):
         super().__init__(history)
         self.chosen_under = {}
+        self.swapped = set()
+        """Placeholders being deleted, whose share of the quota has passed to a member."""
 
     def decided(self, batch):
         for action in batch:
             for bind in getattr(action, "binds", [action]):
                 if isinstance(bind, actions.Bind):
                     self.chosen_under.setdefault(bind.pod.uid, self.history.queues)
+                elif isinstance(bind, actions.DeletePod):
+                    self.swapped.add(bind.pod.uid)
                 elif isinstance(bind, actions.CreatePod):
                     labels = bind.manifest["metadata"]["labels"]
                     self.chosen_under.setdefault(
@@ -141,7 +144,9 @@ class NoQuotaExceeded(Checker):
         if config and known.get(application(pod), config) is config is known[pod.uid]:
             earlier = [p for p in self.history.pods(True) if known.get(p.uid) is not config]
             # Those may have been chosen before this one and bound after, so count only ours.
-            ours = [p for p in self.history.pods(True) if p not in earlier]
+            ours = [
+                p for p in self.history.pods(True) if p not in earlier and p.uid not in self.swapped
+            ]
             if path := over_quota(config, pod, ours):
                 raise Broken(self, f"{pod.name} took {path} past its bound")
 
@@ -185,7 +190,7 @@ class NoUselessEviction(Checker):
                 raise Broken(self, f"{action.pod.name} went for {pod.name}, which is not above it")
             node = history.seen[Node, hold.placed.node]
             there = [p for p in self.on(node.name, history.seen) if not tasks[p.uid].leaving]
-            if overfull(node, [*there, pod]) or objection(pod, node, there):
+            if overfull(node, [*there, pod]) or self.objection(pod, node, there):
                 raise Broken(self, f"{action.pod.name} went, and {pod.name} still does not fit")
             if not (history.queues or in_gang(pod) or in_gang(action.pod)):
                 everyone = [
@@ -196,7 +201,7 @@ class NoUselessEviction(Checker):
                     and (spot := each.placed or (each.hold and each.hold.placed))
                     and spot.node == node.name
                 ]
-                if not (overfull(node, [*everyone, pod]) or objection(pod, node, everyone)):
+                if not (overfull(node, [*everyone, pod]) or self.objection(pod, node, everyone)):
                     raise Broken(self, f"{pod.name} would have fitted beside {action.pod.name}")
 
 
@@ -216,7 +221,7 @@ class NoPodLeftBehind(Checker):
                 if not (
                     node.name in reserved
                     or overfull(node, [*there, pod])
-                    or objection(pod, node, there)
+                    or self.objection(pod, node, there)
                 ):
                     raise Broken(
                         self, f"{pod.name} fits on {node.name}: {history.engine.waiting(pod.uid)}"

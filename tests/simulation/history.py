@@ -12,13 +12,18 @@ from msgspec.structs import replace
 from moorage.engine import actions
 from moorage.engine.engine import Engine
 from moorage.framework.binding import Refused
+from moorage.framework.extenders.advice import Advice
+from moorage.framework.step import PluginError
 from moorage.objects.kinds import Namespace
-from moorage.objects.node import Node
+from moorage.objects.node import ZONE, Node
 from moorage.objects.pod import Pod, PodCondition
 from tests.simulation import workload
 from tests.simulation.checkers import CHECKERS, application
 from tests.support.builders import START, make
 from tests.support.world import Waits, profiles
+
+# The history answers in its place.
+EXTENDER = {"urlPrefix": "http://127.0.0.1", "filterVerb": "filter", "preemptVerb": "preempt"}
 
 
 def changed(obj, **parts):
@@ -46,6 +51,7 @@ class History:
         """Applications that lost a placed pod by no doing of the scheduler's."""
         self.queues = workload.queues(rng) if rng.random() < 0.5 else None
         self.plugins = [Waits] if rng.random() < 0.3 else []
+        self.extenders = [EXTENDER] if rng.random() < 0.2 else []
         self.checkers = [each(self) for each in checkers]
         for index in range(rng.randint(2, 5)):
             self.store(workload.node(rng, f"n{index}"))
@@ -135,12 +141,13 @@ class History:
         self.life += 1
         # Once its first victims are gone, nothing shows that a gang was being evicted.
         self.disturbed |= {application(pod) for pod in self.evicted if not self.current(pod)}
-        self.engine = Engine(
-            profiles(*self.plugins), self.queues, seed=self.seed, cached=self.cached
-        )
+        self.engine = Engine(self.profiles(), self.queues, seed=self.seed, cached=self.cached)
         self.engine.set_time(self.now)
         self.seen = {}
         self.relist()
+
+    def profiles(self):
+        return profiles(*self.plugins, extenders=self.extenders)
 
     def advance(self, seconds):
         end = self.now + seconds
@@ -188,6 +195,10 @@ class History:
                 self.answer(engine.prepare_failed, attempt, Refused("Waits", "no"))
             case actions.Prepare(attempt=attempt):
                 self.answer(engine.prepared, attempt)
+            case actions.Consult(attempt=attempt) if refused:
+                self.answer(engine.consulted, attempt, PluginError("Extenders", "filter", "down"))
+            case actions.Consult(attempt=attempt, questions=questions):
+                self.answer(engine.consulted, attempt, [*map(self.advice, questions)])
             case actions.SetCondition() if pod and not pod.spec.node_name:
                 condition = PodCondition("PodScheduled", "False", action.reason, action.message)
                 status = {"conditions": (condition,), "nominated_node_name": action.nominated_node}
@@ -207,6 +218,14 @@ class History:
                 self.store(
                     changed(made, metadata={"uid": made.name, "creation_timestamp": self.time()})
                 )
+
+    def is_barred(self, node):
+        return bool(self.extenders) and node.labels["disk"] == "hdd" and node.labels[ZONE] == "x"
+
+    def advice(self, question):
+        refused = {node.name: "no" for node in question.nodes if self.is_barred(node)}
+        victims = {n: frozenset(p.uid for p in v.pods) for n, v in question.victims.items()}
+        return Advice(frozenset(node.name for node in question.nodes), refused, {}, victims)
 
     def bind(self, action, pod, refused):
         if refused or pod is None or pod.finished or pod.spec.node_name:
@@ -251,7 +270,7 @@ class History:
             self.restart()
         else:
             self.queues = workload.queues(rng) if self.queues or rng.random() < 0.2 else None
-            fresh = profiles(*self.plugins) if rng.random() < 0.5 else self.engine.profiles
+            fresh = self.profiles() if rng.random() < 0.5 else self.engine.profiles
             self.engine.configure(fresh, self.queues)
 
     def recreate(self, pod):

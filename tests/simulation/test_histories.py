@@ -15,7 +15,7 @@ from tests.simulation.history import History
 def test_no_invariant_breaks(first):
     histories = [History(seed).run() for seed in range(first, first + 20)]
     done = {entry[1] for history in histories for entry in history.log}
-    assert {"Bind", "Evict", "CreatePod", "DeletePod", "Prepare"} <= done
+    assert {"Bind", "Evict", "CreatePod", "DeletePod", "Prepare", "Consult"} <= done
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -30,8 +30,11 @@ def profiles(*plugins, profile=None, hook_timeout=5.0, **fields):
 class World:
     """Binds succeed at once. Deleted pods linger until `finish`, like pods with a grace period."""
 
-    def __init__(self, *objects, plugins=(), profile=None, queues=None, now=10, **options):
-        self.engine = Engine(profiles(*plugins, profile=profile), queues, take_all=True, **options)
+    def __init__(
+        self, *objects, plugins=(), profile=None, settings=None, queues=None, now=10, **options
+    ):
+        built = profiles(*plugins, profile=profile, **(settings or {}))
+        self.engine = Engine(built, queues, take_all=True, **options)
         self.engine.set_time(START + now)
         self.pods = {}
         self.actions = []

@@ -5,6 +5,8 @@ from typing import Any
 
 import msgspec
 
+from moorage.framework.extenders.advice import Question
+from moorage.framework.extenders.plugin import Extenders
 from moorage.framework.profile import Profile
 from moorage.objects.meta import Object
 from moorage.objects.pod import Pod
@@ -35,6 +37,15 @@ class Prepare(msgspec.Struct, frozen=True, eq=False):
 
     attempt: int
     binds: tuple[Bind, ...]
+
+
+class Consult(msgspec.Struct, frozen=True, eq=False):
+    """Await `extenders.answer(questions)`, and hand the result to `Engine.consulted`."""
+
+    attempt: int
+    profile: Profile
+    extenders: Extenders
+    questions: tuple[Question, ...]
 
 
 class Abandon(msgspec.Struct, frozen=True):
@@ -112,4 +123,4 @@ class Record(msgspec.Struct, frozen=True):
 
 
 Write = Evict | CreatePod | DeletePod | FailPod | SetStatus
-Action = Bind | Prepare | Abandon | SetCondition | Record | Write
+Action = Bind | Prepare | Consult | Abandon | SetCondition | Record | Write

@@ -39,13 +39,13 @@ class Backlog:
     def next_serial(self) -> int:
         return next(self._serials)
 
-    def activate(self, unit: Unit) -> None:
+    def activate(self, unit: Unit, *, urgent: bool = False) -> None:
         if unit.stage is not None:
             self.remove(unit)
         unit.stage, unit.ticket = Stage.ACTIVE, next(self._serials)
         unit.order = unit.order or unit.ticket
         lead = unit.pending[0]
-        if unit.urgent:
+        if urgent or unit.urgent:
             self._urgent[unit] = None
         elif self.tree is not None and lead.ask is not None:
             unit.offered = lead.ask

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Hashable, Sequence
 
+from moorage.cluster.nodes import Nodes
 from moorage.cluster.placed import Placed
 from moorage.engine import standing, topics
 from moorage.engine.actions import FailPod, SetStatus
 from moorage.engine.attempts import Attempts
 from moorage.engine.backlog import Backlog
+from moorage.engine.consultations import Consultations, Deferred
 from moorage.engine.diagnosis import Diagnosis
 from moorage.engine.failures import Failures
 from moorage.engine.ledger import FIRM, Ledger
@@ -21,7 +23,8 @@ from moorage.engine.tasks import Gang, Hold, Task, Unit, Waiting, Want
 from moorage.framework.plugin import describe
 from moorage.framework.pod_plugin import Amend, Preempt
 from moorage.framework.step import PluginError
-from moorage.queues import Blocked, conflicts_in
+from moorage.objects.quantity import format_amount
+from moorage.queues import Blocked, Queue, conflicts_in, guarantor
 
 # A gang that is younger holds no nodes idle yet. YuniKorn waits as long before it reserves.
 RESERVE_AFTER_SECONDS = 2.0
@@ -48,6 +51,7 @@ class Decisions:
         attempts: Attempts,
         failures: Failures,
         placeholders: Placeholders,
+        consultations: Consultations,
     ) -> None:
         self._ledger = ledger
         self._backlog = backlog
@@ -57,32 +61,14 @@ class Decisions:
         self._attempts = attempts
         self._failures = failures
         self._placeholders = placeholders
+        self._consultations = consultations
 
     def decide(self, unit: Unit) -> None:
-        want = None
         try:
-            if type(unit) is Task:
-                unit.attempts += 1
-                if unit.verdict is not None:
-                    self._refuse(unit, unit.verdict)
-                    return
-                if unit.attempts == 1 and unit.ask is not None:
-                    for conflict in conflicts_in(unit.pod):
-                        self._outbox.warn(unit.pod, "Scheduling", conflict)
-                self._see_as(unit)
-                if unit.gang is None and unit.hold is None:
-                    self._decide_pod(unit)
-                    return
-                if unit.hold is None and self._placeholders.swap(unit):
-                    return
-                want = Want((unit,))
+            if self._backlog.settings.extenders:
+                self._decide_in_turn(unit)
             else:
-                assert isinstance(unit, Gang)
-                want = unit.want
-                for task in want.tasks:
-                    task.attempts += 1
-                self._see_as(min(want.tasks, key=lambda task: task.pod.priority))
-            self._decide_group(unit, want)
+                self._decide(unit)
         except Exception as error:  # one pod, or one plugin, must not stop the cluster
             message = str(error)
             if not isinstance(error, PluginError):
@@ -90,6 +76,36 @@ class Decisions:
                 self._outbox.defects.append(error)
             self._attempts.drop_holds(unit)
             self._attempts.errored(unit, unit.pending, message)
+
+    def _decide_in_turn(self, unit: Unit) -> None:
+        attempts = [(task, task.attempts) for task in unit.pending]
+        try:
+            with self._consultations.about(unit):
+                self._decide(unit)
+        except Deferred:
+            for task, before in attempts:  # it is all one attempt
+                task.attempts = before
+
+    def _decide(self, unit: Unit) -> None:
+        if isinstance(unit, Task):
+            unit.attempts += 1
+            if unit.verdict is not None:
+                self._refuse(unit, unit.verdict)
+                return
+            if unit.attempts == 1 and unit.ask is not None:
+                for conflict in conflicts_in(unit.pod):
+                    self._outbox.warn(unit.pod, "Scheduling", conflict)
+            self._see_as(unit)
+            if unit.gang is None and unit.hold is None:
+                self._decide_pod(unit)
+            elif unit.hold is not None or not self._placeholders.swap(unit):
+                self._decide_group(unit, Want((unit,)))
+        else:
+            assert isinstance(unit, Gang)
+            for task in unit.pending:
+                task.attempts += 1
+            self._see_as(min(unit.pending, key=lambda task: task.pod.priority))
+            self._decide_group(unit, unit.want)
 
     def _see_as(self, task: Task) -> None:
         pinned = task.ask is not None and task.ask.pinned
@@ -105,6 +121,8 @@ class Decisions:
         if task.ask is not None and (blocked := self._preemption.blocked((task,))):
             self._over_quota(task, Want((task,)), blocked)
             return
+        if self._consultations.turn:
+            self._consultations.before_placing(Want((task,)), {})
         row = self._planner.pipeline(task).choose(task.pod)
         if row is not None:
             self._planner.put(task, row)
@@ -117,10 +135,20 @@ class Decisions:
         held = {task: task.hold.placed.node for task in want.tasks if task.hold}
         paid = all(task.hold and task.hold.inherited for task in want.tasks)
         plan = Plan()
+        if isinstance(unit, Gang) and self._waits_for_declared_total(unit):
+            return
+        passed = [
+            task.gang
+            for node in dict.fromkeys(task.nominated for task in want.tasks)
+            for task, hold in ledger.holders_on(node)
+            if hold.reservation
+        ]
         with ledger.undo.trial() as trial:
             self._set_aside(want)
             blocked = None if paid else self._preemption.blocked(_cheapest(want))
             if blocked is None:
+                if self._consultations.turn:
+                    self._consultations.before_placing(want, held)
                 plan = self._planner.plan(want, held)
                 blocked = None if paid else self._preemption.blocked(plan.placed)
             if blocked is None and plan.stuck is None:
@@ -134,12 +162,39 @@ class Decisions:
             if any(not task.placed or task.placed.node != node for task, node in held.items()):
                 self._backlog.notify(topics.POD_LEFT)
             self._attempts.start(unit, plan.placed)
+            for gang in dict.fromkeys(passed):  # to reserve afresh before its room is taken
+                if gang and gang is not unit and gang.stage is not None:
+                    self._backlog.activate(gang)
         elif self._victims_remain(unit, want, blocked is not None):
             self._wait_for_victims(unit)
         elif blocked is not None:
             self._over_quota(unit, want, blocked)
         else:
             self._no_room(unit, want, plan)
+
+    def _waits_for_declared_total(self, gang: Gang) -> bool:
+        """A PodGroup's `minResources` may cover pods to come, such as a driver's executors."""
+        spec = gang.spec
+        if spec is None or not spec.total or spec.task_groups or gang.urgent:
+            return False
+        for name, total in spec.total.items():
+            own = sum(task.pod.requests.get(name, 0) for task in gang.pending)
+            if name == "pods" or total <= own:
+                continue
+            with self._ledger.undo.trial():
+                self._set_aside(gang.want)
+                free = Nodes(self._ledger.cluster).free(name).clip(0).sum(dtype=float)
+            if total > free:
+                amount = f"{format_amount(name, total)} {name}"
+                message = f"gang {gang.name} waits until its minResources of {amount} is free"
+                self._attempts.drop_holds(gang)
+                if self._ledger.tree is not None:
+                    self._ledger.tree.set_hopeless([t.ask for t in gang.pending if t.ask], True)
+                self._outbox.tell(gang.pending, Waiting("gang", message))
+                self._backlog.failed(gang)
+                self._backlog.park(gang, (topics.POD_LEFT, topics.NODE_ADDED, "allocatable"))
+                return True
+        return False
 
     def _set_aside(self, want: Want) -> None:
         """In a trial: a unit's own holds are not in its way.
@@ -182,6 +237,7 @@ class Decisions:
 
     def _over_quota(self, unit: Unit, want: Want, blocked: Blocked) -> None:
         waiting, retry = Waiting("quota", blocked.message, blocked), Retry(set())
+        self._consultations.before_making_room(want)
         if (
             blocked.kind == "queue"
             and not blocked.never
@@ -197,7 +253,12 @@ class Decisions:
     def _no_room(self, unit: Unit, want: Want, plan: Plan) -> None:
         task = plan.stuck
         assert task is not None
+        if self._consultations.turn:
+            with self._ledger.undo.trial():
+                self._set_aside(want)
+                self._consultations.after_failing(want)
         diagnosis = plan.diagnosis or self._diagnose(task, want)
+        self._consultations.before_making_room(want)
         notes, preempt = self._failures.post_filter(task, diagnosis)
         retry = Retry(topics.of_diagnosis(diagnosis))
         message = diagnosis.message()
@@ -206,7 +267,8 @@ class Decisions:
             if spec.required_topology and len(diagnosis.feasible):
                 message = f"no one {spec.required_topology} has room"
         if isinstance(unit, Gang):
-            message = f"gang {unit.name} needs {want.count} pods at once: {message}"
+            pods = f"{want.count} pods at once" if want.count > 1 else "1 pod"
+            message = f"gang {unit.name} needs {pods}: {message}"
         plugins = tuple(step.name for step in diagnosis.steps)
         waiting = Waiting("nodes", message, None, plugins)
         self._outbox.count("unschedulable", want.tasks)
@@ -263,16 +325,38 @@ class Decisions:
         ledger = self._ledger
         with ledger.undo.trial():
             self._set_aside(want)
-            for rules in self._entitlements(want, retry):
+            clearance = None
+            rules: Rules = ByWaiting(ledger.now)
+            if self._pass_borrowers(want):
+                clearance = self._preemption.without_victims(want)
+            for rules in () if clearance else self._entitlements(want, retry):
                 self._outbox.preemption_attempts += 1
                 if clearance := self._preemption.plan(want, rules):
                     break
-                if isinstance(rules, ByClaim):
+                # A plan does not skip hours ahead, by when the pod might have ended by itself.
+                if isinstance(rules, ByClaim) and self._backlog.sweeps:
                     retry.at = min(retry.at, rules.claim.next_eligible(ledger.now) or math.inf)
-            else:
-                return False
-        self._clear(unit, clearance, rules, waiting)
-        return True
+        if clearance:
+            self._clear(unit, clearance, rules, waiting)
+        return clearance is not None
+
+    def _pass_borrowers(self, want: Want) -> bool:
+        """In a trial: pods within a guarantee pass the reservations of gangs beyond one."""
+        queue = _guarantor(_cheapest(want))
+        reserving = [t for t, hold in self._ledger.holders() if hold.reservation] if queue else []
+        borrowers = {
+            gang
+            for gang in {task.gang for task in reserving}
+            if gang
+            and gang.pending
+            and (ask := gang.pending[0].ask)
+            and queue not in ask.application.queue.lineage
+            and not _guarantor(_cheapest(gang.want))
+        }
+        for task in reserving:
+            if task.gang in borrowers:
+                self._ledger.set_hold(task, None)
+        return bool(borrowers)
 
     def _entitlements(self, want: Want, retry: Retry) -> Sequence[Rules]:
         tree, now = self._ledger.tree, self._ledger.now
@@ -293,6 +377,7 @@ class Decisions:
     def _clear(self, unit: Unit, clearance: Clearance, rules: Rules, waiting: Waiting) -> None:
         """Evict the victims, and keep their room for the unit."""
         ledger = self._ledger
+        self._consultations.before_evicting(clearance, rules)
         self._attempts.drop_holds(unit)
         by_node = {placed.node: task for task, placed in clearance.places.items()}
         lead = next(iter(clearance.places))
@@ -359,6 +444,11 @@ class Decisions:
         ledger.place(task, placed.node, placed.pod)
         self._attempts.start(task, (task,))
         return True
+
+
+def _guarantor(tasks: Sequence[Task]) -> Queue | None:
+    asks = [task.ask for task in tasks if task.ask]
+    return guarantor(asks) if asks else None
 
 
 def _cheapest(want: Want) -> Sequence[Task]:

@@ -1,6 +1,6 @@
 """The engine: events go in, actions come out. The same events and seed give the same actions."""
 
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -14,6 +14,7 @@ from moorage.engine.actions import (
 )
 from moorage.engine.attempts import Attempts
 from moorage.engine.backlog import Backlog
+from moorage.engine.consultations import Consultations
 from moorage.engine.decisions import Decisions
 from moorage.engine.failures import Failures
 from moorage.engine.gangs import Gangs
@@ -30,6 +31,7 @@ from moorage.engine.recount import recount
 from moorage.engine.rewrites import Rewrites
 from moorage.engine.roster import Roster
 from moorage.engine.tasks import Task, Waiting
+from moorage.framework.extenders.advice import Advice
 from moorage.framework.profile import FIT, Profiles
 from moorage.framework.step import PluginError
 from moorage.objects.kinds import Namespace, PodDisruptionBudget, PriorityClass
@@ -76,8 +78,9 @@ class Engine:
         placeholders = Placeholders(ledger, backlog, outbox, planner, attempts, roster.mark, seed)
         self._placeholders = placeholders
         self._gangs = Gangs(ledger, backlog, outbox, attempts, placeholders, roster, timeouts)
+        asking = self._asking = Consultations(ledger, backlog, outbox, planner, preemption.budgets)
         self._decisions = Decisions(
-            ledger, backlog, outbox, planner, preemption, attempts, failures, placeholders
+            ledger, backlog, outbox, planner, preemption, attempts, failures, placeholders, asking
         )
         self._intake = Intake(ledger, backlog, attempts, roster, profiles, take_all, also_ours)
         self._listeners = Listeners(ledger.cluster)
@@ -130,6 +133,9 @@ class Engine:
 
     def prepare_failed(self, attempt: int, error: PluginError) -> None:
         self.attempts.prepare_failed(attempt, error)
+
+    def consulted(self, attempt: int, answers: Sequence[Advice] | PluginError) -> None:
+        self._asking.answered(attempt, answers)
 
     def bound(self, bind: Bind) -> None:
         task = self.ledger.tasks.get(bind.pod.metadata.uid)
@@ -194,6 +200,7 @@ class Engine:
             or self.roster.marked
             or self.backlog.ungated
             or self.backlog.ready
+            or self._asking.due
             or (due is not None and due <= self.now)
         )
 
@@ -235,6 +242,7 @@ class Engine:
             ledger.give_up_on_stuck()
         self.backlog.set_time(ledger.now)
         self.attempts.retry_due()
+        self._asking.call_next()
         self.outbox.actions += self._rewrites.due(ledger)
         for regarding, note in self._listeners.take_problems():
             self.outbox.warn(regarding, "PluginFailed", note)
@@ -317,6 +325,7 @@ class Engine:
     def _readmit(self) -> None:
         """Queues came or went, or the plugins changed: put each pod where it now belongs."""
         ledger, intake = self.ledger, self._intake
+        self._asking.reset()
         tasks = sorted(ledger.tasks.values(), key=lambda task: task.pod.created)
         for unit in (*self.roster.gangs.values(), *tasks):
             self.backlog.remove(unit)

@@ -124,6 +124,23 @@ class Pipeline:
         diagnosis.feasible = self._filter(pod, rows, steps, diagnosis, sample)
         return diagnosis
 
+    def shortlist(self, pod: Pod, sample: bool, local: bool) -> Ints:
+        """The feasible nodes to show the extenders; as a `sample`, only the best of them.
+
+        With `local`, filters that depend on other nodes are left out.
+        """
+        steps = [
+            s for s in self._steps if s.plugin is not self.profile.extenders and s.applies(pod)
+        ]
+        filters = [step for step in steps if step.cacheable or not local]
+        rows = self._filter(pod, np.arange(len(self._cluster.table.names)), filters, None, sample)
+        if not sample or len(rows) <= self.sample_size():
+            return rows
+        total = self._ties.draw(len(rows)).copy()
+        for step, scores in self._score(pod, rows, steps):
+            total += scores * weighted(step)
+        return np.sort(rows[np.argsort(-total, kind="stable")[: self.sample_size()]])
+
     def fits(self, pod: Pod, row: int) -> bool:
         steps = [step for step in self._steps if step.applies(pod)]
         return bool(len(self._filter(pod, np.array([row]), steps, None)))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from moorage.cluster.columns import Mask
-from moorage.cluster.nodes import NodeInfo
+from moorage.cluster.nodes import NodeInfo, Nodes
 from moorage.engine import standing
 from moorage.engine.budgets import Budgets
 from moorage.engine.diagnosis import Diagnosis
@@ -85,6 +85,8 @@ class Search:
     ) -> Candidate | None:
         """`departing` counts the room of pods on their way out as free."""
         helpful = diagnosis.evictable() if within is None else diagnosis.evictable() & within
+        if extenders := self._pipeline.profile.extenders:
+            helpful &= ~extenders.barred(self._pod, Nodes(self._ledger.cluster))
         self.reasons[NOT_HELPFUL] = len(helpful) - int(helpful.sum())
         if not helpful.any():
             return None

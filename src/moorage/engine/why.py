@@ -23,6 +23,7 @@ from moorage.engine.why_changes import (
     UseQueue,
 )
 from moorage.engine.why_nodes import NearMiss, survey
+from moorage.framework.extenders.plugin import Extenders
 from moorage.framework.step import PluginError
 from moorage.objects.quantity import format_amount
 from moorage.queues import Blocked
@@ -78,8 +79,10 @@ def find_obstacle(engine: Engine, tasks: Sequence[Task]) -> Obstacle:
         return held
     if found := try_to_start(engine, want_of(tasks)):
         return found
-    if waiting is not None and waiting.kind == "nodes" and (task.gang or task).errors:
-        return Obstacle(Cause("nodes", waiting.message))  # refused at Reserve or Permit
+    # A trial runs neither Reserve nor Permit, and asks no extender.
+    refused = (task.gang or task).errors or (waiting and Extenders.name in waiting.plugins)
+    if waiting is not None and waiting.kind == "nodes" and refused:
+        return Obstacle(Cause("nodes", waiting.message))
     return Obstacle(Cause("order", "nothing stops it but the pods ahead of it in the queue"))
 
 

@@ -6,6 +6,7 @@ from operator import attrgetter
 from typing import Any
 
 from moorage.framework import plugin as plugins
+from moorage.framework.extenders.plugin import Extenders
 from moorage.framework.merging import Merged, defines, merge
 from moorage.framework.pod_plugin import PodPlugin, Reads
 from moorage.framework.registry import Registry
@@ -46,6 +47,15 @@ class Profile:
         self.pre_bind = at("pre_bind")
         self.bind = at("bind")
         self.post_bind = at("post_bind")
+        self.extenders: Extenders | None = None
+
+    def extend(self, extenders: Extenders) -> None:
+        """Extenders filter and score after every plugin, and bind before any."""
+        self.extenders = extenders
+        step = self.steps[extenders.name] = Step(extenders, 1, trusted=True)
+        self.filter.append(step)
+        self.score.append(step)
+        self.bind.insert(0, step)
 
 
 @dataclass(frozen=True)
@@ -106,6 +116,10 @@ def create_profiles(
             if percentage is None:
                 percentage = settings.percentage_of_nodes_to_score
             profiles[name] = Profile(name, percentage, steps, merged)
+            if settings.extenders:
+                extenders = Extenders(settings.extenders)
+                constructed(name, extenders)
+                profiles[name].extend(extenders)
     if len({each.queue_sort.name for each in profiles.values()}) > 1:
         problems.append("profiles share one queue, so all must have the same queueSort plugin")
     if problems:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from typing import Annotated, Any
+from urllib.parse import urlsplit
 
 from msgspec import Meta, field
 
@@ -202,7 +203,18 @@ def _extender_problems(extenders: tuple[Extender, ...]) -> Iterator[str]:
     for index, extender in enumerate(extenders):
         if extender.prioritize_verb and not extender.weight:
             yield f"extenders[{index}].weight: must be positive with a prioritizeVerb"
+        if not _is_url(extender.url_prefix):
+            yield f"extenders[{index}].urlPrefix: must be an address like http://host:8888/prefix"
         try:
-            parse_duration(extender.http_timeout)
+            if parse_duration(extender.http_timeout) < 0:
+                raise ValueError("cannot be negative")
         except ValueError as error:
             yield f"extenders[{index}].httpTimeout: {error}"
+
+
+def _is_url(text: str) -> bool:
+    try:
+        url = urlsplit(text)
+        return url.scheme in ("http", "https") and bool(url.hostname) and url.port != 0
+    except ValueError:
+        return False

@@ -4,7 +4,6 @@ import asyncio
 import logging
 import os
 import ssl
-import tempfile
 import time
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -17,6 +16,7 @@ from msgspec.structs import replace
 from moorage.kube.errors import CredentialError
 from moorage.kube.kubeconfig import Access, Cluster, Exec, find_access
 from moorage.objects.errors import InputError
+from moorage.tls import client_context, pem_text
 
 log = logging.getLogger(__name__)
 
@@ -104,22 +104,22 @@ class Credentials:
 
     def _read_files(self) -> _Secrets:
         user = self._user
-        token = _text(b"", user.token_file).strip() if user.token_file else user.token.strip()
+        token = pem_text(b"", user.token_file).strip() if user.token_file else user.token.strip()
         if user.token_file and not token:
             raise ValueError(f"{user.token_file} is empty")
         return _Secrets(
             token,
-            _text(user.client_certificate_data, user.client_certificate),
-            _text(user.client_key_data, user.client_key),
+            pem_text(user.client_certificate_data, user.client_certificate),
+            pem_text(user.client_key_data, user.client_key),
         )
 
     def _build(self, secrets: _Secrets) -> Identity:
         cluster, user = self.cluster, self._user
         own = self._read_files() if user.exec and not secrets.client_certificate_data else secrets
-        authority = _text(cluster.certificate_authority_data, cluster.certificate_authority)
+        authority = pem_text(cluster.certificate_authority_data, cluster.certificate_authority)
         pems = (authority, own.client_certificate_data, own.client_key_data)
         if self._tls is None or self._tls[0] != pems:
-            self._tls = pems, _tls_context(*pems, verify=not cluster.insecure_skip_tls_verify)
+            self._tls = pems, client_context(*pems, verify=not cluster.insecure_skip_tls_verify)
         headers = [
             ("Authorization", f"Bearer {secrets.token}" if secrets.token else ""),
             ("Impersonate-User", user.as_user),
@@ -153,32 +153,10 @@ def _check_urls(server: str, proxy: str) -> None:
         raise ValueError("proxy-url must be like http://host:3128; SOCKS and TLS are not supported")
 
 
-def _text(data: bytes, path: str) -> str:
-    return (data or (Path(path).read_bytes() if path else b"")).decode("utf-8-sig")
-
-
-def _tls_context(authority: str, certificate: str, key: str, *, verify: bool) -> ssl.SSLContext:
-    context = ssl.create_default_context(cadata=authority or None)
-    # Python 3.13's strict mode refuses the authorities of older clusters, which kubectl accepts.
-    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
-    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-    if not verify:
-        context.check_hostname = False
-        context.verify_mode = ssl.CERT_NONE
-    if bool(certificate) != bool(key):
-        raise ValueError("a client certificate and its key must be given together")
-    if certificate:
-        with tempfile.NamedTemporaryFile("w") as file:  # ssl loads keys from files only
-            file.write(f"{certificate}\n{key}")
-            file.flush()
-            context.load_cert_chain(file.name, password="")
-    return context
-
-
 async def _run_plugin(plugin: Exec, cluster: Cluster) -> _Secrets:
     spec: dict[str, object] = {"interactive": False}
     if plugin.provide_cluster_info:
-        authority = _text(cluster.certificate_authority_data, cluster.certificate_authority)
+        authority = pem_text(cluster.certificate_authority_data, cluster.certificate_authority)
         spec["cluster"] = replace(
             cluster, certificate_authority="", certificate_authority_data=authority.encode()
         )

@@ -11,6 +11,7 @@ from moorage.engine.actions import (
     Abandon,
     Action,
     Bind,
+    Consult,
     CreatePod,
     Evict,
     Prepare,
@@ -44,9 +45,7 @@ _VOID_SECONDS = 3.0
 
 
 class Dispatcher:
-    """Everything runs in the background. Another slow step, such as a call to an extender, would
-    be one more case in `carry_out`: start a task, and post its answer to the driver.
-    """
+    """Everything runs in the background, and its answer is posted to the driver."""
 
     def __init__(
         self, driver: Driver, client: Client, recorder: Recorder, metrics: Metrics, name: str
@@ -63,6 +62,7 @@ class Dispatcher:
         self._tasks: dict[asyncio.Task[None], Profile | None] = {}
         """Each with the profile whose plugins it calls."""
         self._preparing: dict[int, asyncio.Task[None]] = {}
+        self._consulting: set[asyncio.Task[None]] = set()
         self._write_turn = asyncio.Semaphore(CONCURRENT_WRITES)
 
     def start(self, lifetime: Lifetime) -> None:
@@ -100,6 +100,8 @@ class Dispatcher:
                 case Prepare():
                     work = self._start(self._prepare(action), action.binds[0].profile)
                     self._preparing[action.attempt] = work
+                case Consult():
+                    self._consulting.add(self._start(self._consult(action), action.profile))
                 case Abandon():
                     if (task := self._preparing.pop(action.attempt, None)) is not None:
                         task.cancel()
@@ -126,6 +128,7 @@ class Dispatcher:
 
     def _finished(self, task: asyncio.Task[None]) -> None:
         del self._tasks[task]
+        self._consulting.discard(task)
         if not task.cancelled() and (error := task.exception()) is not None:
             self._lifetime.request_stop(error)
 
@@ -144,6 +147,10 @@ class Dispatcher:
             self._metrics.prepared(None, time.monotonic() - began)
             self._driver.post(self._engine.prepared, action.attempt)
         self._preparing.pop(action.attempt, None)
+
+    async def _consult(self, action: Consult) -> None:
+        answers = await action.extenders.answer(action.questions)
+        self._driver.post(self._engine.consulted, action.attempt, answers)
 
     async def _bind(self, bind: Bind) -> None:
         pod, began = bind.pod, time.monotonic()
@@ -205,7 +212,7 @@ class Dispatcher:
         """Stop deciding, turn Permit's waiters away, and give the writes under way time to end."""
         self._driver.decide_with(None)
         waiting = dict(self._preparing)
-        await _cancel(set(waiting.values()))
+        await _cancel({*waiting.values(), *self._consulting})
         for attempt in waiting:
             stopping = PluginError("Moorage", "permit", "the scheduler is stopping")
             self._driver.post(self._engine.prepare_failed, attempt, stopping)

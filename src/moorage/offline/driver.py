@@ -1,7 +1,7 @@
 """Carries out the engine's actions in memory, on virtual time.
 
-Every write succeeds at once. A deleted pod leaves when its grace period ends. Permit hooks run;
-PreBind, Bind and PostBind hooks do not, because they write to the world.
+Every write succeeds at once. A deleted pod leaves when its grace period ends. Permit hooks run,
+and extenders are asked; PreBind, Bind and PostBind hooks do not, because they write to the world.
 """
 
 import asyncio
@@ -90,6 +90,8 @@ class Driver:
                 self._permits[action.attempt] = asyncio.create_task(permit)
             else:
                 engine.prepared(action.attempt)
+        elif isinstance(action, actions.Consult):
+            engine.consulted(action.attempt, await action.extenders.answer(action.questions))
         elif isinstance(action, actions.Abandon) and action.attempt in self._permits:
             await _cancel([self._permits.pop(action.attempt)])
         elif isinstance(action, actions.Evict | actions.DeletePod):

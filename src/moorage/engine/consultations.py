@@ -1,0 +1,244 @@
+"""Asking the extenders in the middle of a decision, which starts afresh when they answer."""
+
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import count
+from typing import NoReturn
+
+from moorage.engine.actions import Consult
+from moorage.engine.backlog import Backlog
+from moorage.engine.budgets import Budgets
+from moorage.engine.lanes import Inquiry, Lane
+from moorage.engine.ledger import Ledger
+from moorage.engine.outbox import Outbox
+from moorage.engine.planner import Planner
+from moorage.engine.preemption import Clearance
+from moorage.engine.rules import Rules
+from moorage.engine.search import with_gangs
+from moorage.engine.tasks import Stage, Task, Unit, Want
+from moorage.framework.extenders.advice import Advice, Question, Victims
+from moorage.framework.extenders.plugin import NOT_APPROVED, Extenders, Ruling
+from moorage.framework.step import PluginError
+from moorage.objects.node import Node
+
+_MAX_PLACEMENTS = 3
+_MAX_CLEARANCES = 100  # as many candidates as kube-scheduler shows an extender
+
+
+class Deferred(Exception):
+    """The decision goes on later. The unit is back in the backlog already."""
+
+
+class Consultations:
+    def __init__(
+        self, ledger: Ledger, backlog: Backlog, outbox: Outbox, planner: Planner, budgets: Budgets
+    ) -> None:
+        self._ledger = ledger
+        self._backlog = backlog
+        self._outbox = outbox
+        self._planner = planner
+        self._budgets = budgets
+        self._numbers = count(1)
+        self._lanes: dict[Hashable, Lane] = {}
+        self.turn: Inquiry | None = None
+        """That of the unit being decided, if any extender is interested in it."""
+
+    @property
+    def due(self) -> bool:
+        return any(lane.due for lane in self._lanes.values())
+
+    def call_next(self) -> None:
+        for lane in self._lanes.values():
+            if not lane.busy:
+                lane.call_next()
+
+    def reset(self) -> None:
+        """The extenders were replaced. The caller puts every unit back in the backlog."""
+        self._lanes = {}
+
+    def answered(self, attempt: int, answer: Sequence[Advice] | PluginError) -> None:
+        inquiries = (lane.inquiry for lane in self._lanes.values())
+        inquiry = next((each for each in inquiries if each and each.attempt == attempt), None)
+        if inquiry is None:
+            return
+        inquiry.attempt = 0
+        if isinstance(answer, PluginError):
+            inquiry.error = answer
+        elif inquiry.about_victims:
+            for advice in answer:
+                inquiry.barred |= advice.refused
+                inquiry.approved |= advice.victims
+        else:
+            inquiry.advice.update(zip(inquiry.asked, answer, strict=True))
+        if inquiry.unit.stage in (Stage.BACKOFF, Stage.ACTIVE):
+            self._backlog.activate(inquiry.unit, urgent=True)
+
+    @contextmanager
+    def about(self, unit: Unit) -> Iterator[None]:
+        """Around one decision. Raises Deferred unless it is the unit's turn."""
+        key = frozenset(
+            caller.settings
+            for task in unit.pending
+            for caller in _extenders(task).having(task.pod, "filter", "prioritize", "preempt")
+        )
+        if not key:
+            yield
+            return
+        lane = self._lanes.get(key) or self._lanes.setdefault(key, Lane(self._backlog))
+        inquiry = self.turn = self._take_turn(lane, unit)
+        tasks, lane.inquiry = unit.pending, None
+        try:
+            if inquiry.error:
+                raise inquiry.error
+            yield
+            if inquiry.outdated and unit.stage is Stage.PARKED:
+                self._backlog.back_off(unit)  # what it waits for may have happened already
+        except Deferred:
+            lane.inquiry = inquiry
+            raise
+        finally:
+            self.turn = None
+            for task in tasks:
+                _extenders(task).rulings.clear()
+
+    def _take_turn(self, lane: Lane, unit: Unit) -> Inquiry:
+        if lane.inquiry is not None and lane.inquiry.unit is unit:
+            if not lane.inquiry.attempt:
+                return lane.inquiry
+            self._backlog.park(unit, (), stage=Stage.BACKOFF)
+        elif lane.busy:
+            lane.join(unit)
+        else:
+            return Inquiry(unit)
+        raise Deferred
+
+    def before_placing(self, want: Want, held: Mapping[Task, str]) -> None:
+        """From here on, pods may go only to nodes that the extenders have passed."""
+        assert self.turn is not None
+        advice, tasks = self.turn.advice, _placed_with_advice(want.tasks)
+        lacking = [task for task in tasks if task not in advice]
+        if questions := self._about_nodes(lacking, len(want.tasks) == 1, sample=not held):
+            for task, question in questions.items():
+                if cleared := [each for each in question.nodes if each.name == held.get(task)]:
+                    questions[task] = Question(task.pod, cleared)
+            self._ask(questions)
+        for task in tasks:
+            given = advice.get(task) or Advice()
+            _extenders(task).rulings[task.pod.uid] = Ruling(given.refused, given)
+
+    def after_failing(self, want: Want) -> None:
+        """Ask again if other nodes are feasible than those that were asked about."""
+        assert self.turn is not None
+        now = self._about_nodes(_placed_with_advice(want.tasks), len(want.tasks) == 1, False)
+        questions = {
+            task: question
+            for task, question in now.items()
+            if {node.name for node in question.nodes} != self.turn.advice.get(task, Advice()).asked
+        }
+        if questions and self.turn.placements < _MAX_PLACEMENTS:
+            self._ask(questions)
+        self.turn.outdated = bool(questions)
+
+    def before_making_room(self, want: Want) -> None:
+        """From here on, only the nodes that the extenders have refused are ruled out."""
+        if self.turn is None:
+            return
+        for task in want.tasks:
+            refused = self.turn.advice.get(task, Advice()).refused
+            ruling = Ruling(self.turn.barred | refused)
+            _extenders(task).rulings[task.pod.uid] = ruling
+
+    def before_evicting(self, clearance: Clearance, rules: Rules) -> None:
+        """Returns once the extenders agree. Victims that they add are added to `clearance`."""
+        inquiry = self.turn
+        if inquiry is None or not clearance.victims:
+            return
+        by_node: dict[str, list[Task]] = {}
+        for victim in clearance.victims:
+            assert victim.placed is not None
+            by_node.setdefault(victim.placed.node, []).append(victim)
+        # Victims may go for their quota, and the pods to other nodes: those must be usable too.
+        lacking = [t for t in _placed_with_advice(clearance.places) if t not in inquiry.advice]
+        if questions := self._about_nodes(lacking, len(clearance.places) == 1, sample=False):
+            self._ask(questions)
+        extra = {}
+        for node, task in {placed.node: t for t, placed in clearance.places.items()}.items():
+            if node in by_node and _extenders(task).having(task.pod, "filter", "preempt"):
+                planned = {each.pod.uid for each in by_node[node]}
+                approved = inquiry.approved.get(node, frozenset())
+                if not approved >= planned:
+                    questions[task] = self._about_victims(task, node, by_node[node])
+                elif approved != planned:
+                    extra[node] = approved - planned
+        if questions:
+            self._count_clearance(inquiry)
+            self._ask(questions, about_victims=True)
+        for node, uids in extra.items():
+            if not self._add_victims(clearance, rules, node, uids):
+                self._count_clearance(inquiry)
+                inquiry.barred[node] = NOT_APPROVED
+                self._backlog.activate(inquiry.unit, urgent=True)
+                raise Deferred
+
+    def _about_nodes(self, tasks: list[Task], alone: bool, sample: bool) -> dict[Task, Question]:
+        found = {task: self._candidates(task, alone, sample and alone) for task in tasks}
+        return {task: Question(task.pod, nodes) for task, nodes in found.items() if nodes}
+
+    def _about_victims(self, task: Task, name: str, victims: list[Task]) -> Question:
+        assert self.turn is not None
+        table = self._ledger.cluster.table
+        # After one refusal, find out about all the other nodes at once.
+        survey = self.turn.clearances == 1 and len(self.turn.unit.pending) == 1
+        nodes = list(table.nodes) if survey else [table.nodes[table.rows[name]]]
+        violations = len(self._budgets.violating(victims))
+        return Question(task.pod, nodes, {name: Victims([t.pod for t in victims], violations)})
+
+    def _add_victims(
+        self, clearance: Clearance, rules: Rules, node: str, uids: frozenset[str]
+    ) -> bool:
+        """An extender cannot have a pod evicted that the preemptor has no right to displace."""
+        named = [task for task in self._ledger.on(node) if task.pod.uid in uids and task.live]
+        victims = with_gangs([*clearance.victims, *named])
+        if not (all(map(rules.eligible, victims)) and rules.may_take(victims)):
+            return False
+        clearance.victims = victims
+        return True
+
+    def _count_clearance(self, inquiry: Inquiry) -> None:
+        inquiry.clearances += 1
+        if inquiry.clearances > _MAX_CLEARANCES:
+            problem = f"none of {_MAX_CLEARANCES} choices of victims was approved"
+            raise PluginError(Extenders.name, "post_filter", problem)
+
+    def _candidates(self, task: Task, alone: bool, sample: bool) -> list[Node]:
+        ledger = self._ledger
+        with ledger.undo.trial():
+            backfills = task.pod.spec.active_deadline_seconds is not None
+            for holder, hold in list(ledger.holders()) if backfills else ():
+                if hold.reservation:
+                    ledger.set_hold(holder, None)
+            # Where a member may go, by spread or affinity, depends on where the others do.
+            rows = self._planner.pipeline(task).shortlist(task.pod, sample, local=not alone)
+        return [ledger.cluster.table.nodes[row] for row in rows.tolist()]
+
+    def _ask(self, questions: Mapping[Task, Question], about_victims: bool = False) -> NoReturn:
+        inquiry = self.turn
+        assert inquiry is not None
+        inquiry.attempt, inquiry.asked = next(self._numbers), list(questions)
+        inquiry.about_victims = about_victims
+        inquiry.placements += not about_victims
+        lead = inquiry.asked[0]
+        assert lead.profile is not None
+        action = Consult(inquiry.attempt, lead.profile, _extenders(lead), (*questions.values(),))
+        self._outbox.actions.append(action)
+        self._backlog.park(inquiry.unit, (), stage=Stage.BACKOFF)
+        raise Deferred
+
+
+def _extenders(task: Task) -> Extenders:
+    assert task.profile is not None and task.profile.extenders is not None
+    return task.profile.extenders
+
+
+def _placed_with_advice(tasks: Iterable[Task]) -> list[Task]:
+    return [t for t in tasks if _extenders(t).having(t.pod, "filter", "prioritize")]

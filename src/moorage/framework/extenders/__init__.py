@@ -1,0 +1,1 @@
+"""Scheduler extenders: HTTP services that filter, rank, approve evictions and bind."""
