@@ -39,6 +39,8 @@ class Attempts:
         self.open: dict[Task, None] = {}
         """The pods that are assumed: placed by us, and not known to be bound."""
         self._preparing: dict[int, tuple[Unit, Sequence[Task]]] = {}
+        self._notices: dict[Task, int] = {}
+        """For each pod in Permit or PreBind, the backlog's count when it went there."""
         self._rebinds: list[tuple[float, int, Task, Bind]] = []
 
     def start(self, unit: Unit, tasks: Sequence[Task]) -> None:
@@ -71,12 +73,18 @@ class Attempts:
         self._backlog.notify(topics.POD_ARRIVED)
         if slow:
             self._preparing[attempt] = unit, tasks
+            self._notices.update(dict.fromkeys(tasks, self._backlog.notices))
             self._outbox.actions.append(Prepare(attempt, tuple(binds)))
         else:
             self._outbox.actions += binds
 
     def is_preparing(self, task: Task) -> bool:
         return task.bind is not None and task.bind.attempt in self._preparing
+
+    def edited(self, task: Task) -> None:
+        """If Permit now refuses the pod, it will have judged an old copy."""
+        if task in self._notices:
+            self._notices[task] = -1
 
     def prepared(self, attempt: int) -> None:
         if attempt not in self._preparing:
@@ -90,6 +98,8 @@ class Attempts:
         if stale:
             self._requeue(unit, tasks)
         else:
+            for task in tasks:
+                del self._notices[task]
             self._outbox.actions += [task.bind for task in tasks if task.bind]
 
     def prepare_failed(self, attempt: int, error: PluginError) -> None:
@@ -232,6 +242,7 @@ class Attempts:
     def _release(self, tasks: Sequence[Task]) -> None:
         for task in reversed(tasks):
             bind, task.bind = task.bind, None
+            self._notices.pop(task, None)
             if bind is None:
                 continue
             del self.open[task]
@@ -254,6 +265,9 @@ class Attempts:
 
     def _fail(self, unit: Unit, tasks: Sequence[Task], error: PluginError) -> None:
         step = next((t.bind.profile.steps.get(error.plugin) for t in tasks if t.bind), None)
+        wanted = {topics.NODE_ADDED, *(topics.of_step(step) if step else ())}
+        since = min(self._notices.get(task, self._backlog.notices) for task in tasks)
+        missed = self._backlog.notified_since(since, wanted)
         self._release(tasks)
         if any(task.leaving or task.profile is None for task in tasks):
             return
@@ -265,7 +279,10 @@ class Attempts:
         self._outbox.count("unschedulable", tasks)
         self._outbox.tell(tasks, Waiting("nodes", str(error), None, (step.name,)))
         hopeful = self._retries or unit.errors < 2
-        self._backlog.park(unit, {topics.NODE_ADDED, *topics.of_step(step)} if hopeful else ())
+        if hopeful and missed:
+            self._backlog.back_off(unit)
+        else:
+            self._backlog.park(unit, wanted if hopeful else ())
 
 
 def _reserve(bind: Bind) -> bool:

@@ -17,6 +17,8 @@ _SWEEP_SECONDS = 300.0
 # With nothing else to do, a few small units need not wait out their backoff.
 _EARLY_UNITS = 64
 _EARLY_MEMBERS = 16
+# How many dead entries a heap may hold, beyond one for each that is live.
+_SLACK = 256
 
 
 class Backlog:
@@ -28,13 +30,17 @@ class Backlog:
         self._serials = count(1)
         self._urgent: OrderedDict[Unit, None] = OrderedDict()
         self._active: list[tuple[Any, int, int, Unit]] = []
+        self._active_limit = _SLACK
         self._alarms: list[tuple[float, int, Unit]] = []
         self._early: OrderedDict[Unit, None] = OrderedDict()
         self._listeners: dict[Hashable, dict[Unit, None]] = {}
         self.resting: dict[Unit, None] = {}
         """The units that are parked, gated or backing off."""
-        self.ungated: list[Unit] = []
+        self.ungated: dict[Unit, None] = {}
         """Gated units whose gate may have opened. The caller asks their plugins again."""
+        self.notices = 0
+        """Counts the calls of `notify`, so that a slow attempt can ask what it missed."""
+        self._last_notice: dict[Hashable, int] = {}
 
     def next_serial(self) -> int:
         return next(self._serials)
@@ -52,6 +58,10 @@ class Backlog:
             self.tree.offer(lead.ask)
         else:
             heapq.heappush(self._active, (lead.sort_key, unit.order, unit.ticket, unit))
+            if len(self._active) > self._active_limit:  # a standby never pops the dead ones
+                self._active = [each for each in self._active if each[2] == each[3].ticket]
+                heapq.heapify(self._active)
+                self._active_limit = 2 * len(self._active) + _SLACK
 
     def remove(self, unit: Unit) -> None:
         if unit.stage is None:
@@ -137,7 +147,7 @@ class Backlog:
             until = min(until, self.now + _SWEEP_SECONDS)
         if until < math.inf:
             heapq.heappush(self._alarms, (until, unit.ticket, unit))
-            if len(self._alarms) > 2 * len(self.resting) + 1024:
+            if len(self._alarms) > 2 * len(self.resting) + _SLACK:
                 self._alarms = [each for each in self._alarms if each[1] == each[2].ticket]
                 heapq.heapify(self._alarms)
 
@@ -145,7 +155,15 @@ class Backlog:
         """Try again when the backoff ends, whether or not anything has changed."""
         self.park(unit, (), unit.retry_at, Stage.BACKOFF)
 
+    def notified_since(self, notices: int, topics: Collection[Hashable]) -> bool:
+        last = (self.notices if each is ANY else self._last_notice.get(each, 0) for each in topics)
+        return max(last, default=-1) > notices
+
     def notify(self, *topics: Hashable) -> None:
+        self.notices += 1
+        for topic in topics:
+            if type(topic) is not Gang:
+                self._last_notice[topic] = self.notices
         if self._listeners:
             for topic in (*topics, ANY):
                 for unit in list(self._listeners.get(topic, ())):
@@ -154,7 +172,7 @@ class Backlog:
     def wake(self, unit: Unit) -> None:
         if unit.stage is Stage.GATED:
             self.remove(unit)
-            self.ungated.append(unit)
+            self.ungated[unit] = None
         elif unit.retry_at <= self.now:
             self.activate(unit)
         else:

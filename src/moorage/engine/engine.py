@@ -246,7 +246,7 @@ class Engine:
         self.outbox.actions += self._rewrites.due(ledger)
         for regarding, note in self._listeners.take_problems():
             self.outbox.warn(regarding, "PluginFailed", note)
-        ungated, self.backlog.ungated = self.backlog.ungated, []
+        ungated, self.backlog.ungated = self.backlog.ungated, {}
         for task in ungated:
             if isinstance(task, Task) and not (task.stage or task.placed or task.leaving):
                 self._intake.admit(task)

@@ -82,11 +82,7 @@ class Intake:
             task.leaving = True
         elif task.profile is not None:
             self.admit(task)
-            if (
-                pod.status.nominated_node_name
-                and not task.verdict
-                and task.stage is not Stage.GATED
-            ):
+            if pod.status.nominated_node_name:
                 self._adopt_nomination(task)
 
     def _arrive(self, task: Task) -> None:
@@ -176,10 +172,13 @@ class Intake:
 
     def _adopt_nomination(self, task: Task) -> None:
         ledger, pod = self._ledger, task.pod
-        self._backlog.remove(task)
-        rank = pod.priority if ledger.tree is None else FIRM
-        ledger.set_hold(task, Hold(Placed(pod, pod.status.nominated_node_name, True), rank, False))
-        ledger.settle(task, True)
+        if task.verdict or task.stage is Stage.GATED or task in self._backlog.ungated:
+            return
+        self._attempts.withdraw(task)
+        if node := pod.status.nominated_node_name:
+            rank = pod.priority if ledger.tree is None else FIRM
+            ledger.set_hold(task, Hold(Placed(pod, node, True), rank, False))
+            ledger.settle(task, True)
         if task.gang is None:
             self._backlog.activate(task)
 
@@ -208,8 +207,14 @@ class Intake:
             self._terminating(task)
         elif task.gang is not None and old.status.phase != pod.status.phase:
             self._roster.mark(task.gang)
-        elif placed is None and task.profile and not task.leaving and _edited(old, pod):
-            self._reconsider(task)
+        elif placed is None and task.profile and not task.leaving:
+            if _edited(old, pod):
+                self._reconsider(task)
+            # A standby follows the leader's nominations, so as to honour them when it takes over.
+            if not self._roster.deciding and pod.status.nominated_node_name != task.nominated:
+                self._adopt_nomination(task)
+        elif not task.bound and self._attempts.is_preparing(task) and _edited(old, pod):
+            self._attempts.edited(task)
 
     def _terminating(self, task: Task) -> None:
         self._ledger.set_leaving(task, True)
@@ -262,6 +267,7 @@ class Intake:
         if task.placed is not None:
             ledger.lift(task)
             self._attempts.vacated(task)
+        self._backlog.ungated.pop(task, None)
         del ledger.tasks[task.pod.metadata.uid]
 
 

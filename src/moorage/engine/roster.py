@@ -59,6 +59,7 @@ class Roster:
         if not is_placeholder(task.pod):
             gang.changed_at = self._ledger.now
         self.drop_from_plan(gang, task)
+        self._forget_unreviewed(gang)
 
     def drop_from_plan(self, gang: Gang, task: Task) -> None:
         """A pod is no longer pending, so the gang must not be tried before its next review."""
@@ -76,15 +77,28 @@ class Roster:
             record[pod.uid] = pod.status.phase
         else:
             record.pop(pod.uid, None)
+            self._forget_unreviewed(gang)
 
     def object_changed(self, group: Object) -> None:
         kind = next(each for each in POD_GROUP_KINDS if isinstance(group, each))
         if kind is not Workload:
-            self._gang(GangRef(kind, group.key)).status = None
+            gang = self._gang(GangRef(kind, group.key))
+            gang.status = None
+            self._forget_unreviewed(gang)
             return
         for gang in self.gangs.values():
             if gang.ref[:2] == (kind, group.key):
                 self.mark(gang)
+
+    def _forget_unreviewed(self, gang: Gang) -> None:
+        """A standby reviews no gang, and would otherwise keep all that it ever saw."""
+        if self.deciding or gang.members or gang.finished or gang.foreign:
+            return
+        namespace, _, name = gang.ref.object_key.partition("/")
+        kind = gang.ref.kind
+        if kind in (None, Workload) or self._ledger.cluster.get(kind, name, namespace) is None:
+            self.marked.pop(gang, None)
+            self.forget_if_empty(gang)
 
     def forget_if_empty(self, gang: Gang) -> None:
         if not (gang.members or gang.finished or gang.foreign or gang in self.marked):
