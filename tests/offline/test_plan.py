@@ -202,3 +202,9 @@ def test_progress_is_silent_at_first_and_sparse_in_a_log(capsys):
     for text in "abcd":
         line.show(text)
     assert capsys.readouterr().err == "moorage: b\nmoorage: d\n"
+
+
+def test_input_with_nothing_to_plan_cannot_pass_a_ci_job(moorage, tmp_path):
+    refusal = {"apiVersion": "v1", "kind": "Status", "status": "Failure", "code": 403}
+    result = moorage("plan", write(tmp_path / "in.yaml", refusal), "--fail-on", "pending")
+    assert result.code == 2 and "no node or pod" in result.err

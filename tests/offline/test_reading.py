@@ -263,3 +263,33 @@ def test_files_beyond_the_limits_are_refused(read, monkeypatch, data, message):
     monkeypatch.setattr(files, "MAX_DUMP_BYTES", 500_000)
     with pytest.raises(InputError, match=message):
         read(data)
+
+
+@pytest.mark.parametrize("flow", [False, None])
+def test_objects_that_have_run_together_are_refused_rather_than_lost(read, flow):
+    text = "".join(yaml.dump(pod(name), default_flow_style=flow) for name in "ab")
+    with pytest.raises(InputError, match="a second `kind`; put a line with ---"):
+        read(text.encode())
+
+
+def listed(*items):
+    return yaml.dump({"apiVersion": "v1", "items": list(items), "kind": "List", "metadata": {}})
+
+
+def test_lists_that_kubectl_appended_to_one_file_are_all_read(read):
+    dump = read((listed(node("n")) + listed() + listed(pod("p"))).encode())
+    assert (list(dump.of(Node)), list(dump.of(Pod)), dump.warnings) == (["n"], ["default/p"], [])
+
+
+def test_a_list_that_was_cut_short_is_noticed(read):
+    dump = read(listed(node("n")).partition("kind: List")[0].encode())
+    assert "may be cut short" in dump.warnings[0]
+
+
+def test_a_kind_in_the_wrong_case_is_no_unknown_kind(read):
+    with pytest.raises(InputError, match="kind: is 'pod'; write Pod"):
+        read(pod("p") | {"kind": "pod"})
+
+
+def test_spaces_round_a_quantity_are_dropped_as_the_api_server_does(read):
+    assert read(pod("p", cpu=" 2 ")).of(Pod)["default/p"].requests == {"cpu": 2000}

@@ -55,6 +55,19 @@ def test_nothing_secret_gets_in(moorage, tmp_path):
     assert text.count('"kept"') == 3
 
 
+def test_a_kubeflow_template_is_stripped_too_and_task_groups_are_kept(moorage, tmp_path):
+    groups = json.dumps([{"name": "w", "minMember": 2, "nodeSelector": {"env": "prod"}}])
+    annotations = {
+        "some.tool/original": f"env: {SECRET}",
+        "yunikorn.apache.org/task-groups": groups,
+    }
+    template = {"metadata": {"annotations": annotations}, "spec": pod_spec()}
+    spec = {"pytorchReplicaSpecs": {"Worker": {"template": template}}}
+    path = write(tmp_path / "in.yaml", manifest("PyTorchJob", "j", "kubeflow.org/v1", spec=spec))
+    text = moorage("snapshot", path, "-o", "json").out
+    assert SECRET not in text and "task-groups" in text
+
+
 def test_a_failure_leaves_the_earlier_snapshot_alone(moorage, tmp_path):
     (tmp_path / "old.json").write_text("earlier")
     bad = write(tmp_path / "in.yaml", node("n", cpu="x"))

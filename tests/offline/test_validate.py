@@ -41,6 +41,9 @@ def inside_config_map(document):
         [inside_config_map(scheduler())],
         [manifest("Secret", "s"), inside_config_map(picker("queue-scorer")), queue_file("a")],
         [workload("Deployment", "d"), pod("p", priorityClassName="in-the-cluster")],
+        [{"endpoints": [{"address": "10.0.0.1", "port": 8000}]}],
+        [manifest("InferenceObjective", "o", spec={"priority": 1})],
+        [{"kind": "KubeletConfiguration", "kubeReserved": {"cpu": "500m"}}],
     ],
 )
 def test_valid(moorage, tmp_path, documents):
@@ -63,6 +66,10 @@ def test_valid(moorage, tmp_path, documents):
         ([manifest("Secret", "s")], "holds nothing that Moorage reads"),
         (["words"], "not a Kubernetes object"),
         ([], "empty"),
+        ([{"endpoints": [{"address": "10.0.0.1", "port": 0}]}], "endpoints[0]: port"),
+        ([manifest("InferenceObjective", "o", spec={"priority": "high"})], "priority"),
+        ([{"kind": "KubeletConfiguration", "kubeReserved": {"cpu": "lots"}}], "not a quantity"),
+        ([{"apiVersion": "v1", "metadata": {"name": "p"}}], "kind: is missing"),
     ],
 )
 def test_invalid(moorage, tmp_path, documents, message):

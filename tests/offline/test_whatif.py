@@ -1,12 +1,17 @@
 import pytest
 
-from tests.support.manifests import gang, node, pod, pod_spec, queues, workload, write
+from tests.support.manifests import gang, manifest, node, pod, pod_spec, queues, workload, write
 
 IN_QUEUE = {"queue": "root.a", "applicationId": "a"}
 
 
 def owned_by(kind, name="owner"):
     return {"ownerReferences": [{"kind": kind, "name": name, "controller": True}]}
+
+
+def replica(name):
+    owner = owned_by("ReplicaSet", "web-7d9c")
+    return pod(f"web-7d9c-{name}", nodeName="n", labels={"app": "web"}, meta=owner)
 
 
 def limited(vcore):
@@ -24,9 +29,41 @@ def test_new_manifests_show_who_starts_waits_and_is_evicted(plan, tmp_path):
 
 def test_scaling_a_deployment_adds_only_the_missing_replicas(plan, tmp_path):
     more = write(tmp_path / "more.yaml", workload("Deployment", "web", replicas=3))
-    running = pod("web-7d9c-x", nodeName="n", meta=owned_by("ReplicaSet", "web-7d9c"))
-    result = plan(node("n"), workload("Deployment", "web"), running, flags=["--add", more])
+    result = plan(node("n"), workload("Deployment", "web"), replica("x"), flags=["--add", more])
     assert list(result["difference"]["starts"]) == ["default/web-0", "default/web-1"]
+
+
+@pytest.mark.parametrize("dump_has_deployment", [True, False])
+@pytest.mark.parametrize(
+    ("changed", "starts", "waits"),
+    [
+        ({"replicas": 3, "template": pod_spec(cpu="1000m")}, 0, 0),
+        ({"replicas": 3, "template": pod_spec(cpu=2)}, 2, 1),
+        ({"template": pod_spec(cpu=2)}, 2, 1),
+        ({"replicas": 3, "template": pod_spec(nodeSelector={"a": "b"})}, 0, 3),
+        ({"replicas": 1, "template": pod_spec(cpu=4)}, 1, 0),
+    ],
+)
+def test_a_new_template_is_rolled_out(plan, tmp_path, dump_has_deployment, changed, starts, waits):
+    more = write(tmp_path / "more.yaml", workload("Deployment", "web", **changed))
+    old = [workload("Deployment", "web", replicas=3)] * dump_has_deployment
+    difference = plan(node("n"), *old, *map(replica, "xyz"), flags=["--add", more])["difference"]
+    assert (len(difference["starts"]), len(difference["waits"])) == (starts, waits)
+
+
+def test_scaling_down_makes_room(plan, tmp_path):
+    more = write(tmp_path / "more.yaml", workload("Deployment", "web", replicas=1))
+    result = plan(node("n"), *map(replica, "xyz"), pod("next", cpu=3), flags=["--add", more])
+    assert result["difference"]["starts"] == {"default/next": "n"}
+    assert result["warnings"] == ["Deployment default/web: scaling down deletes 2 of its pods"]
+
+
+@pytest.mark.parametrize(("least", "warned"), [(1, False), (2, True)])
+def test_a_budget_that_would_block_a_drain_is_named(plan, least, warned):
+    spec = {"minAvailable": least, "selector": {"matchLabels": {"app": "web"}}}
+    budget = manifest("PodDisruptionBudget", "web", "policy/v1", spec=spec)
+    result = plan(node("n"), node("m"), budget, *map(replica, "xy"), flags=["--drain", "n"])
+    assert any("a real drain of n would wait" in each for each in result["warnings"]) == warned
 
 
 @pytest.mark.parametrize("which", ["old", "pool=old"])
@@ -114,6 +151,7 @@ def test_how_many_more_would_fit(plan, tmp_path, sample, others, count):
     cluster = [*(node(name, cpu=10) for name in "abc"), pod("running", nodeName="a"), *others]
     result = plan(*cluster, flags=["--how-many", write(tmp_path / "sample.yaml", *sample)])
     assert result["fits"]["count"] == count
+    assert result["fits"]["reason"] and "preemptionPolicy" not in result["fits"]["reason"]
     assert (result["placed"], result["pending"], result["evicted"]) == ({}, {}, {})
 
 
@@ -125,6 +163,7 @@ def test_how_many_more_would_fit(plan, tmp_path, sample, others, count):
         (["--fail-on", "evicted"], 0),
         (["--fail-on", "pending", "--drain", "n"], 0),
         (["--fail-on", "pending", "--fail-on", "evicted", "--drain", "n"], 1),
+        (["--fail-on", "pending,evicted", "--drain", "n"], 1),
     ],
 )
 def test_a_ci_job_fails_only_on_what_it_asks_about(moorage, tmp_path, flags, code):

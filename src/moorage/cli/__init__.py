@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Annotated
 
 import typer
@@ -24,9 +23,10 @@ COMMANDS = (
     "sandbox",
 )
 _EXTRA_OF_MODULE = {
+    "cel_expr_python": "devices",
     "envoy": "router",
-    "google": "router,agent",
-    "grpc": "router,agent",
+    "google": "router",
+    "grpc": "router",
     "grpc_health": "router",
     "matplotlib": "plot",
     "rattler": "sandbox",
@@ -61,24 +61,24 @@ def build_app(names: Sequence[str] = COMMANDS) -> typer.Typer:
     )
     app.callback()(_root)
     for name in names:
-        if find_spec(f"moorage.cli.{name}") is None:
-            continue
         module = import_module(f"moorage.cli.{name}")
         app.command(name, **getattr(module, "SETTINGS", {}))(module.command)
     return app
 
 
 def main(args: Sequence[str] | None = None) -> None:
-    args = sys.argv[1:] if args is None else args
+    args = list(sys.argv[1:] if args is None else args)
     names = args[:1] if args and args[0] in COMMANDS else COMMANDS
     try:
-        build_app(names)(args=list(args), prog_name="moorage")
+        build_app(names)(args=args, prog_name="moorage")
     except MoorageError as error:
         _fail(str(error), 2 if isinstance(error, InputError) else 1)
     except ModuleNotFoundError as error:
         extra = _EXTRA_OF_MODULE.get((error.name or "").partition(".")[0])
         if extra is None:
             raise
+        if extra == "router" and args[:1] == ["agent"]:  # both use gRPC and protobuf
+            extra = "agent"
         _fail(f"{error.name} is missing; in Moorage's folder, run: pip install '.[{extra}]'", 1)
     except Exception as error:
         from moorage.lifetime import Interrupted

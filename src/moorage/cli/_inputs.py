@@ -22,7 +22,7 @@ T = TypeVar("T")
 Files = Annotated[
     list[Path] | None,
     typer.Argument(
-        metavar="FILE...", help="A dump or manifests: YAML or JSON, a folder, or - for stdin."
+        metavar="FILE", help="A dump or manifests: YAML or JSON, a folder, or - for stdin."
     ),
 ]
 All = Annotated[bool, typer.Option("--all", help="Do not cut long lists short.")]

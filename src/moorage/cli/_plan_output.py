@@ -67,7 +67,7 @@ def print_text(result: Result, everything: bool) -> None:
     if result.fits is not None:
         print()
         heading(f"{result.fits.count:,} more would fit")
-        table([("then:", brief(result.fits.limit))])
+        table([("then:", brief(result.fits.reason))])
     elif outcome.pending and difference is None:
         print("`moorage explain` says what would start the pending pods.")
 

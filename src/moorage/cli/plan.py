@@ -1,4 +1,3 @@
-from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,10 +12,7 @@ if TYPE_CHECKING:
     from moorage.offline.whatif import Result
 
 
-class Failure(StrEnum):
-    PENDING = "pending"
-    EVICTED = "evicted"
-
+_FAILURES = ("pending", "evicted")
 
 Add = Annotated[
     list[Path] | None,
@@ -41,8 +37,12 @@ HowMany = Annotated[
     typer.Option(metavar="FILE", help="Count how many more of this pod or gang would fit."),
 ]
 FailOn = Annotated[
-    list[Failure] | None,
-    typer.Option(help="Exit with 1 if pods stay pending, or are evicted. Repeatable."),
+    list[str] | None,
+    typer.Option(
+        metavar="pending,evicted",
+        help="Exit with 1 if pods stay pending, or are evicted.",
+        autocompletion=lambda: _FAILURES,
+    ),
 ]
 
 
@@ -76,6 +76,7 @@ def command(
     files, add = (
         (files or [], add or []) if kubeconfig is None else ([], (files or []) + (add or []))
     )
+    failures = _failures(fail_on or [])
     more_nodes = [_node_and_count(each) for each in add_nodes or ()]
     changes = Changes(add, drain or (), more_nodes, try_config, try_queues)
     policy = Policy.read(config, queues, plugin or [], seed)
@@ -86,7 +87,7 @@ def command(
     else:
         warn(result.outcome.warnings)
         print_text(result, everything)
-    _fail_if(result, fail_on or [])
+    _fail_if(result, failures)
 
 
 def _node_and_count(text: str) -> tuple[str, int]:
@@ -96,11 +97,19 @@ def _node_and_count(text: str) -> tuple[str, int]:
     return node, int(count or 1)
 
 
-def _fail_if(result: "Result", failures: list[Failure]) -> None:
+def _failures(given: list[str]) -> list[str]:
+    failures = [name.strip() for each in given for name in each.split(",")]
+    for name in failures:
+        if name not in _FAILURES:
+            raise InputError(f"--fail-on: {name!r} is neither {' nor '.join(_FAILURES)}")
+    return failures
+
+
+def _fail_if(result: "Result", failures: list[str]) -> None:
     outcome, difference = result.outcome, result.difference
     pods = {
-        Failure.PENDING: difference.waits if difference else outcome.pending,
-        Failure.EVICTED: difference.evicted if difference else outcome.evicted,
+        "pending": difference.waits if difference else outcome.pending,
+        "evicted": difference.evicted if difference else outcome.evicted,
     }
     if found := [f"{len(pods[each]):,} {each}" for each in pods if each in failures and pods[each]]:
         raise MoorageError(f"--fail-on: {' and '.join(found)}")

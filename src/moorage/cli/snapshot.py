@@ -1,7 +1,7 @@
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -24,6 +24,9 @@ def command(
     ] = None,
     config: Config = None,
     plugin: Plugins = None,
+    output: Annotated[
+        Literal["json"], typer.Option("--output", "-o", help="A snapshot is always JSON.")
+    ] = "json",
 ) -> None:
     """Write the dump that plan and explain need, without Secrets or environment values.
 

@@ -12,23 +12,26 @@ if TYPE_CHECKING:
 
 def command(
     files: Annotated[
-        list[Path], typer.Argument(metavar="FILE...", help="YAML or JSON, a folder, or -.")
+        list[Path], typer.Argument(metavar="FILE", help="YAML or JSON, a folder, or -.")
     ],
     plugin: Plugins = None,
     output: Output = Format.TEXT,
 ) -> None:
-    """Check a scheduler, queue or endpoint picker configuration, or manifests.
+    """Check configurations and manifests.
 
+    Takes a KubeSchedulerConfiguration, a queues.yaml, an EndpointPickerConfig, the router's
+    endpoints and rules, or a KubeletConfiguration.
     Each file is known by its content, and may be a ConfigMap around the configuration.
     Exits with 2 if any is invalid.
     """
     from moorage import lifetime
+    from moorage.cli._forms import FORMS
     from moorage.cli._inputs import warn
     from moorage.objects.errors import InputError
     from moorage.offline.validation import validate
 
     async def check(life: lifetime.Lifetime) -> "Findings":
-        return validate(life, files, plugin or [])
+        return validate(life, files, plugin or [], FORMS)
 
     found = lifetime.run(check)
     if output is Format.JSON:

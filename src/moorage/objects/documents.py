@@ -97,7 +97,8 @@ def load_documents(
     """The documents of a YAML or JSON text, without the empty ones.
 
     As in Kubernetes, keys are always strings and timestamps stay strings. Values that come from
-    one YAML anchor are one object. `strict` refuses a repeated key; otherwise the last one wins.
+    one YAML anchor are one object. `strict` refuses a repeated key; otherwise the last one wins,
+    but for a document's `kind`, which shows that two objects have run together.
     """
     text = decode_text(data, source)
     if _JSON_START.match(text):
@@ -280,6 +281,10 @@ class _Builder:
                 if not all(isinstance(base, dict) for base in bases):
                     raise InputError(f"{self._where(event)}: << takes a map or a list of maps")
                 merged += bases
+            elif key == "kind" and depth == 2 and key in mapping:
+                raise InputError(
+                    f"{self._where(event)}: a second `kind`; put a line with --- between objects"
+                )
             elif self._strict and key in mapping:
                 raise InputError(
                     f"{self._where(event)}: the key {key[:80]!r} is repeated; keep one"

@@ -25,7 +25,7 @@ _MAX_EXPONENT = 250
 @lru_cache(maxsize=16384, typed=True)
 def parse_nanos(quantity: Quantity) -> int:
     """Return `quantity` in billionths, rounded away from zero, or raise ValueError."""
-    text = str(quantity)
+    text = str(quantity).strip(" ")
     match = _GRAMMAR.fullmatch(text) if 0 < len(text) <= _MAX_LENGTH else None
     if match is None:
         raise ValueError(f"{text[:40]!r} is not a quantity; write one like 500m, 2 or 4Gi")

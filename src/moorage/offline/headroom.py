@@ -1,5 +1,6 @@
 """Counts how many more copies of a pod or a gang would start, without evicting anyone."""
 
+import re
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
@@ -14,6 +15,9 @@ from moorage.queues import gang_of
 from moorage.queues.metadata import APP_ID, given_application_id
 
 MAX_PODS = 500_000
+
+_NO_PREEMPTION = re.compile(r"(?: no new claims to deallocate,)? preemption: not eligible .*")
+"""The copies may not preempt, which is our doing and no part of the answer."""
 
 
 async def count_fits(plan: Plan, sample: Sequence[Object], progress: Progress) -> tuple[int, str]:
@@ -36,7 +40,7 @@ async def count_fits(plan: Plan, sample: Sequence[Object], progress: Progress) -
         fitted += sum(all(map(plan.is_placed, copy)) for copy in copies)
         progress(f"{fitted:,} more fit so far")
         if stuck := [pod for copy in copies for pod in copy if not plan.is_placed(pod)]:
-            return fitted, plan.reason(stuck[0])
+            return fitted, _NO_PREEMPTION.sub("", plan.reason(stuck[0]))
     return fitted, f"counting stops at {MAX_PODS:,} pods"
 
 

@@ -1,6 +1,7 @@
 """Drains and adds nodes in a dump."""
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from difflib import get_close_matches
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 
 from moorage.engine.why_changes import daemon_like, node_like, runs_on_every_node
 from moorage.objects.errors import InputError
+from moorage.objects.kinds import PodDisruptionBudget
 from moorage.objects.node import Node
 from moorage.objects.pod import Pod, PodStatus
 from moorage.offline.dump import Dump
@@ -51,12 +53,14 @@ def drain(dump: Dump, nodes: Iterable[Node]) -> Drained:
         dump.put(replace(node, spec=replace(node.spec, unschedulable=True)))
     drained, pods = Drained(), dump.of(Pod)
     now = datetime.fromtimestamp(dump.time, UTC)
+    evicted: dict[str, list[Pod]] = defaultdict(list)
     for key, pod in list(pods.items()):
         if pod.spec.node_name not in names or pod.finished or runs_on_every_node(pod):
             continue
         del pods[key]
         if pod.terminating or is_placeholder(pod):
             continue
+        evicted[pod.namespace].append(pod)
         if pod.controller is None:
             drained.lost[key] = pod.spec.node_name
         else:
@@ -65,7 +69,23 @@ def drain(dump: Dump, nodes: Iterable[Node]) -> Drained:
             meta = replace(pod.metadata, creation_timestamp=now)
             status = PodStatus(resource_claim_statuses=pod.status.resource_claim_statuses)
             dump.put(Pod(meta, replace(pod.spec, node_name=""), status))
+    dump.warnings += _blocking_budgets(dump, evicted)
     return drained
+
+
+def _blocking_budgets(dump: Dump, evicted: dict[str, list[Pod]]) -> Iterator[str]:
+    """`evicted` is by namespace. A budget that allows some disruption only slows a drain down."""
+    for budget in dump.of(PodDisruptionBudget).values():
+        selector = budget.spec.selector
+        if selector is None or (budget.status and budget.status.disruptions_allowed > 0):
+            continue
+        for pod in evicted.get(budget.namespace, ()):
+            if selector.matches(pod.labels):
+                yield (
+                    f"PodDisruptionBudget {budget.key} allows no disruption, "
+                    f"so a real drain of {pod.spec.node_name} would wait for {pod.key}"
+                )
+                break
 
 
 def add_nodes(dump: Dump, like: Node, number: int) -> None:

@@ -17,6 +17,9 @@ from moorage.offline.reading.kinds import WORKLOADS, Snapshot
 
 # Deployment tools keep copies of whole manifests in annotations, environment and all.
 _MANIFEST = re.compile(r"""\b(?:apiVersion|containers|env)\\*["']?\s*:|^H4sI""")
+# Task groups may well select nodes by a label named env.
+_READ_BY_US = ("yunikorn.apache.org/", "moorage.dev/")
+_WITHOUT_METADATA = frozenset(("annotations", "labels", "containers", "tolerations", "status"))
 
 
 def snapshot_lines(dump: Dump) -> Iterator[bytes]:
@@ -42,10 +45,12 @@ def _drop_copies(value: Any) -> None:
     if isinstance(value, dict):
         annotations = value.get("annotations")
         if isinstance(annotations, dict):
-            for key in [key for key, text in annotations.items() if _MANIFEST.search(str(text))]:
-                del annotations[key]
-        for name in ("metadata", "spec", "template", "volumeClaimTemplates"):
-            _drop_copies(value.get(name))
+            for key, text in list(annotations.items()):
+                if not key.startswith(_READ_BY_US) and _MANIFEST.search(str(text)):
+                    del annotations[key]
+        for name, each in value.items():
+            if name not in _WITHOUT_METADATA:
+                _drop_copies(each)
     elif isinstance(value, list | tuple):
         for each in value:
             _drop_copies(each)

@@ -43,6 +43,8 @@ async def read_sources(
     if kubeconfig is not None:
         await _read_cluster(reader, lifetime, kubeconfig, progress)
     await read_files(reader, paths, progress)
+    if not reader.read and (ignored := reader.ignored_warning()):
+        raise InputError(f"{', '.join(map(source_name, paths))}: no node or pod; {ignored[0]}")
     return reader
 
 

@@ -1,24 +1,24 @@
 """Checks a configuration, which it knows by its content, with the reader that would use it."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from moorage.framework.plugin import close_with
 from moorage.framework.profile import create_profiles
 from moorage.framework.registry import Registry
-from moorage.framework.settings import read_settings
+from moorage.framework.settings import Settings, read_settings
 from moorage.lifetime import Lifetime
 from moorage.objects.documents import load_documents, read_file
 from moorage.objects.errors import InputError
-from moorage.objects.podgroup import POD_GROUP_KINDS
 from moorage.offline.policy import QUEUES_KEY, read_queue_map
 from moorage.offline.reading.creation import create_all
 from moorage.offline.reading.files import list_files, source_name
 from moorage.offline.reading.reader import Reader
+from moorage.offline.sources import kinds_for
 from moorage.plugins import BUILT_IN
 from moorage.queues import CONFIG_MAP_NAMES, read_queues
 
@@ -36,9 +36,20 @@ class Findings:
     """Each configuration found, and what it was taken for."""
 
 
-def validate(lifetime: Lifetime, paths: Sequence[Path], plugins: Sequence[Path]) -> Findings:
+class Form(NamedTuple):
+    """A kind of document that another of Moorage's programs reads."""
+
+    name: str
+    is_one: Callable[[dict[str, Any]], bool]
+    check: Callable[[dict[str, Any], str], Sequence[str]]
+    """Takes the document and the file's name. Returns warnings, or raises InputError."""
+
+
+def validate(
+    lifetime: Lifetime, paths: Sequence[Path], plugins: Sequence[Path], forms: Sequence[Form] = ()
+) -> Findings:
     """Plugins are constructed, to check their arguments, and never started."""
-    validator = _Validator(lifetime, plugins)
+    validator = _Validator(lifetime, plugins, forms)
     with validator.collecting():
         for path in list_files(paths):
             with validator.collecting():
@@ -48,10 +59,11 @@ def validate(lifetime: Lifetime, paths: Sequence[Path], plugins: Sequence[Path])
 
 
 class _Validator:
-    def __init__(self, lifetime: Lifetime, plugins: Sequence[Path]) -> None:
+    def __init__(self, lifetime: Lifetime, plugins: Sequence[Path], forms: Sequence[Form]) -> None:
         self._lifetime = lifetime
         self._plugins = plugins
-        self._reader = Reader(POD_GROUP_KINDS)
+        self._forms = forms
+        self._reader = Reader(kinds_for(create_profiles(Settings(), Registry(BUILT_IN))))
         self.findings = Findings()
 
     @contextmanager
@@ -75,6 +87,7 @@ class _Validator:
             self.findings.checked.append(f"{source}: {_MANIFESTS}")
 
     def finish(self, sources: str) -> None:
+        self.findings.checked = list(dict.fromkeys(self.findings.checked))
         if self._reader.read:
             self.findings.warnings += create_all(self._reader, whole_cluster=False).warnings
         if not self.findings.checked and not self.findings.errors:
@@ -85,14 +98,20 @@ class _Validator:
 
     def _check_document(self, document: Any, text: bytes | str, source: str) -> None:
         form = _form_of(document)
-        if form == "ConfigMap":
+        known = [
+            each for each in self._forms if isinstance(document, dict) and each.is_one(document)
+        ]
+        if known:
+            self.findings.checked.append(f"{source}: {known[0].name}")
+            self.findings.warnings += known[0].check(document, source)
+        elif form == "ConfigMap":
             self._check_config_map(document, source)
         elif form == "List":
             for item in document["items"]:
                 with self.collecting():
                     self._check_document(item, json.dumps(item, indent=2), source)
         elif form == _MANIFESTS:
-            self._reader.add_manifest(document, source)
+            self._reader.add_document(document, source)
         else:
             self.findings.checked.append(f"{source}: {form}")
             self.findings.warnings += self._read(form, text, source)
@@ -137,6 +156,8 @@ def _form_of(document: Any) -> str:
         return _SCHEDULER
     if kind == _PICKER or (kind is None and "schedulingProfiles" in document):
         return _PICKER
+    if kind is None and "profiles" not in document and document.keys() & {"metadata", "spec"}:
+        return _MANIFESTS
     if kind is None and QUEUES_KEY not in document:
         return _SCHEDULER if "profiles" in document else _QUEUES
     if kind == "List" and isinstance(document.get("items"), list):

@@ -49,7 +49,7 @@ class Difference:
 @dataclass
 class Fits:
     count: int
-    limit: str
+    reason: str
     """Why one more would wait."""
 
 
@@ -113,7 +113,7 @@ async def _change(
 ) -> tuple[Dump, Drained]:
     reader = Reader(kinds, base)
     await read_files(reader, changes.manifests, progress)
-    dump = create_all(reader, scale_up=True) if changes.manifests else reader.dump
+    dump = create_all(reader, applied_to=base) if changes.manifests else reader.dump
     leaving = [node for each in changes.drain for node in find_nodes(dump, each, "--drain")]
     for like, number in changes.add_nodes:
         add_nodes(dump, find_nodes(dump, like, "--add-nodes")[0], number)

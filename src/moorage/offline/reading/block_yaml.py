@@ -98,6 +98,8 @@ class BlockParser:
                 value = {} if value is _EMPTY_MAP else []
             if key is None:
                 holder.append(value)
+            elif key == "kind" and key in holder:
+                raise NotPlain
             else:
                 holder[key] = value
         return root[None]

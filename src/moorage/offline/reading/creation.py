@@ -29,10 +29,13 @@ _TIME_WITHOUT_TIMESTAMPS = datetime(2025, 1, 1, tzinfo=UTC).timestamp()
 _LATEST_TIME = datetime(9000, 1, 1, tzinfo=UTC).timestamp()
 
 
-def create_all(reader: Reader, *, scale_up: bool = False, whole_cluster: bool = True) -> Dump:
+def create_all(
+    reader: Reader, *, applied_to: Dump | None = None, whole_cluster: bool = True
+) -> Dump:
     """Give identities to what lacks them, admit pods and expand workloads.
 
-    A workload that has pods is left alone, unless `scale_up` asks for those that it is short of.
+    A workload that has pods is left alone, unless it is being `applied_to` a cluster: then it is
+    scaled and rolled out.
     Unless the input is a `whole_cluster`, it may refer to nodes and classes that it does not hold.
     """
     dump = reader.dump
@@ -43,7 +46,7 @@ def create_all(reader: Reader, *, scale_up: bool = False, whole_cluster: bool = 
         names = {f"{obj.KIND} {obj.key}": None for obj in repeated}
         dump.warnings += _about(names, "given more than once; the last is used")
     dump.time = max(dump.time, _newest(obj for _, obj in read)) or _TIME_WITHOUT_TIMESTAMPS
-    creator = _Creator(dump, scale_up, Admission(dump, whole_cluster))
+    creator = _Creator(dump, applied_to, Admission(dump, whole_cluster))
     for source, obj in read:
         creator.create(source, obj)
     creator.expand([(source, obj) for source, obj in read if isinstance(obj, Workload)])
@@ -57,10 +60,10 @@ def create_all(reader: Reader, *, scale_up: bool = False, whole_cluster: bool = 
 
 
 class _Creator:
-    def __init__(self, dump: Dump, scale_up: bool, admission: Admission) -> None:
+    def __init__(self, dump: Dump, applied_to: Dump | None, admission: Admission) -> None:
         self._dump = dump
         self.new_claims: list[PersistentVolumeClaim] = []
-        self._scale_up = scale_up
+        self._applied_to = applied_to
         self._admission = admission
         self._now = datetime.fromtimestamp(dump.time, UTC)
         self._pod_with_uid: dict[str, Pod] = {}
@@ -80,14 +83,12 @@ class _Creator:
         for source, workload in workloads:
             if controllers.is_managed(workload) or workload.metadata.deletion_timestamp:
                 continue
-            if any(not pod.finished for pod in controllers.pods_of(workload)):
-                if not self._scale_up:
-                    continue
-                self._dump.warnings.append(
-                    f"{workload.KIND} {workload.key} keeps the pods that it has; "
-                    "only those that it is short of are added"
-                )
             try:
+                if any(not pod.finished for pod in controllers.pods_of(workload)):
+                    if self._applied_to is None:
+                        continue
+                    old = self._applied_to.of(type(workload)).get(workload.key)
+                    workload = controllers.update(workload, old)
                 for created in controllers.missing(workload):
                     self._complete(created)
                     self._dump.put(created)

@@ -78,6 +78,8 @@ def _reworded(message: str, manifest: Any) -> FieldError:
     if path.endswith("[...]"):
         path = f"{path[:-5]}[{_key_holding(got, path[:-5], manifest)}]"
     words = " or ".join(_WORDS.get(name, name) for name in wanted)
+    if set(wanted) == {"int", "float", "str"}:
+        words = "a quantity such as 500m, 2 or 4Gi"
     fix = "; put it in quotes" if wanted == ["str"] and got in ("int", "float", "bool") else ""
     return FieldError(path.removeprefix("."), f"must be {words}, not {_WORDS.get(got, got)}{fix}")
 

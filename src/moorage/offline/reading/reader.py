@@ -71,6 +71,7 @@ class Reader:
         self._kinds: dict[str, list[type[Object]]] = defaultdict(list)
         for kind in self.kinds:
             self._kinds[kind.KIND].append(kind)
+        self._spelling = {name.lower(): name for name in self._kinds}
         self._parts = PodParts()
         self._ignored: Counter[str] = Counter()
         self._untyped: list[Manifest] = []  # the items of a PodList, say, until its kind is known
@@ -87,6 +88,11 @@ class Reader:
                 sizes.clear()
         self._add_untyped("", "", source)
 
+    def add_document(self, manifest: Manifest, source: str) -> None:
+        """One that is whole, rather than an item whose List is still to come."""
+        self.add_manifest(manifest, source)
+        self._add_untyped("", "", source)
+
     def add_manifest(self, manifest: Manifest, source: str) -> None:
         self.manifests += 1
         if type(manifest) is bytes and _POD_START.match(manifest):
@@ -96,6 +102,8 @@ class Reader:
         if items is not None:
             for item in items:
                 self.add_manifest(item, source)
+            if api_version and not kind:  # kubectl writes the kind after the items
+                self.dump.warnings.append(f"{source}: no `kind: List`; the file may be cut short")
             self._add_untyped(api_version, kind.removesuffix("List"), source)
         elif kind:
             self._add_typed(manifest, api_version, kind, source)
@@ -131,6 +139,8 @@ class Reader:
 
     def ignored_warning(self) -> list[str]:
         counts = ", ".join(f"{n} {kind}" for kind, n in sorted(self._ignored.items()))
+        if "KubeSchedulerConfiguration" in self._ignored:
+            counts += "; pass a configuration with --config"
         return [f"ignored objects of kinds that are not read: {counts}"] if counts else []
 
     def _header(self, manifest: Manifest, source: str) -> tuple[str, str, list[Any] | None]:
@@ -169,6 +179,9 @@ class Reader:
         if Snapshot in types and api_version != Snapshot.API_VERSION:
             raise InputError(f"{source}: a snapshot in the format {api_version}; upgrade Moorage")
         if not types:
+            if kind not in self._kinds and (meant := self._spelling.get(kind.lower())):
+                described = _describe("object", as_value(manifest, source))
+                raise InputError(f"{source}: {described}: kind: is {kind!r}; write {meant}")
             self._ignored[f"{kind} of {api_version}" if self._kinds.get(kind) else kind] += 1
         for each in types:
             self._decode(manifest, each, source)

@@ -32,6 +32,7 @@ from moorage.offline.reading.kinds import (
     StatefulSetWorkload,
     Workload,
 )
+from moorage.offline.reading.rollouts import outdated, surplus
 from moorage.queues import pinned_node
 
 MAX_EXPANDED_PODS = 500_000
@@ -78,6 +79,30 @@ class Controllers:
 
     def pods_of(self, workload: Workload) -> list[Pod]:
         return self._owned.get((workload.KIND, workload.namespace, workload.name), [])
+
+    def update(self, workload: Workload, old: Workload | None) -> Workload:
+        """Delete the pods that a changed workload no longer wants, and return it as applied."""
+        check_workload(workload)
+        for role in _roles(workload):
+            check_pod_spec(role.template.spec, f"{role.field}.template.spec")
+        owned = self.pods_of(workload)
+        present = [pod for pod in owned if not (pod.finished or pod.terminating)]
+        if workload.spec.replicas is None:  # left to an autoscaler, so the number stays
+            workload = replace(workload, spec=replace(workload.spec, replicas=len(present)))
+        dropped = {pod.key for pod in surplus(workload, present)}
+        replaced = {pod.key for pod in outdated(workload, old, present)} - dropped
+        for key in dropped | replaced:
+            del self._dump.of(Pod)[key]
+        owned[:] = [pod for pod in owned if pod.key in self._dump.of(Pod)]
+        who = f"{workload.KIND} {workload.key}"
+        if replaced:
+            self._dump.warnings.append(
+                f"{who}: a new template replaces {len(replaced):,} of its pods; "
+                "the plan shows the end of the rollout, without its surge"
+            )
+        if dropped:
+            self._dump.warnings.append(f"{who}: scaling down deletes {len(dropped):,} of its pods")
+        return workload
 
     def is_managed(self, workload: Workload) -> bool:
         """Whether it belongs to another workload in the input, which then speaks for it."""

@@ -34,6 +34,9 @@ def split_yaml(blocks: Iterator[bytes], source: str) -> Iterator[Manifest]:
             elif entry.startswith(b"- ") and document and _ITEMS.fullmatch(document[-1]):
                 for items in _parse(parser, entry):
                     yield from items
+            elif entry.startswith(b"apiVersion:") and _is_whole_list(document):
+                yield from _parse(parser, b"".join(document))  # as `kubectl get ... >>` joins them
+                document = [entry]
             else:
                 document.append(entry)
         except _Entangled:
@@ -41,6 +44,11 @@ def split_yaml(blocks: Iterator[bytes], source: str) -> Iterator[Manifest]:
             yield from parse_rest(start + entry, entries, source, line - start.count(b"\n"))
             return
         line += entry.count(b"\n")
+
+
+def _is_whole_list(document: list[bytes]) -> bool:
+    keys = [entry.partition(b":")[0] for entry in document[-4:]]
+    return keys == [b"apiVersion", b"items", b"kind", b"metadata"]
 
 
 def _entries(blocks: Iterator[bytes], source: str) -> Iterator[bytes]:
