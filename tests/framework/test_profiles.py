@@ -29,19 +29,31 @@ def scorers(plugins):
         ("{}", "TT3 NA2 NRF1 PTS2 IPA2 NRBA1 IL1"),
         ("{multiPoint: {enabled: [{name: TaintToleration}]}}", "TT1 NA2 NRF1 PTS2 IPA2 NRBA1 IL1"),
         (
-            "{multiPoint: {disabled: [{name: NodeAffinity}], enabled: [{name: NodeAffinity, weight: 5}]}}",
+            (
+                "{multiPoint: {disabled: [{name: NodeAffinity}],"
+                " enabled: [{name: NodeAffinity, weight: 5}]}}"
+            ),
             "TT3 NRF1 PTS2 IPA2 NRBA1 IL1 NA5",
         ),
         (
-            "{score: {enabled: [{name: ImageLocality, weight: 7}], disabled: [{name: NodeAffinity}]}}",
+            (
+                "{score: {enabled: [{name: ImageLocality, weight: 7}],"
+                " disabled: [{name: NodeAffinity}]}}"
+            ),
             "IL7 TT3 NRF1 PTS2 IPA2 NRBA1",
         ),
         (
-            "{score: {disabled: [{name: '*'}], enabled: [{name: NodeResourcesFit, weight: 4}]}, multiPoint: {enabled: [{name: NodeResourcesFit, weight: 9}]}}",
+            (
+                "{score: {disabled: [{name: '*'}], enabled: [{name: NodeResourcesFit, weight: 4}]},"
+                " multiPoint: {enabled: [{name: NodeResourcesFit, weight: 9}]}}"
+            ),
             "NRF4",
         ),
         (
-            "{multiPoint: {disabled: [{name: '*'}], enabled: [{name: PrioritySort}, {name: DefaultBinder}]}}",
+            (
+                "{multiPoint: {disabled: [{name: '*'}],"
+                " enabled: [{name: PrioritySort}, {name: DefaultBinder}]}}"
+            ),
             "",
         ),
     ],

@@ -212,3 +212,14 @@ async def test_a_failing_pre_bind_is_an_error():
 async def test_a_users_binder_is_asked_before_the_default(answer):
     (bind,) = binds(plugin(bind=lambda self, pod, node: answer))
     assert await binding.bind_by_plugin(bind) is answer
+
+
+def test_a_post_filter_is_heard_after_the_default_preemption():
+    noting = plugin(post_filter=lambda self, pod: "ask the platform team")
+    assert "ask the platform team" in World(node("n"), pod("p", 9), plugins=[noting]).run().why("p")
+
+    pods = pod("low", 2, on="n", priority=1), pod("mid", 2, on="n", priority=5)
+    gentle = plugin(post_filter=lambda self, pod: moorage.Preempt(below_priority=2))
+    for plugins, evicted in (([], ["low", "mid"]), ([gentle], [])):
+        world = World(node("n"), *pods, pod("p", 4, priority=9), plugins=plugins)
+        assert world.run().evicted == evicted

@@ -45,6 +45,7 @@ class Failures:
         notes: list[str] = []
         if profile is None or not diagnosis.node_count:
             return [], None
+        preempt: Preempt | None = None
         whole, order = diagnosis.whole, list(profile.steps)
         for step in profile.post_filter:
             # kube-scheduler's plugin for claims fails like this if its PreFilter was not reached.
@@ -53,9 +54,9 @@ class Failures:
                 return ["not found"], None
             result = step.post_filter(task.pod) if step.post_filter else None
             if isinstance(result, Preempt):
-                return notes, result
-            if isinstance(result, Amend):
+                preempt = result  # the last wins, so a user's plugin beats the default
+            elif isinstance(result, Amend):
                 return [*notes, result.message], result
-            if result:
+            elif result:
                 notes.append(result)
-        return notes, None
+        return notes, preempt

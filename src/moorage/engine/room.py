@@ -1,0 +1,258 @@
+"""Getting room for a unit that does not fit: by eviction, by reservation, or by backfill."""
+
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+
+from moorage.cluster.placed import Placed
+from moorage.cluster.undo import Trial
+from moorage.engine import standing, topics
+from moorage.engine.attempts import Attempts
+from moorage.engine.backlog import Backlog
+from moorage.engine.consultations import Consultations
+from moorage.engine.diagnosis import Diagnosis
+from moorage.engine.ledger import FIRM, Ledger
+from moorage.engine.outbox import Outbox
+from moorage.engine.planner import Planner
+from moorage.engine.preemption import Clearance, Preemption
+from moorage.engine.rules import ByClaim, ByWaiting, ForDaemonSet, Rules
+from moorage.engine.search import Candidate
+from moorage.engine.tasks import Gang, Hold, Task, Unit, Waiting, Want
+from moorage.queues import Queue, guarantor
+
+# A gang that is younger holds no nodes idle yet. YuniKorn waits as long before it reserves.
+RESERVE_AFTER_SECONDS = 2.0
+
+
+class Retry:
+    """When to try a failed unit again."""
+
+    def __init__(self, topics: set[Hashable], at: float = math.inf) -> None:
+        self.topics = topics
+        self.at = at
+
+
+class Room:
+    def __init__(
+        self,
+        ledger: Ledger,
+        backlog: Backlog,
+        outbox: Outbox,
+        planner: Planner,
+        preemption: Preemption,
+        attempts: Attempts,
+        consultations: Consultations,
+    ) -> None:
+        self._ledger = ledger
+        self._backlog = backlog
+        self._outbox = outbox
+        self._planner = planner
+        self._preemption = preemption
+        self._attempts = attempts
+        self._consultations = consultations
+
+    def outrank(
+        self, unit: Unit, want: Want, rules: Rules, diagnosis: Diagnosis, waiting: Waiting
+    ) -> str | None:
+        """kube-scheduler's preemption. Returns None if it worked, else what to say of it."""
+        if any(task.pod.spec.preemption_policy == "Never" for task in want.tasks):
+            return ""
+        self._outbox.preemption_attempts += 1
+        first: Candidate | str | None = None
+        with trial_for(self._ledger, want):
+            if isinstance(unit, Task) and unit.gang is None:
+                first = self._preemption.for_pod(unit, rules, diagnosis)
+            if isinstance(first, str):
+                return first
+            clearance = self._preemption.plan(want, rules, first)
+        if clearance is None:
+            return ""
+        self._clear(unit, clearance, rules, waiting)
+        return None
+
+    def preempt(self, unit: Unit, want: Want, retry: Retry, waiting: Waiting) -> bool:
+        """The queues' kinds of preemption. If none works, `retry` learns when one might."""
+        ledger = self._ledger
+        with trial_for(ledger, want):
+            clearance = None
+            rules: Rules = ByWaiting(ledger.now)
+            if self._pass_borrowers(want):
+                clearance = self._preemption.without_victims(want)
+            for rules in () if clearance else self._entitlements(want, retry):
+                self._outbox.preemption_attempts += 1
+                if clearance := self._preemption.plan(want, rules):
+                    break
+                # A plan does not skip hours ahead, by when the pod might have ended by itself.
+                if isinstance(rules, ByClaim) and self._backlog.sweeps:
+                    retry.at = min(retry.at, rules.claim.next_eligible(ledger.now) or math.inf)
+        if clearance:
+            self._clear(unit, clearance, rules, waiting)
+        return clearance is not None
+
+    def reserve(self, gang: Gang, retry: Retry) -> bool:
+        """Keep nodes for a gang as they empty, so that smaller pods cannot starve it."""
+        ledger, want = self._ledger, gang.want
+        due = min(task.pod.created or task.seen_at for task in want.tasks) + RESERVE_AFTER_SECONDS
+        retry.topics |= {topics.NODE_REMOVED, "taints", "unschedulable", "allocatable"}
+        reserved = [task for task in want.tasks if task.hold and task.hold.reservation]
+        if len(reserved) == want.count and gang.awaited and gang.reserved_at == ledger.node_version:
+            return True  # moving a reservation would throw away the wait so far
+        with trial_for(ledger, want):
+            clearance = self._preemption.plan(want, ByWaiting(ledger.now))
+        if ledger.tree is not None:
+            ledger.tree.set_hopeless([t.ask for t in want.tasks if t.ask], clearance is None)
+        if clearance is None:
+            return False
+        if due > ledger.now:
+            retry.at = min(retry.at, due)
+            return False
+        self._attempts.drop_holds(gang)
+        ends = [standing.ends(task, ledger.now) for task in clearance.victims]
+        until = max((end for end in ends if end < standing.NEVER), default=0.0)
+        for task, placed in clearance.places.items():
+            hold = Hold(Placed(placed.pod, placed.node, True), task.pod.priority, True, until)
+            ledger.set_hold(task, hold)
+        ledger.set_awaited(gang, clearance.victims + clearance.departing)
+        gang.reserved_at = ledger.node_version
+        return True
+
+    def backfill(self, task: Task) -> bool:
+        """Place a pod in reserved room if it is sure to be gone before that room is needed."""
+        ledger = self._ledger
+        if task.pod.spec.active_deadline_seconds is None:
+            return False
+        end = standing.ends(task, ledger.now)
+        later = [each for each, hold in ledger.holders() if hold.reservation and end <= hold.until]
+        if not later:
+            return False
+        with ledger.undo.trial():
+            for each in later:
+                ledger.set_hold(each, None)
+            row = self._planner.pipeline(task).choose(task.pod)
+            if row is None:
+                return False
+            self._planner.put(task, row)
+            placed = task.placed
+        assert placed is not None
+        ledger.place(task, placed.node, placed.pod)
+        self._attempts.start(task, (task,))
+        return True
+
+    def victims_remain(self, unit: Unit, want: Want, over_quota: bool) -> bool:
+        ledger = self._ledger
+        nodes = {task.nominated for task in want.tasks} - {""}
+        if not nodes or not nodes <= ledger.cluster.table.rows.keys():
+            return False
+        coming = [task for task in unit.awaited or () if task in ledger.departing]
+        # Our own have gone, but until other preemptors' have too, both are counted.
+        if not coming and over_quota:
+            coming = [task for task in ledger.departing if task.ask and task.ask.charged]
+        elif not coming:
+            coming = [
+                task for node in nodes for task in ledger.on(node) if task in ledger.departing
+            ]
+        ledger.set_awaited(unit, coming)
+        return bool(coming)
+
+    def wait_for_victims(self, unit: Unit) -> None:
+        departing = self._ledger.departing
+        stuck_at = min((departing[task] for task in unit.awaited or ()), default=self._ledger.now)
+        self._backlog.failed(unit)
+        self._backlog.park(
+            unit, (topics.POD_LEFT, topics.NODE_ADDED, topics.NODE_REMOVED), stuck_at
+        )
+
+    def _pass_borrowers(self, want: Want) -> bool:
+        """In a trial: pods within a guarantee pass the reservations of gangs beyond one."""
+        queue = _guarantor(cheapest(want))
+        reserving = [t for t, hold in self._ledger.holders() if hold.reservation] if queue else []
+        borrowers = {
+            gang
+            for gang in {task.gang for task in reserving}
+            if gang
+            and gang.pending
+            and (ask := gang.pending[0].ask)
+            and queue not in ask.application.queue.lineage
+            and not _guarantor(cheapest(gang.want))
+        }
+        for task in reserving:
+            if task.gang in borrowers:
+                self._ledger.set_hold(task, None)
+        return bool(borrowers)
+
+    def _entitlements(self, want: Want, retry: Retry) -> Sequence[Rules]:
+        tree, now = self._ledger.tree, self._ledger.now
+        asks = [task.ask for task in cheapest(want) if task.ask]
+        if tree is None or not asks:
+            return []
+        if asks[0].pinned and asks[0].may_preempt:
+            return [ForDaemonSet(asks[0].priority, now)]
+        due = []
+        for claim in filter(None, (tree.reclaim(asks), tree.outrank(asks))):
+            if claim.due > now:
+                retry.at = min(retry.at, claim.due)
+            else:
+                due.append(ByClaim(claim, now))
+                retry.topics.add(topics.POD_ARRIVED)  # it may take a queue past its guarantee
+        return due
+
+    def _clear(self, unit: Unit, clearance: Clearance, rules: Rules, waiting: Waiting) -> None:
+        """Evict the victims, and keep their room for the unit."""
+        ledger = self._ledger
+        self._consultations.before_evicting(clearance, rules)
+        self._attempts.drop_holds(unit)
+        by_node = {placed.node: task for task, placed in clearance.places.items()}
+        lead = next(iter(clearance.places))
+        for victim in clearance.victims:
+            if victim.placed is not None:
+                self._preemption.budgets.spend(victim.pod)
+                self._attempts.evict(victim, rules.reason, by_node.get(victim.placed.node, lead))
+        for task, placed in clearance.places.items():
+            # Under queues, a borrower of higher priority would only take the room back.
+            rank = task.pod.priority if ledger.tree is None else FIRM
+            ledger.set_hold(task, Hold(Placed(placed.pod, placed.node, True), rank, False))
+            ledger.settle(task, True)
+        awaited = clearance.victims + clearance.departing
+        ledger.set_awaited(unit, (task for task in awaited if task in ledger.departing))
+        self._outbox.tell(unit.pending, waiting)
+        self.wait_for_victims(unit)
+
+
+@contextmanager
+def trial_for(ledger: Ledger, want: Want) -> Iterator[Trial]:
+    """A trial in which a unit's own holds are not in its way.
+
+    Nor is a reservation on a node cleared for it, which only claims room that comes later.
+    """
+    with ledger.undo.trial() as trial:
+        for node in dict.fromkeys(task.nominated for task in want.tasks):
+            for holder, hold in ledger.holders_on(node):
+                if hold.reservation:
+                    ledger.set_hold(holder, None)
+        for task in want.tasks:
+            if task.hold is not None:
+                ledger.set_hold(task, None)
+                ledger.charge(task, False)
+        yield trial
+
+
+def cheapest(want: Want) -> Sequence[Task]:
+    """Enough of the pods to meet the minimum, for asking the quota before planning."""
+    if len(want.tasks) == want.count:
+        return want.tasks
+    left, chosen = dict(want.roles), []
+    others = want.count - sum(left.values())
+    for task in sorted(want.tasks, key=lambda task: sum(task.pod.requests.values())):
+        if left.get(task.role):
+            left[task.role] -= 1
+        elif others:
+            others -= 1
+        else:
+            continue
+        chosen.append(task)
+    return chosen
+
+
+def _guarantor(tasks: Sequence[Task]) -> Queue | None:
+    asks = [task.ask for task in tasks if task.ask]
+    return guarantor(asks) if asks else None
