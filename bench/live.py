@@ -1,9 +1,10 @@
 """Moorage beside the real kube-scheduler, on one real API server. Linux only.
 
-    python -m bench.live [plain sizes spread anti-affinity preemption startup | all] [--limit]
+    python -m bench.live [plain] [sizes] [spread] [anti-affinity] [preemption] [startup]
 
 Each scheduler in turn is started on the same backlog. kube-scheduler has its rate limit lifted and
-its default sampling (a tenth of 5,000 nodes); Moorage scores every node.
+its default sampling (a tenth of 5,000 nodes); Moorage scores every node. For plain pods, a client
+that only binds shows the API server's limit. Every placement is checked afterwards.
 
 pods/s       from the scheduler's first write to its last bind, as a watch sees them
 with Events  the same, to its last Event
@@ -11,6 +12,8 @@ CPU/pod      all CPU of the process until its last Event, less that of a start w
 server       the same for kube-apiserver and etcd, which share the machine
 start        from starting the process to its first write
 memory       peak resident memory
+Events       how many Scheduled Events were written
+evicted      how many pods were deleted to make room
 """
 
 import argparse
@@ -19,15 +22,31 @@ import json
 import os
 import re
 import signal
+import ssl
 import statistics
 import sys
 import time
+import uuid
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
-from bench.live_cases import BACKLOG, CASES, RESIDENTS, Case, broken_rules, node, surroundings
+import aiohttp
+
+from bench.live_cases import (
+    BACKLOG,
+    CASES,
+    RESIDENTS,
+    Case,
+    broken_rules,
+    marks,
+    node,
+    pod_name,
+    surroundings,
+)
+from bench.live_store import Store
 from moorage.kube.client import Client, path_of
+from moorage.kube.errors import ApiError
 from moorage.lifetime import Lifetime, run
 from moorage.objects.errors import MoorageError
 from moorage.objects.pod import Pod
@@ -37,7 +56,8 @@ from moorage.sandbox.processes import Process
 
 PEER, MOORAGE, LIMIT = "kube-scheduler", "moorage", "binds-only"
 RUN_TIMEOUT_SECONDS = 600
-_NAME = re.compile(rb'"name":"([^"]+)"')
+_NAME = re.compile(rb"pod-\d{6}")
+_NODE_NAME = b"\x52\x0anode-"  # field 10 of a PodSpec, ten bytes long
 
 
 @dataclass(frozen=True)
@@ -49,6 +69,7 @@ class Run:
     server_cpu_seconds: float
     memory_mib: float
     scheduled_events: int
+    evicted: int
 
 
 @dataclass(frozen=True)
@@ -60,20 +81,20 @@ class Figures:
     start_seconds: float
     memory_mib: float
     scheduled_events: float
+    evicted: float
 
 
 def figures_of(whole: Run, single: Run, pods: int) -> Figures:
     more = pods - 1
+    rest = whole.start_seconds, whole.memory_mib, whole.scheduled_events, whole.evicted
     if not more:
-        return Figures(0, 0, 0, 0, whole.start_seconds, whole.memory_mib, whole.scheduled_events)
+        return Figures(0, 0, 0, 0, *rest)
     return Figures(
         more / whole.bind_seconds,
         more / whole.event_seconds,
         1000 * (whole.cpu_seconds - single.cpu_seconds) / more,
         1000 * (whole.server_cpu_seconds - single.server_cpu_seconds) / more,
-        whole.start_seconds,
-        whole.memory_mib,
-        whole.scheduled_events,
+        *rest,
     )
 
 
@@ -88,30 +109,67 @@ def peak_memory_mib(process: Process) -> float:
 
 
 class Progress:
-    """Times the writes to the backlog. It decodes nothing, so as to leave the cores to others."""
+    """Times the writes to the backlog, and decodes nothing so as to leave the cores to others.
+
+    The server encodes a change once for each format that is watched. This watch shares
+    kube-scheduler's, so that Moorage pays for its JSON alone.
+    """
 
     def __init__(self) -> None:
         self.bound: set[bytes] = set()
         self.first_write = self.last_bind = 0.0
 
-    def note(self, line: bytes) -> None:
+    async def watch(self, plane: ControlPlane, version: str, opened: asyncio.Event) -> None:
+        async with (
+            aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(RUN_TIMEOUT_SECONDS)) as session,
+            session.get(
+                plane.url + path_of(Pod, BACKLOG),
+                params={"watch": "1", "resourceVersion": version},
+                headers={
+                    "Authorization": f"Bearer {plane.token}",
+                    "Accept": "application/vnd.kubernetes.protobuf",
+                },
+                ssl=ssl.create_default_context(cafile=plane.certificate_file),
+                raise_for_status=True,
+            ) as response,
+        ):
+            opened.set()
+            read = response.content.readexactly
+            while True:
+                self._note(await read(int.from_bytes(await read(4))))
+
+    def _note(self, event: bytes) -> None:
         now = time.monotonic()
         self.first_write = self.first_write or now
-        if b'"nodeName":"' in line and (name := _NAME.search(line)[1]) not in self.bound:
+        if _NODE_NAME in event and (name := _NAME.search(event)[0]) not in self.bound:
             self.bound.add(name)
             self.last_bind = now
 
 
 class Bench:
-    def __init__(self, plane: ControlPlane, client: Client, options: argparse.Namespace) -> None:
+    def __init__(
+        self, plane: ControlPlane, client: Client, store: Store, options: argparse.Namespace
+    ) -> None:
         self.plane = plane
         self.client = client
+        self.store = store
         self.options = options
         self.manifests = Manifests(client)
+        # An installed package has its bytecode, whatever this shell says about writing any.
+        self.environment = os.environ | {
+            "PYTHONDONTWRITEBYTECODE": "",
+            "PYTHONPYCACHEPREFIX": str(plane.folder / "bytecode"),
+            "PYTHONPATH": str(Path.cwd()),
+        }
+
+    async def warm_up(self, names: Sequence[str]) -> None:
+        """So that no measured start reads its program from disk, or compiles it."""
+        for name in names:
+            await self.measure(CASES["plain"], name, 1)
 
     async def compare(self, case: Case, names: Sequence[str]) -> dict[str, Figures]:
         pods = self.options.pods if self.options.pods and case.pods > 1 else case.pods
-        await self.erase(f"pods/{RESIDENTS}", f"/api/v1/namespaces/{RESIDENTS}/pods")
+        await self.store.erase(f"pods/{RESIDENTS}")
         rounds: dict[str, list[Figures]] = {name: [] for name in names}
         for _ in range(self.options.rounds):
             for name in names:
@@ -122,15 +180,11 @@ class Bench:
         return {name: median(each) for name, each in rounds.items()}
 
     async def measure(self, case: Case, name: str, pods: int) -> Run:
-        await self.prepare(case, pods)
-        progress, path = Progress(), path_of(Pod, BACKLOG)
-        watch = {
-            "watch": "1",
-            "resourceVersion": (await self.head(path))["metadata"]["resourceVersion"],
-        }
+        version = await self.prepare(case, pods)
+        progress, opened = Progress(), asyncio.Event()
         async with Lifetime() as lifetime:
-            stream = self.client.stream(path, watch, progress.note, timeout=RUN_TIMEOUT_SECONDS)
-            watching = lifetime.spawn("watch", stream)
+            watching = lifetime.spawn("watch", progress.watch(self.plane, version, opened))
+            await asyncio.wait_for(opened.wait(), 30)
             server_before, began = cpu_seconds(*self.plane.servers), time.monotonic()
             process = await self.start(lifetime, name, profiled=pods > 1)
             while len(progress.bound) < pods:
@@ -142,6 +196,7 @@ class Bench:
             cpu, server = cpu_seconds(process), cpu_seconds(*self.plane.servers) - server_before
             memory = peak_memory_mib(process)
         scheduled = await self.check(case, name)
+        residents = await self.count(path_of(Pod, RESIDENTS))
         first = progress.first_write
         return Run(
             first - began,
@@ -151,31 +206,43 @@ class Bench:
             server,
             memory,
             scheduled,
+            self.options.nodes * case.residents_per_node - residents,
         )
 
-    async def prepare(self, case: Case, pods: int) -> None:
-        await self.erase(f"pods/{BACKLOG}", path_of(Pod, BACKLOG))
-        await self.erase("events", "/api/v1/events")
-        nodes = self.options.nodes
-        wanted = nodes * case.residents_per_node
-        if await self.count(path_of(Pod, RESIDENTS)) < wanted:
-            there = {pod.name for pod in await self.client.list(Pod, RESIDENTS)}
-            residents = (case.resident(index, nodes) for index in range(wanted))
-            missing = (each for each in residents if each["metadata"]["name"] not in there)
-            await concurrently(self.manifests.apply, missing)
-        await concurrently(self.manifests.apply, map(case.pod, range(pods)))
+    async def prepare(self, case: Case, pods: int) -> str:
+        """Return the last resourceVersion, once the server's cache has reached it."""
+        await self.store.erase(f"pods/{BACKLOG}")
+        await self.store.erase("events")
+        await self.settle_residents(case)
+        await concurrently(self.manifests.apply, map(case.pod, range(pods - 1)))
+        last = (await self.manifests.apply(case.pod(pods - 1)))["metadata"]
+        path, version = path_of(Pod, BACKLOG, last["name"]), last["resourceVersion"]
+        while True:
+            try:
+                await self.client.request("GET", path, params={"resourceVersion": version})
+                return version
+            except ApiError as error:
+                if error.code != 504:
+                    raise
 
-    async def erase(self, etcd_prefix: str, path: str) -> None:
-        """Deleting through the API server would take longer than the runs themselves."""
-        if not await self.count(path):
-            return
-        flags = ["--endpoints=unix://etcd:1", "del", "--prefix", f"/registry/{etcd_prefix}/"]
-        async with Lifetime() as lifetime:
-            etcdctl = await self.plane.start_program(lifetime, "etcdctl", flags)
-            if await etcdctl.wait():
-                etcdctl.check()
-        while (await self.head(path, resourceVersion="0"))["items"]:  # noqa: ASYNC110
-            await asyncio.sleep(0.1)
+    async def settle_residents(self, case: Case) -> None:
+        """Of the n-th residents of all nodes, the server makes one, and the others are copies."""
+        nodes, folder = self.options.nodes, f"pods/{RESIDENTS}"
+        there = await self.store.names(folder)
+        for start in range(0, nodes * case.residents_per_node, nodes):
+            missing = [each for each in range(start, start + nodes) if pod_name(each) not in there]
+            if not missing:
+                continue
+            model = (await self.manifests.apply(case.resident(missing[0], nodes)))["metadata"]
+            stored = await self.store.get(f"{folder}/{model['name']}")
+            own = [model["uid"], *marks(missing[0], nodes)]
+            copies = {}
+            for index in missing[1:]:
+                copy = stored
+                for old, new in zip(own, [str(uuid.uuid4()), *marks(index, nodes)], strict=True):
+                    copy = copy.replace(old.encode(), new.encode())
+                copies[f"{folder}/{pod_name(index)}"] = copy
+            await self.store.put(copies)
 
     async def start(self, lifetime: Lifetime, name: str, *, profiled: bool) -> Process:
         if name == PEER:
@@ -189,10 +256,11 @@ class Bench:
                 kubeconfig,
                 str(self.options.nodes),
             ]
-            return start(lifetime, name, script, environment={"PYTHONPATH": str(Path.cwd())})
+            return start(lifetime, name, script, environment=self.environment)
         flags = ["--kubeconfig", kubeconfig, "--listen", f"127.0.0.1:{free_port()}"]
         flags += ["--scheduler-name", "default-scheduler"]
-        process = start(lifetime, name, [sys.executable, "-m", "moorage", "run", *flags])
+        command = [sys.executable, "-m", "moorage", "run", *flags]
+        process = start(lifetime, name, command, environment=self.environment)
         if profiled and self.options.profile:
             record = ["record", "--nonblocking", "--format=raw", f"--output={self.options.profile}"]
             py_spy = Path(sys.executable).with_name("py-spy")
@@ -207,7 +275,7 @@ class Bench:
         while time.monotonic() - changed < (0.3 if seen >= pods else 5):
             if (count := await self.count("/api/v1/events")) != seen:
                 seen, changed = count, time.monotonic()
-            await asyncio.sleep(0.05)
+            await asyncio.sleep(0.1)
         return changed
 
     async def check(self, case: Case, name: str) -> int:
@@ -219,11 +287,8 @@ class Bench:
         events = await self.client.request("GET", "/api/v1/events", params=params)
         return len(json.loads(events)["items"])
 
-    async def head(self, path: str, **params: str) -> dict:
-        return json.loads(await self.client.request("GET", path, params={"limit": "1", **params}))
-
     async def count(self, path: str) -> int:
-        page = await self.head(path)
+        page = json.loads(await self.client.request("GET", path, params={"limit": "1"}))
         return len(page["items"]) + page["metadata"].get("remainingItemCount", 0)
 
 
@@ -233,8 +298,25 @@ def median(rounds: Sequence[Figures]) -> Figures:
 
 
 def print_table(title: str, results: dict[str, Figures]) -> None:
-    headings = ("pods/s", "with Events", "CPU/pod", "server", "start", "memory", "Events")
-    forms = ("{:.0f}", "{:.0f}", "{:.2f} ms", "{:.2f} ms", "{:.2f} s", "{:.0f} MiB", "{:.0f}")
+    headings = (
+        "pods/s",
+        "with Events",
+        "CPU/pod",
+        "server",
+        "start",
+        "memory",
+        "Events",
+        "evicted",
+    )
+    forms = (
+        "{:.0f}",
+        "{:.0f}",
+        "{:.2f} ms",
+        "{:.2f} ms",
+        "{:.2f} s",
+        "{:.0f} MiB",
+        *["{:.0f}"] * 2,
+    )
     rows = {"": headings}
     values = {name: list(asdict(each).values()) for name, each in results.items()}
     for name, row in values.items():
@@ -253,12 +335,11 @@ def parse_options() -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("cases", nargs="*", default="plain", choices=[*CASES, "all"])
+    add("cases", nargs="*", default="all", choices=[*CASES, "all"])
     add("--nodes", type=int, default=5000)
     add("--pods", type=int, help="the backlog; by default 3,000, or 500 for preemption")
     add("--rounds", type=int, default=1, help="take turns this often, and report medians")
-    add("--limit", action="store_true", help="for plain pods, also run a client that only binds")
-    add("--only", choices=[PEER, MOORAGE], help="skip the other scheduler")
+    add("--only", choices=[PEER, MOORAGE, LIMIT], help="skip the others")
     add("--profile", type=lambda text: Path(text).resolve(), help="write py-spy's stacks here")
     add("--json", action="store_true")
     options = parser.parse_args()
@@ -270,12 +351,14 @@ def parse_options() -> argparse.Namespace:
 async def main(lifetime: Lifetime) -> None:
     options = parse_options()
     plane = await start_control_plane(lifetime, use_path=False)
-    bench = Bench(plane, await plane.connect(lifetime), options)
+    store = Store(lifetime, plane.folder / "etcd:1")
+    bench = Bench(plane, await plane.connect(lifetime), store, options)
     await concurrently(bench.manifests.apply, [*surroundings(), *map(node, range(options.nodes))])
+    everyone = [options.only] if options.only else [PEER, MOORAGE, LIMIT]
+    await bench.warm_up(everyone)
     report = {}
     for name in options.cases:
-        names = [options.only] if options.only else [PEER, MOORAGE]
-        names += [LIMIT] * (options.limit and name == "plain")
+        names = [each for each in everyone if each != LIMIT or name == "plain"]
         results = await bench.compare(CASES[name], names)
         report[name] = {who: asdict(each) for who, each in results.items()}
         if not options.json:

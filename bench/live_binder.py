@@ -1,6 +1,6 @@
 """The API server's limit: bind the backlog round robin, with no decision, watch or Event.
 
-Run by `bench.live --limit`, with a kubeconfig and the number of nodes.
+Run by `bench.live`, with a kubeconfig and the number of nodes.
 """
 
 import sys

@@ -20,6 +20,10 @@ def node_name(index: int) -> str:
     return f"node-{index:05}"
 
 
+def pod_name(index: int) -> str:
+    return f"pod-{index:06}"
+
+
 def node(index: int) -> Manifest:
     allocatable = {"cpu": str(NODE_CPUS), "memory": "128Gi"}
     return pretend_node(node_name(index), allocatable, {ZONE: f"zone-{index % ZONES}"})
@@ -36,7 +40,7 @@ def surroundings() -> list[Manifest]:
 
 
 def _group(index: int) -> dict[str, str]:
-    return {"app": f"group-{index // GROUP_SIZE}"}
+    return {"app": f"group-{index // GROUP_SIZE:04}"}
 
 
 def _pod(namespace: str, index: int, cpu: str = "100m", memory: str = "256Mi", **spec) -> Manifest:
@@ -44,7 +48,7 @@ def _pod(namespace: str, index: int, cpu: str = "100m", memory: str = "256Mi", *
     return {
         "apiVersion": "v1",
         "kind": "Pod",
-        "metadata": {"name": f"pod-{index:06}", "namespace": namespace, "labels": _group(index)},
+        "metadata": {"name": pod_name(index), "namespace": namespace, "labels": _group(index)},
         "spec": {"containers": [{"name": "main", "image": "app:1", "resources": resources}]} | spec,
     }
 
@@ -89,6 +93,10 @@ def _victim(index: int, nodes: int) -> Manifest:
     )
 
 
+def _container_id(index: int) -> str:
+    return f"containerd://{index:064x}"
+
+
 def _running(index: int, nodes: int) -> Manifest:
     started = "2025-01-01T00:00:00Z"
     types = ("PodScheduled", "Initialized", "PodReadyToStartContainers", "ContainersReady", "Ready")
@@ -96,7 +104,7 @@ def _running(index: int, nodes: int) -> Manifest:
         "name": "main",
         "image": "app:1",
         "imageID": f"app@sha256:{0:064x}",
-        "containerID": f"containerd://{index:064x}",
+        "containerID": _container_id(index),
         "ready": True,
         "state": {"running": {"startedAt": started}},
     }
@@ -107,6 +115,11 @@ def _running(index: int, nodes: int) -> Manifest:
         "containerStatuses": [container],
     }
     return _pod(RESIDENTS, index, nodeName=node_name(index % nodes)) | {"status": status}
+
+
+def marks(index: int, nodes: int) -> list[str]:
+    """All that tells the n-th residents of two nodes apart. Each is of a fixed length."""
+    return [pod_name(index), node_name(index % nodes), _group(index)["app"], _container_id(index)]
 
 
 @dataclass(frozen=True)
