@@ -41,6 +41,7 @@ from moorage.sandbox.control_plane import free_port
 from moorage.sandbox.processes import Process, ProcessGroup
 from moorage.web.server import Address
 from tests.support.routing_peers import python_with
+from tests.support.sandbox import eventually
 
 HOST = "127.0.0.1"
 PATH = b"/v1/chat/completions"
@@ -88,42 +89,30 @@ class Bench:
 
     async def proxy(self, name: str, ports: list[int]) -> tuple[Process, Backend]:
         port = free_port()
-        if name == "moorage":
-            process = await self.moorage(ports, f"--listen={HOST}:{port}")
-        else:
-            process = self.start(
-                name,
-                *(
-                    python_with("sglang-router==0.3.2") / "python",
-                    "-m",
-                    "sglang_router.launch_router",
-                ),
-                *(
-                    "--host",
-                    HOST,
-                    "--port",
-                    port,
-                    "--policy",
-                    "cache_aware",
-                    "--log-level",
-                    "error",
-                ),
-                *("--prometheus-host", HOST, "--prometheus-port", free_port()),
-                *("--worker-startup-check-interval", 1, "--worker-urls"),
-                *(f"http://{HOST}:{each}" for each in ports),
-            )
         router = Backend(HOST, port)
         self.lifetime.defer("connections", router.close)
-        while name != "moorage" and await healthy_workers(router) < len(ports):
+        if name == "moorage":
+            return await self.moorage(ports, f"--listen={HOST}:{port}"), router
+        python = python_with("sglang-router==0.3.2") / "python"
+        flags = (
+            f"--host {HOST} --port {port} --prometheus-host {HOST} --prometheus-port {free_port()} "
+            "--policy cache_aware --log-level error --worker-startup-check-interval 1 --worker-urls"
+        )
+        urls = [f"http://{HOST}:{each}" for each in ports]
+        process = self.start(
+            name, python, "-m", "sglang_router.launch_router", *flags.split(), *urls
+        )
+
+        async def ready() -> bool:
             process.check()
-            await asyncio.sleep(0.2)
+            return await healthy_workers(router) == len(ports)
+
+        await eventually(ready)
         return process, router
 
 
 async def until_logged(process: Process, text: str) -> None:
-    while text not in process.log():
-        process.check()
-        await asyncio.sleep(0.05)
+    await eventually(lambda: process.check() or text in process.log())
 
 
 async def healthy_workers(router: Backend) -> int:

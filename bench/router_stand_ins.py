@@ -32,7 +32,9 @@ _HEAD = b"HTTP/1.1 %b\r\ncontent-type: %b\r\n%b\r\n\r\n"
 class _Server(asyncio.Protocol):
     def connection_made(self, transport: Any) -> None:
         self.transport, self.parser = transport, httptools.HttpRequestParser(self)
-        self.data_received = self.parser.feed_data
+
+    def data_received(self, data: bytes) -> None:
+        self.parser.feed_data(data)
 
     def on_message_begin(self) -> None:
         self.url, self.body = b"", bytearray()

@@ -138,7 +138,7 @@ class Fetched(NamedTuple):
 
 class Backend:
     def __init__(self, host: str, port: int, tls: ssl.SSLContext | None = None) -> None:
-        self.host_line = b"host: %b\r\n" % join_address(host, port).encode()
+        self._host_line = b"host: %b\r\n" % join_address(host, port).encode()
         self._host, self._port, self._tls = host, port, tls
         self._idle: dict[Connection, None] = {}
         self._closed = False
@@ -164,13 +164,8 @@ class Backend:
 
     def head(self, method: bytes, target: bytes, header_lines: bytes, length: int) -> bytes:
         framing = b"content-length: %d\r\n" % length if length or method.startswith(b"P") else b""
-        return b"%b %b HTTP/1.1\r\n%b%b%b\r\n" % (
-            method,
-            target,
-            self.host_line,
-            header_lines,
-            framing,
-        )
+        parts = method, target, self._host_line, header_lines, framing
+        return b"%b %b HTTP/1.1\r\n%b%b%b\r\n" % parts
 
     async def fetch(
         self, target: bytes, header_lines: bytes = b"", body: bytes = b"", *, timeout: float

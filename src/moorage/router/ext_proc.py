@@ -3,13 +3,12 @@
 import asyncio
 from time import monotonic
 from typing import Any
-from uuid import uuid4
 
 import grpc
 from envoy.extensions.filters.http.ext_proc.v3.processing_mode_pb2 import ProcessingMode
 from envoy.service.ext_proc.v3.external_processor_pb2 import ProcessingResponse
 
-from moorage.router.framing import safe_headers
+from moorage.router.framing import new_request_id, safe_headers
 from moorage.router.options import Grpc, Limits
 from moorage.router.service import Service
 from moorage.routing.catalog import DESTINATION, NOT_FOR_SERVERS
@@ -167,7 +166,10 @@ class Stream:
     async def _decide(self, *, read: bool, scheduled: bool = True) -> Ticket | None:
         """None if the request is refused."""
         headers, body, self._body = self._headers, bytes(self._body), bytearray()
-        path, request_id = headers.get(":path", "/"), headers.get("x-request-id") or str(uuid4())
+        path, request_id = (
+            headers.get(":path", "/"),
+            headers.get("x-request-id") or new_request_id(),
+        )
         request = Request(id=request_id, path=path.partition("?")[0], headers=headers, body=body)
         try:
             ticket = self._service.dispatcher.open(request, self, monotonic(), read=read)

@@ -5,13 +5,14 @@ where one ends; and whatever could be read in two ways is refused.
 """
 
 import logging
+import os
 import re
 from collections import deque
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from http import HTTPStatus
 
 import httptools
+from msgspec import Struct
 
 from moorage.routing.refusal import Refusal
 
@@ -19,6 +20,8 @@ log = logging.getLogger("moorage.route")
 
 MAX_HEAD_BYTES = 64 * 1024
 MAX_HEADERS = 200
+# Smaller pieces of a body are merged, or each byte could cost an object.
+_SMALL_PIECE_BYTES = 1024
 HOP_BY_HOP = frozenset(
     (
         *("connection", "keep-alive", "proxy-authenticate", "proxy-authorization"),
@@ -33,19 +36,15 @@ _STATUS_LINES = {
 }
 
 
-@dataclass(slots=True)
-class Incoming:
+class Incoming(Struct):
     method: bytes = b""
     target: bytes = b""
-    headers: dict[str, str] = field(default_factory=dict)
+    headers: dict[str, str] = {}
     """Names are in lower case, and the values of a repeated one are joined."""
     body: bytes = b""
     keep_alive: bool = False
     chunks_allowed: bool = True
-
-    @property
-    def path(self) -> str:
-        return self.target.partition(b"?")[0].decode("latin-1")
+    path: str = ""
 
 
 class RequestReader:
@@ -56,12 +55,13 @@ class RequestReader:
         """A refusal is the last: nothing after it is read."""
         self.failed = False
         self.partial: Incoming | None = None
-        self.body = bytearray()
+        self.body_bytes = 0
         self.in_body = False
         self.expects_continue = False
         self._max_body_bytes = max_body_bytes
         self._parser = httptools.HttpRequestParser(self)
         self._request = Incoming()
+        self._pieces: list[bytes] = []
         self._head_bytes = self._headers = self._unparsed = 0
 
     def feed(self, data: bytes) -> None:
@@ -85,16 +85,18 @@ class RequestReader:
                 self.fail(_head_too_large())
 
     def fail(self, refusal: Refusal) -> None:
-        self.failed, self.partial, self.body = True, None, bytearray()
+        self.failed = True
+        self._forget_request()
         self.ready.append(refusal)
 
     def close(self) -> None:
         """Drop what has been read, and read no more."""
-        self.failed, self.partial, self.body, self.expects_continue = True, None, bytearray(), False
+        self.failed = True
+        self._forget_request()
         self.ready.clear()
 
     def on_message_begin(self) -> None:
-        self.partial = self._request = Incoming()
+        self.partial = self._request
         self._head_bytes = self._headers = 0
 
     def on_url(self, piece: bytes) -> None:
@@ -117,11 +119,8 @@ class RequestReader:
         headers[name] = value
 
     def on_headers_complete(self) -> None:
-        request, headers, version = (
-            self._request,
-            self._request.headers,
-            self._parser.get_http_version(),
-        )
+        request, version = self._request, self._parser.get_http_version()
+        headers = request.headers
         if self._head_bytes > MAX_HEAD_BYTES:
             raise _head_too_large()
         if version not in ("1.0", "1.1"):
@@ -131,6 +130,7 @@ class RequestReader:
         request.keep_alive = request.chunks_allowed and self._parser.should_keep_alive()
         if not request.target.startswith(b"/") or request.method == b"CONNECT":
             request.target = _path_of(request)
+        request.path = request.target.partition(b"?")[0].decode("latin-1")
         coding = headers.get("transfer-encoding")
         if coding is not None and (coding.lower() != "chunked" or not request.chunks_allowed):
             raise Refusal(400, "the only transfer-encoding allowed is chunked, in HTTP/1.1")
@@ -142,15 +142,23 @@ class RequestReader:
 
     def on_body(self, piece: bytes) -> None:
         self._unparsed = 0
-        if len(self.body) + len(piece) > self._max_body_bytes:
+        self.body_bytes += len(piece)
+        if self.body_bytes > self._max_body_bytes:
             raise self._body_too_large()
-        self.body += piece
+        if self._pieces and len(self._pieces[-1]) < _SMALL_PIECE_BYTES:
+            self._pieces[-1] += piece
+        else:
+            self._pieces.append(piece)
 
     def on_message_complete(self) -> None:
         if not self._parser.should_upgrade():
-            self._request.body = bytes(self.body)
+            self._request.body = b"".join(self._pieces)
             self.ready.append(self._request)
-        self.body.clear()
+            self._forget_request()
+
+    def _forget_request(self) -> None:
+        """An idle connection must not keep its last body alive."""
+        self._request, self._pieces, self.body_bytes = Incoming(), [], 0
         self.partial, self.in_body, self.expects_continue = None, False, False
 
     def _without_upgrade(self) -> bytes:
@@ -159,6 +167,7 @@ class RequestReader:
         We decline by reading the request again without that header.
         """
         request = self._request
+        self._forget_request()
         self._parser = httptools.HttpRequestParser(self)
         lines = [
             f"{name}: {value}\r\n" for name, value in request.headers.items() if name != "upgrade"
@@ -180,6 +189,12 @@ def _path_of(request: Incoming) -> bytes:
     if host is None or request.method == b"CONNECT":
         raise Refusal(400, "the request's target is not a path")
     return b"/" + request.target[host.end() :].removeprefix(b"/")
+
+
+def new_request_id() -> str:
+    """A random UUID, at a fifth of the cost of the `uuid` module's."""
+    x = os.urandom(16).hex()
+    return f"{x[:8]}-{x[8:12]}-4{x[13:16]}-a{x[17:20]}-{x[20:]}"
 
 
 def named_in(connection_header: str) -> list[str]:

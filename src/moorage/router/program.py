@@ -66,6 +66,7 @@ def run_router(options: Options) -> None:
     async def start(lifetime: Lifetime) -> None:
         await start_router(lifetime, options)
         gc.freeze()  # so that no later collection walks the modules
+        gc.set_threshold(20_000)  # a request leaves no cycles behind
 
     lifetimes.serve(start, deadline=options.drain_seconds + lifetimes.DEADLINE_SECONDS)
 

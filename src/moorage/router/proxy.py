@@ -143,7 +143,7 @@ class _Client(asyncio.Protocol):
         stays_open, reader = self._stays_open(), self._reader
         self._current = self._relay = self._page = None
         self._since = self._heard = monotonic()
-        self._hold(self._held if reader.ready else len(reader.body))
+        self._hold(self._held if reader.ready else reader.body_bytes)
         if self.transport.is_closing():
             return
         if not stays_open:
@@ -161,7 +161,7 @@ class _Client(asyncio.Protocol):
         elif self._current is not None or reader.failed or reader.ready:
             return
         elif reader.partial is not None or self._fresh:
-            allowed = patience + len(reader.body) / _SLOWEST_BYTES_PER_SECOND
+            allowed = patience + reader.body_bytes / _SLOWEST_BYTES_PER_SECOND
             if now - self._heard > patience or now - self._since > allowed:
                 reader.fail(Refusal(408, f"the request stalled; the limit is {patience:g} s"))
                 self._advance()

@@ -8,7 +8,6 @@ import asyncio
 import errno
 from time import monotonic
 from typing import Protocol
-from uuid import uuid4
 
 import msgspec
 
@@ -18,6 +17,7 @@ from moorage.router.framing import (
     Incoming,
     header_lines,
     named_in,
+    new_request_id,
     safe_headers,
     status_line,
 )
@@ -82,7 +82,7 @@ class Relay:
         incoming = self._incoming
         headers = incoming.headers
         if not headers.get("x-request-id"):
-            headers["x-request-id"] = str(uuid4())
+            headers["x-request-id"] = new_request_id()
         request = Request(
             id=headers["x-request-id"], path=incoming.path, headers=headers, body=incoming.body
         )
@@ -159,23 +159,22 @@ class Relay:
         self.connection = None
         if connection.uses > 1 and not connection.status:
             # Most likely the server closed an idle connection just as we took it.
-            self._sends -= 1
-            self._send(fresh=True)
+            self._send(again=True)
         else:
             self._fail(cause)
 
-    def _send(self, *, fresh: bool = False) -> None:
+    def _send(self, *, again: bool = False) -> None:
         try:
             backend = self._service.backend(self._ticket.endpoint)
         except ConnectionError as error:
             self._fail(str(error))
             return
-        if not fresh and (connection := backend.take_idle()):
+        if not again and (connection := backend.take_idle()):
             self._write(backend, connection)
         else:
-            self._task = self._service.in_background(self._connect(backend))
+            self._task = self._service.in_background(self._connect(backend, again=again))
 
-    async def _connect(self, backend: Backend) -> None:
+    async def _connect(self, backend: Backend, *, again: bool) -> None:
         try:
             connection = await backend.connect()
             if connection.transport.is_closing():
@@ -188,6 +187,8 @@ class Relay:
                 self._fail(describe_failure(error), unreachable=True)
         else:
             self._task = None
+            if again:  # the server is alive, so the last send did it no harm
+                self._sends -= 1
             self._write(backend, connection)
 
     def _write(self, backend: Backend, connection: Connection) -> None:
@@ -199,7 +200,9 @@ class Relay:
 
     def _header_lines(self, *, plain: bool = False) -> bytes:
         request = self._ticket.request
-        headers = {name: value for name, value in request.headers.items() if name not in _NOT_SENT}
+        headers = request.headers.copy()
+        for name in _NOT_SENT.intersection(headers):
+            del headers[name]
         if "connection" in request.headers:
             for name in named_in(request.headers["connection"]):
                 headers.pop(name, None)
@@ -265,20 +268,24 @@ class Relay:
             ticket.endpoint.succeed()
         known = dict(connection.headers)
         reply = ticket.open_reply(status, known.get(b"content-type", b"").decode("latin-1"))
-        ours = {"x-request-id": ticket.request.id} if b"x-request-id" not in known else {}
-        dropped = _NOT_RETURNED
+        lines, dropped = [status_line(status)], _NOT_RETURNED
         if ticket.request.response_headers or b"connection" in known:
-            ours.update(safe_headers(ticket.request.response_headers))
+            ours = safe_headers(ticket.request.response_headers)
             names = *ours, *named_in(known.get(b"connection", b"").decode("latin-1"))
             dropped = dropped.union([name.encode("latin-1") for name in names])
-        lines = [b"%b: %b\r\n" % pair for pair in connection.headers if pair[0] not in dropped]
+            lines.append(header_lines(ours))
+        for pair in connection.headers:
+            if pair[0] not in dropped:
+                lines.append(b"%b: %b\r\n" % pair)
+        if b"x-request-id" not in known and b"x-request-id" not in dropped:
+            lines.append(b"x-request-id: %b\r\n" % ticket.request.id.encode("latin-1"))
         if b"content-length" in known and not reply.rewrites:
             lines.append(b"content-length: %b\r\n" % known[b"content-length"])
         elif incoming.chunks_allowed and incoming.method != b"HEAD" and status not in (204, 304):
             self._chunked = True
             lines.append(b"transfer-encoding: chunked\r\n")
-        lines += header_lines(ours), self._client.closing_line(), b"\r\n"
-        return status_line(status) + b"".join(lines)
+        lines += self._client.closing_line(), b"\r\n"
+        return b"".join(lines)
 
     def _hang_up(self) -> None:
         if self._task is not None:

@@ -72,15 +72,16 @@ class Catalog:
     def resolve(self, request: Request) -> str | None:
         """Set the request's priority, tenant and target, and name the rule that rewrote it."""
         headers, model = request.headers, request.model
-        request.fairness_id = control_header(headers, FAIRNESS_ID) or DEFAULT_FLOW
-        request.priority = self._objectives.get(
-            control_header(headers, OBJECTIVE), self._model_priorities.get(model, 0)
-        )
+        request.priority = self._model_priorities.get(model, 0)
+        if not NOT_FOR_SERVERS.isdisjoint(headers):
+            request.fairness_id = control_header(headers, FAIRNESS_ID) or DEFAULT_FLOW
+            objective = control_header(headers, OBJECTIVE)
+            request.priority = self._objectives.get(objective, request.priority)
+            request.target_model = model and (control_header(headers, MODEL_REWRITE) or model)
         if not model:
             return None
         split = self._splits.get(model) or self._splits.get(None)
         if split is None:
-            request.target_model = control_header(headers, MODEL_REWRITE) or model
             return None
         request.target_model = request.random.choices(split.targets, split.weights)[0]
         return split.source

@@ -5,7 +5,9 @@ from collections import deque
 from collections.abc import Collection, Sequence
 from random import Random
 from time import perf_counter
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, Protocol, cast
+
+from msgspec import Struct, structs
 
 from moorage.routing import refusal as reasons
 from moorage.routing.bodies import edit_body, read_body
@@ -41,6 +43,8 @@ class Caller(Protocol):
 class Ticket:
     """One request's passage. Its caller must `end` it, unless it was refused."""
 
+    caller: Caller
+    """Gone once the ticket has ended, so that no cycle keeps the body alive."""
     endpoint: Member
     decision: Decision
     policy: Policy
@@ -85,7 +89,7 @@ class Ticket:
             hold.member.release(hold)
 
 
-class _Record(NamedTuple):
+class _Record(Struct):
     id: str
     model: str
     target_model: str
@@ -216,15 +220,17 @@ class Dispatcher:
 
     def refuse(self, ticket: Ticket, refusal: Refusal, now: float) -> None:
         if not ticket.ended:
+            caller = ticket.caller
             self.end(ticket, now, error=refusal.code)
-            ticket.caller.refused(refusal)
+            caller.refused(refusal)
 
     def end(self, ticket: Ticket, now: float, *, error: str = "") -> None:
         """End the ticket; a second call does nothing. Without `error`, its reply is complete."""
         if ticket.ended:
             return
         ticket.ended = True
-        if ticket in self.queue:
+        del ticket.caller
+        if not ticket.holds and ticket in self.queue:
             self._leave_queue(ticket, "EvictedContextCancelled", now)
         reply = ticket.reply
         if reply is not None and not error:
@@ -240,7 +246,7 @@ class Dispatcher:
     def explain(self, request_id: str | None = None) -> list[dict[str, Any]]:
         """The latest decisions, oldest first; or only those for one request."""
         return [
-            {**record._asdict(), "decision": record.decision.explain()}
+            {**structs.asdict(record), "decision": record.decision.explain()}
             for record in self._records
             if request_id in (None, record.id)
         ]
@@ -262,7 +268,8 @@ class Dispatcher:
         self._records.append(_Record(*names, request.priority, request.prompt_tokens, decision))
         try:
             ticket.policy.decide(request, decision)
-            conditional = "if-available" in request.headers.get("prefer", "").lower()
+            headers = request.headers
+            conditional = "prefer" in headers and "if-available" in headers["prefer"].lower()
             if conditional and not request.cached_tokens[decision.picked[0]]:
                 raise Refusal(412, "the chosen endpoint has none of this prompt cached")
         except Refusal as refusal:

@@ -4,6 +4,8 @@ import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from msgspec import Struct
+
 from moorage.routing.endpoint import Endpoint
 from moorage.routing.gauges import Reading
 
@@ -142,8 +144,7 @@ class Member(Endpoint):
             self.succeed()
 
 
-@dataclass(slots=True, eq=False)
-class Hold:
+class Hold(Struct, eq=False):
     """One request's share of an endpoint's load."""
 
     member: Member

@@ -6,30 +6,31 @@ its tail. So the blocks held of any prompt are an unbroken beginning, whose leng
 finds, and adding a prompt takes no Python step per block.
 """
 
-from bisect import bisect_left
 from collections import OrderedDict
-from itertools import count
+from functools import partial
+from io import BytesIO
+from itertools import accumulate, count, repeat
+from operator import xor
+
+from msgspec import Struct
+from xxhash import xxh64_intdigest
 
 _serials = count()
 
 
-def block_keys(prompt: bytes, block_bytes: int, seed: object, limit_bytes: int = 0) -> list[int]:
-    """Python's hash is keyed for each process, so clients cannot arrange collisions."""
-    key = hash(seed)
-    end = min(len(prompt), limit_bytes or len(prompt))
-    return [key := hash((key, prompt[at : at + block_bytes])) for at in range(0, end, block_bytes)]
+def block_keys(prompt: bytes, block_bytes: int, seed: object) -> list[int]:
+    """Each block is hashed with its place, and with Python's hash of `seed`, which is secret."""
+    blocks = iter(partial(BytesIO(prompt).read, block_bytes), b"")
+    return list(accumulate(map(xxh64_intdigest, blocks, count(abs(hash(seed)))), xor))
 
 
-class Run:
+class Run(Struct, eq=False, gc=False):
     """The blocks that one prompt was the latest to use."""
 
-    __slots__ = ("answered", "keys", "serial")
-
-    def __init__(self, keys: list[int], serial: int) -> None:
-        self.keys = keys
-        self.serial = serial
-        self.answered = False
-        """Whether the server has surely read the prompt by now."""
+    keys: list[int]
+    serial: int
+    answered: bool = False
+    """Whether the server has surely read the prompt by now."""
 
 
 class PrefixIndex:
@@ -47,31 +48,36 @@ class PrefixIndex:
         owners = self._owners
         if not keys or keys[0] not in owners:
             return 0
-        if keys[-1] in owners:
-            return len(keys)
-        return bisect_left(keys, True, key=lambda key: key not in owners)
+        low, high = 1, len(keys)
+        while low < high:  # `bisect` would make a call for each step, at three times the cost
+            middle = (low + high) // 2
+            if keys[middle] in owners:
+                low = middle + 1
+            else:
+                high = middle
+        return low
 
-    def owner(self, key: int) -> Run | None:
-        return self._owners.get(key)
+    def add(self, keys: list[int], capacity: int) -> tuple[Run, Run | None]:
+        """Hold these blocks as the newest, and evict down to `capacity` blocks.
 
-    def add(self, keys: list[int], capacity: int) -> Run:
-        """Hold these blocks as the newest, and evict down to `capacity` blocks."""
-        owners = self._owners
-        at = 0
-        while at < len(keys) and (older := owners.get(keys[at])) is not None:
-            taken = _shared_length(keys, at, older.keys)
-            del older.keys[:taken]
-            if not older.keys:
-                del self._runs[older]
+        Returns their run, and the oldest run that held any of them.
+        """
+        owners, at, oldest = self._owners, 0, None
+        while at < len(keys) and keys[at] in owners:
+            oldest = owners[keys[at]]
+            taken = _shared_length(keys, at, oldest.keys)
+            del oldest.keys[:taken]
+            if not oldest.keys:
+                del self._runs[oldest]
             at += taken
         run = Run(keys.copy(), next(_serials))
         if keys:
-            owners.update(dict.fromkeys(keys, run))
+            owners.update(zip(keys, repeat(run)))
             self._runs[run] = None
         while (excess := len(owners) - capacity) > 0:
             self._evict(next(iter(self._runs)), excess)
         self.fullness = len(owners) / (capacity or 1)
-        return run
+        return run, oldest
 
     def forget_through(self, run: Run) -> None:
         """The server has evicted `run`, and therefore everything older."""
@@ -88,8 +94,12 @@ class PrefixIndex:
 
 
 def _shared_length(keys: list[int], start: int, others: list[int]) -> int:
-    """How far `keys`, from `start`, agree with `others`."""
-    longest = min(len(keys) - start, len(others))
-    if keys[start + longest - 1] == others[longest - 1]:
-        return longest
-    return bisect_left(range(longest), True, key=lambda i: keys[start + i] != others[i])
+    """How far `keys`, from `start`, agree with `others`. The first of each are equal."""
+    low, high = 1, min(len(keys) - start, len(others))
+    while low < high:
+        middle = (low + high) // 2
+        if keys[start + middle] == others[middle]:
+            low = middle + 1
+        else:
+            high = middle
+    return low

@@ -1,20 +1,21 @@
 """A scheduling profile (filters, weighted scorers and a picker), and the record of its work."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from moorage.routing.endpoint import Endpoint
 from moorage.routing.hooks import Hook
 from moorage.routing.request import Request
 
 
-@dataclass(slots=True)
-class ProfileRun:
+class ProfileRun(Struct):
     name: str
-    filters: list[tuple[str, Sequence[Endpoint]]] = field(default_factory=list)
+    filters: list[tuple[str, Sequence[Endpoint]]] = []
     """What each filter kept."""
-    scores: list[tuple[str, float, Sequence[float]]] = field(default_factory=list)
+    scores: list[tuple[str, float, Sequence[float]]] = []
     survivors: Sequence[Endpoint] = ()
     totals: Sequence[float] = ()
     picked: Sequence[Endpoint] = ()
@@ -36,13 +37,12 @@ class ProfileRun:
         }
 
 
-@dataclass(slots=True)
-class Decision:
+class Decision(Struct):
     """One attempt to choose an endpoint, recorded as it is made. It holds none of the prompt."""
 
     candidates: Sequence[Endpoint]
-    cached_tokens: dict[Endpoint, int] = field(default_factory=dict)
-    runs: list[ProfileRun] = field(default_factory=list)
+    cached_tokens: dict[Endpoint, int] = {}
+    runs: list[ProfileRun] = []
     primary: ProfileRun | None = None
     prefill: Endpoint | None = None
     port: int = 0
@@ -84,7 +84,8 @@ class Profile:
         for hook, weight in self.scorers:
             scores = hook(request, endpoints)
             run.scores.append((hook.name, weight, scores))
-            totals = [total + weight * score for total, score in zip(totals, scores, strict=True)]
+            for i, score in enumerate(scores):
+                totals[i] += weight * score
         run.survivors, run.totals = endpoints, totals
         run.picked = self.picker(request, endpoints, totals)
         if run.picked:

@@ -29,6 +29,8 @@ class MaxScorePicker(_Picker):
     def pick(
         self, request: Request, endpoints: Sequence[Endpoint], scores: Sequence[float]
     ) -> Sequence[Endpoint]:
+        if self.parameters.max_num_of_endpoints == 1 and scores.count(best := max(scores)) == 1:
+            return [endpoints[scores.index(best)]]
         draw = request.random.random
         return self._highest(endpoints, [(score, draw()) for score in scores])
 

@@ -2,7 +2,6 @@
 
 from collections import Counter, OrderedDict
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -136,7 +135,6 @@ class _Precise(Section, frozen=True):
     speculative_ttl: Seconds = msgspec.field(default=Seconds(2), name="speculativeTTL")
 
 
-@dataclass(slots=True)
 class _Lookup(Match):
     chains: dict[tuple[int, str], list[int]]
     """The prompt's keys, for each block size and adapter among the endpoints."""

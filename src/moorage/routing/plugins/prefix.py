@@ -1,7 +1,6 @@
 """Prefix-cache affinity: the approximate index, and the plugins that use any index."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Literal
 
 import msgspec
@@ -17,8 +16,7 @@ _MIN_BLOCK_TOKENS = 64
 _MIN_SURPRISE_TOKENS = 256
 
 
-@dataclass(slots=True)
-class Match:
+class Match(msgspec.Struct):
     tokens: int
     """The part of the prompt that was looked up."""
     cached: dict[Endpoint, int]
@@ -68,7 +66,6 @@ class _Approximate(Section, frozen=True):
     block_size: Count = 0
 
 
-@dataclass(slots=True)
 class _Lookup(Match):
     keys: list[int]
     block_tokens: int
@@ -85,36 +82,42 @@ class ApproxPrefixProducer(PrefixProducer):
     def link(self, siblings: Siblings) -> None:
         given = self.parameters
         characters = given.hash_block_size or given.block_size
-        self._configured_tokens = characters // BYTES_PER_TOKEN or given.block_size_tokens or 16
+        configured = characters // BYTES_PER_TOKEN or given.block_size_tokens or 16
+        self._block_tokens = max(configured, _MIN_BLOCK_TOKENS)
+        self._capacity_tokens = given.lru_capacity_per_server * configured
+        tokens, blocks = given.max_prefix_tokens_to_match, given.max_prefix_blocks_to_match
+        self._limit_tokens = 131_072 if tokens is None and blocks is None else tokens
+        self._limit_blocks = 2048 if blocks is None else blocks
 
     def pre_schedule(self, request: Request, endpoints: Sequence[Endpoint]) -> None:
-        block_tokens = max(self._configured_tokens, _MIN_BLOCK_TOKENS)
+        name, prompt, block_tokens = self.name, request.prompt, self._block_tokens
         if self.parameters.auto_tune:
-            block_tokens = max(block_tokens, *[each.block_tokens for each in endpoints])
-        limit = self._limit_tokens(block_tokens)
-        seed = request.target_model, request.cache_salt
-        keys = block_keys(
-            request.prompt, block_tokens * BYTES_PER_TOKEN, seed, limit * BYTES_PER_TOKEN
-        )
-        tokens = min(request.prompt_tokens, limit or request.prompt_tokens)
+            for each in endpoints:
+                if each.block_tokens > block_tokens:
+                    block_tokens = each.block_tokens
+        block_bytes, tokens = block_tokens * BYTES_PER_TOKEN, request.prompt_tokens
         # True tokens, where a tokenizer gave them, are spread evenly over the prompt's bytes.
-        scale = block_tokens * BYTES_PER_TOKEN * request.prompt_tokens / (len(request.prompt) or 1)
-        cached = dict.fromkeys(endpoints, 0)
+        scale = block_bytes * tokens / (len(prompt) or 1)
+        if limit := self._limit_tokens or self._limit_blocks * block_tokens:
+            prompt, tokens = prompt[: limit * BYTES_PER_TOKEN], min(tokens, limit)
+        keys = block_keys(prompt, block_bytes, (request.target_model, request.cache_salt))
+        cached = {}
         for each in endpoints:
-            index = each.state.get(self.name)
-            if index is not None and (blocks := index.match(keys)):
-                cached[each] = tokens if blocks == len(keys) else min(round(blocks * scale), tokens)
+            blocks = each.state[name].match(keys) if name in each.state else 0
+            cached[each] = blocks and (
+                tokens if blocks == len(keys) else min(round(blocks * scale), tokens)
+            )
         self._publish(request, _Lookup(tokens, cached, keys, block_tokens))
 
     def post_schedule(self, request: Request, endpoint: Endpoint) -> None:
         lookup: _Lookup = request.state[self.name]
-        for each in dict.fromkeys([*request.picks.values(), endpoint]):
+        for each in {endpoint, *request.picks.values()}:
             index = each.state.get(self.name)
             if index is None:
                 index = each.state[self.name] = PrefixIndex()
-            blocks = index.match(lookup.keys)
-            oldest = index.owner(lookup.keys[blocks - 1]) if blocks else None
-            added = index.add(lookup.keys, self._capacity(each) // lookup.block_tokens)
+            # In tokens, since the index's blocks may be larger than the engine's.
+            capacity = (self.parameters.auto_tune and each.cache_tokens) or self._capacity_tokens
+            added, oldest = index.add(lookup.keys, capacity // lookup.block_tokens)
             if each is endpoint:
                 lookup.added = added
                 lookup.relied_on = oldest if oldest and oldest.answered else None
@@ -137,20 +140,6 @@ class ApproxPrefixProducer(PrefixProducer):
     def fullness(self, endpoint: Endpoint) -> float:
         index: PrefixIndex | None = endpoint.state.get(self.name)
         return 0.0 if index is None else index.fullness
-
-    def _limit_tokens(self, block_tokens: int) -> int:
-        """0 for no limit."""
-        tokens = self.parameters.max_prefix_tokens_to_match
-        blocks = self.parameters.max_prefix_blocks_to_match
-        if tokens is None and blocks is None:
-            return 131_072
-        return tokens or (2048 if blocks is None else blocks) * block_tokens
-
-    def _capacity(self, endpoint: Endpoint) -> int:
-        """In tokens, since the index's blocks may be larger than the engine's."""
-        if self.parameters.auto_tune and endpoint.cache_tokens:
-            return endpoint.cache_tokens
-        return self.parameters.lru_capacity_per_server * self._configured_tokens
 
 
 class _PrefixScore(_Approximate, frozen=True):
@@ -177,11 +166,8 @@ class PrefixCacheScorer(BuiltIn):
         )
 
     def score(self, request: Request, endpoints: Sequence[Endpoint]) -> Sequence[float]:
-        match = self._producer.match(request)
-        weight, scale = (
-            self.parameters.match_length_weight,
-            self.parameters.match_length_scale_tokens,
-        )
+        given, match = self.parameters, self._producer.match(request)
+        weight, scale = given.match_length_weight, given.match_length_scale_tokens
         return [
             (1 - weight) * cached / match.tokens + weight * min(1, cached / scale) ** 2
             if (cached := match.cached[each])
