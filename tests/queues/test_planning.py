@@ -102,11 +102,24 @@ def test_priority_alone_evicts_only_where_a_leaf_opts_in(plan, opted_in, evicted
     assert plan(queues, *running("low", 4, "q"), *pods("high", 1, "q", priority=9))[1] == evicted
 
 
+@pytest.mark.parametrize(("least", "evicted"), [("1s", ["b3"]), ("5h", [])])
+def test_a_plan_does_not_wait_out_a_minimum_run_time(plan, least, evicted):
+    protected = queue("b", properties={"moorage.dev/min-run-time": least})
+    queues = document(queue("a", guaranteed={"vcore": 1}), protected)
+    assert plan(queues, *running("b", 4, "b"), *pods("a", 1, "a"))[1] == evicted
+
+
 def test_a_lowered_maximum_evicts_the_newest(plan):
     over = queue("q", most={"vcore": 2}, properties={"quota.preemption.delay": "1m"})
     queues = document(over, preemption={"quotapreemptionenabled": True})
     busy = running("p", 4, "q", schedulerName="yunikorn")
     assert plan(queues, *busy) == ([], ["p2", "p3"], {})
+
+
+def test_a_plan_ends_although_no_pod_is_small_enough_for_the_excess(plan):
+    over = queue("q", most={"vcore": 2}, properties={"quota.preemption.delay": "1m"})
+    queues = document(over, preemption={"quotapreemptionenabled": True})
+    assert plan(queues, *running("p", 1, "q", cpu=4, schedulerName="yunikorn")) == ([], [], {})
 
 
 @pytest.mark.parametrize(
@@ -115,12 +128,14 @@ def test_a_lowered_maximum_evicts_the_newest(plan):
         ("acl-users", None, 2),
         ("gang-job-hard", None, 4),
         ("gang-job-soft", None, 2),
+        ("mpijob", None, 3),
         ("preemption-high", "preemption", 10),
         ("preemption-normal", "preemption", 10),
         ("preemption-priorityclass", "preemption", 10),
         ("rule-username", None, 2),
         ("sleep-job", None, 50),
         ("sleep-pods", None, 3),
+        ("tfjob", None, 6),
         ("user-info", None, 5),
     ],
 )

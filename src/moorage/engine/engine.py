@@ -257,7 +257,7 @@ class Engine:
             self._capacity_version = ledger.node_version
             tree.set_capacity(ledger.cluster.table.capacity())
         tree.tick(ledger.now)
-        for excess in tree.quota_preemptions(ledger.now):
+        for excess in tree.quota_preemptions(ledger.now, repeat=self.backlog.sweeps):
             for victims in self.preemption.over_maximum(excess):
                 for victim in victims:
                     self.preemption.budgets.spend(victim.pod)

@@ -334,13 +334,19 @@ class QueueTree:
                 queue.over_since = None
                 self._overdue.discard(queue)
 
-    def quota_preemptions(self, now: float) -> list[Excess]:
-        """What is due to be freed. A queue that stays over its maximum is due again a delay on."""
+    def quota_preemptions(self, now: float, *, repeat: bool = True) -> list[Excess]:
+        """What is due to be freed.
+
+        A queue that stays over its maximum is due again a delay on; without `repeat`, only once
+        one of its pods has come or gone.
+        """
         due = []
         while self._overdue.ranks and self._overdue.ranks[queue := self._overdue.first()][0] <= now:
             due += preemption.divide_excess(queue)
             queue.over_since = None
-            self._police([queue], now)
+            self._overdue.discard(queue)
+            if repeat:
+                self._police([queue], now)
         return due
 
     # Time
