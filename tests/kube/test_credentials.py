@@ -134,7 +134,7 @@ async def test_a_client_certificate_is_presented(tmp_path):
         assert b"localhost" in await client.request("GET", "/hello")
 
 
-async def test_scenario_24_a_rotated_token_is_picked_up_after_a_refusal(cluster, tmp_path):
+async def test_a_rotated_token_is_picked_up_after_a_refusal(cluster, tmp_path):
     token = tmp_path / "token"
     token.write_text("expired")
     client = await client_as(cluster, tmp_path, {"tokenFile": "token"})
@@ -147,7 +147,7 @@ async def test_scenario_24_a_rotated_token_is_picked_up_after_a_refusal(cluster,
     assert await client.list(Pod) == []
 
 
-async def test_scenario_24_a_failing_credential_command_is_run_again(cluster, tmp_path):
+async def test_a_failing_credential_command_is_run_again(cluster, tmp_path):
     output, runs = tmp_path / "output", tmp_path / "runs"
     script = (
         "import os, sys;"

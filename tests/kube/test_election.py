@@ -42,7 +42,7 @@ async def test_the_leader_stops_before_another_may_start(cluster):
     assert (lease["holderIdentity"], lease["leaseTransitions"]) == (second.identity, 1)
 
 
-async def test_scenario_24_a_wall_clock_jump_does_not_move_the_lease(cluster, monkeypatch):
+async def test_a_wall_clock_jump_does_not_move_the_lease(cluster, monkeypatch):
     first, second = candidate(cluster.client), candidate(cluster.client)
     assert await first.try_acquire()
     tomorrow = time.time() + 86400

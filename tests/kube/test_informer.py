@@ -98,7 +98,7 @@ async def test_a_relist_reports_only_what_changed_in_the_gap(cluster, proxy):
     [b"", b'{"type":"ADDED","object":{"metadata":{"na', b"<html>\xff bad gateway\n", b"{}\n"],
     ids=["closed", "cut mid-line", "garbage", "not an event"],
 )
-async def test_scenario_9_a_broken_watch_resumes_and_misses_nothing(cluster, proxy, last_words):
+async def test_a_broken_watch_resumes_and_misses_nothing(cluster, proxy, last_words):
     _, changes = await follow(cluster, await proxy.client())
     await cluster.apply(pod("before"))
     await eventually(lambda: changes)
@@ -112,7 +112,7 @@ async def test_scenario_9_a_broken_watch_resumes_and_misses_nothing(cluster, pro
     assert len(proxy.seen(LISTS)) == 1
 
 
-async def test_scenario_9_a_silent_watch_is_given_up(cluster, proxy, monkeypatch):
+async def test_a_silent_watch_is_given_up(cluster, proxy, monkeypatch):
     monkeypatch.setattr(informer_module, "WATCH_SECONDS", 1)
     proxy.inject(WATCHES, lambda call: asyncio.Event().wait(), times=1)
     _, changes = await follow(cluster, await proxy.client())
@@ -122,7 +122,7 @@ async def test_scenario_9_a_silent_watch_is_given_up(cluster, proxy, monkeypatch
     await eventually(lambda: changes == ["+late"])
 
 
-async def test_scenario_9_half_a_list_is_never_applied(cluster, proxy, monkeypatch):
+async def test_half_a_list_is_never_applied(cluster, proxy, monkeypatch):
     monkeypatch.setattr(client_module, "PAGE_SIZE", 2)
     await cluster.apply(*(pod(name) for name in "abcde"))
 
@@ -137,7 +137,7 @@ async def test_scenario_9_half_a_list_is_never_applied(cluster, proxy, monkeypat
     assert changes == ["+b", "+c", "+d", "+e"]
 
 
-async def test_scenario_9_a_server_that_is_down_is_not_hammered(cluster, proxy):
+async def test_a_server_that_is_down_is_not_hammered(cluster, proxy):
     informer, changes = await follow(cluster, await proxy.client())
     await eventually(lambda: proxy.watching("pods"))
     proxy.inject("", lose_request)

@@ -36,6 +36,7 @@ from moorage.live.watches import Watches, kinds_needed, unlisted
 from moorage.objects.documents import read_file
 from moorage.objects.errors import InputError
 from moorage.plugins import BUILT_IN
+from moorage.web.yunikorn.records import Records
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +48,7 @@ class Scheduler:
     watches: Watches
     plugin_sets: PluginSets
     reloader: Reloader
+    records: Records
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -152,7 +154,7 @@ class Scheduler:
         driver = self.driver = Driver(engine)
         if options.shadow:
             self.shadow = Shadow(engine, self.metrics.registry)
-        follower = self.shadow or engine
+        follower = self.records = Records(engine, self.shadow)
         self.watches = Watches(
             watching,
             reader,
