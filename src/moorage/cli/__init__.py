@@ -1,5 +1,8 @@
 """The `moorage` command. Each subcommand is one thin module here with a `command` function."""
 
+import atexit
+import gc
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -22,6 +25,7 @@ COMMANDS = (
     "route",
     "sandbox",
 )
+_ON_FILES = ("plan", "explain", "validate", "snapshot", "simulate")
 _EXTRA_OF_MODULE = {
     "cel_expr_python": "devices",
     "envoy": "router",
@@ -67,7 +71,10 @@ def build_app(names: Sequence[str] = COMMANDS) -> typer.Typer:
 
 
 def main(args: Sequence[str] | None = None) -> None:
-    args = list(sys.argv[1:] if args is None else args)
+    if args is None:
+        args = sys.argv[1:]
+        _tune_process(args[0] if args else "")
+    args = list(args)
     names = args[:1] if args and args[0] in COMMANDS else COMMANDS
     try:
         build_app(names)(args=args, prog_name="moorage")
@@ -86,6 +93,16 @@ def main(args: Sequence[str] | None = None) -> None:
         if not isinstance(error, Interrupted):
             raise
         _fail(str(error), 128 + error.signum)
+
+
+def _tune_process(command: str) -> None:
+    # Our arrays are too small for BLAS threads, which spin while they wait.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if command in _ON_FILES:
+        # Nearly all that these import and read stays alive to the end, so collecting at the usual
+        # pace, and taking it all apart on the way out, would only waste time.
+        gc.set_threshold(200_000, 50, 50)
+        atexit.register(gc.freeze)
 
 
 def _fail(message: str, code: int) -> None:

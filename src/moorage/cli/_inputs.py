@@ -1,6 +1,5 @@
 """What the commands that work on a dump share: their arguments, progress and warnings."""
 
-import gc
 import sys
 import time
 from collections.abc import Callable, Coroutine, Iterable
@@ -47,13 +46,9 @@ def run_with_progress(main: Callable[["Lifetime", "Progress"], Coroutine[Any, An
 
     start_logging()
     line = ProgressLine()
-    thresholds = gc.get_threshold()
-    # Millions of objects that all stay alive: collecting at the usual pace only wastes time.
-    gc.set_threshold(200_000, 50, 50)
     try:
         return lifetime.run(lambda life: main(life, line.show))
     finally:
-        gc.set_threshold(*thresholds)
         line.clear()
 
 
