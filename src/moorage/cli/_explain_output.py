@@ -1,14 +1,11 @@
 """Prints the result of `explain`."""
 
 from collections.abc import Iterator
-from typing import Any
-
-import msgspec
 
 from moorage.cli._tables import counted, heading, table
 from moorage.engine.judging import Judgement
+from moorage.engine.why_pods import Explanation, Fate
 from moorage.engine.why_remedies import Why
-from moorage.offline.explaining import Explanation, Fate
 
 _ANSWERS = 20
 _NODES = 5
@@ -20,25 +17,6 @@ _STATES = {
 }
 
 
-def as_json(found: Explanation) -> dict[str, Any]:
-    return {
-        "pods": {
-            key: {"feasible": each.feasible, "scores": each.scores, "message": each.message}
-            for key, each in found.judgements.items()
-        },
-        "why": {key: _fate_as_json(fate) for key, fate in found.fates.items()},
-        "warnings": found.warnings,
-    }
-
-
-def _fate_as_json(fate: Fate) -> dict[str, Any]:
-    if fate.why is None:
-        return {"state": fate.state, "node": fate.node, "message": fate.message}
-    # A job's pods share one answer. Naming the job by its first pod keeps the output linear.
-    answer = msgspec.structs.asdict(fate.why)
-    return {"state": fate.state, "job": answer.pop("pods")[0], **answer}
-
-
 def print_text(found: Explanation, *, named: bool, everything: bool) -> None:
     """Pods that would start get their scores only if they were `named`."""
     limit = None if everything else _ANSWERS
@@ -46,7 +24,7 @@ def print_text(found: Explanation, *, named: bool, everything: bool) -> None:
     others = {key: fate for key, fate in found.fates.items() if fate.why is None}
     if named or everything or len(found.fates) == 1:
         for key, fate in list(others.items())[:limit]:
-            _print_fate(key, fate, found.judgements[key], everything)
+            _print_fate(key, fate, found.judgements.get(key, Judgement()), everything)
             del others[key]
     if others:
         heading("Would start" if all(f.state == "starts" for f in others.values()) else "Others")
@@ -87,7 +65,7 @@ def _print_fate(key: str, fate: Fate, judgement: Judgement, everything: bool) ->
         table([(fate.message,)])
     elif fate.state != "ended" and judgement.feasible:
         _print_scores(judgement, fate.node, everything)
-    elif fate.state == "starts":
+    elif fate.state == "starts" and judgement.message:
         table([(f"Only once others have started or left. Now: {judgement.message}",)])
     print()
 

@@ -1,3 +1,4 @@
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -5,10 +6,11 @@ import typer
 from moorage.cli._inputs import All, Files, need_input, run_with_progress, warn
 from moorage.cli._options import Config, Kubeconfig, Plugins, Queues, Seed
 from moorage.cli._output import Format, Output, print_json
+from moorage.objects.errors import InputError
 
 if TYPE_CHECKING:
+    from moorage.engine.why_pods import Explanation
     from moorage.lifetime import Lifetime
-    from moorage.offline.explaining import Explanation
     from moorage.offline.progress import Progress
 
 Pods = Annotated[
@@ -19,6 +21,12 @@ Jobs = Annotated[
     list[str] | None,
     typer.Option(metavar="NS/NAME", help="Only this workload, gang or application. Repeatable."),
 ]
+Server = Annotated[
+    str, typer.Option(metavar="URL", help="Ask a running Moorage, like http://127.0.0.1:9080.")
+]
+TokenFile = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Holds the token that --server requires.")
+]
 
 
 def command(
@@ -26,6 +34,8 @@ def command(
     pod: Pods = None,
     job: Jobs = None,
     kubeconfig: Kubeconfig = None,
+    server: Server = "",
+    token_file: TokenFile = None,
     config: Config = None,
     queues: Queues = None,
     plugin: Plugins = None,
@@ -38,25 +48,52 @@ def command(
     Each pending pod is also judged alone against the cluster as it is: the nodes that it fits,
     and their scores.
     """
-    from moorage.cli._explain_output import as_json, print_text
+    from moorage.cli._explain_output import print_text
+
+    if server:
+        from moorage.web.asking import ask, read_explanation
+
+        if files or kubeconfig or config or queues or plugin:
+            raise InputError(
+                "--server answers from that scheduler's own cluster and configuration; "
+                "leave out files, --kubeconfig, --config, --queues and --plugin"
+            )
+        answer = run_with_progress(lambda *_: ask(server, token_file, pod or [], job or []))
+        found = read_explanation(answer, server)
+    else:
+        if token_file is not None:
+            raise InputError("--token-file is for --server")
+        need_input(files, kubeconfig)
+        policy_files = config, queues, plugin or []
+        found = _explain_dump(files or [], kubeconfig, policy_files, seed, pod or [], job or [])
+        answer = found.as_json()
+    if output is Format.JSON:
+        print_json(answer)
+    else:
+        warn(found.warnings)
+        print_text(found, named=bool(pod), everything=everything)
+
+
+def _explain_dump(
+    files: list[Path],
+    kubeconfig: Path | None,
+    policy_files: tuple[Path | None, Path | None, list[Path]],
+    seed: int,
+    pods: list[str],
+    jobs: list[str],
+) -> "Explanation":
     from moorage.offline.explaining import explain, select_pods
     from moorage.offline.policy import Policy
     from moorage.offline.reading.creation import create_all
     from moorage.offline.sources import kinds_for, read_sources
 
-    need_input(files, kubeconfig)
-    policy = Policy.read(config, queues, plugin or [], seed)
+    policy = Policy.read(*policy_files, seed)
 
     async def main(lifetime: "Lifetime", progress: "Progress") -> "Explanation":
         profiles = await policy.start_profiles(lifetime)
         kinds = kinds_for(profiles)
-        dump = create_all(await read_sources(lifetime, kinds, files or [], kubeconfig, progress))
-        pods = select_pods(dump, pod or [], job or [])
-        return await explain(lifetime, dump, policy, profiles, pods, progress)
+        dump = create_all(await read_sources(lifetime, kinds, files, kubeconfig, progress))
+        chosen = select_pods(dump, pods, jobs)
+        return await explain(lifetime, dump, policy, profiles, chosen, progress)
 
-    found = run_with_progress(main)
-    if output is Format.JSON:
-        print_json(as_json(found))
-    else:
-        warn(found.warnings)
-        print_text(found, named=bool(pod), everything=everything)
+    return run_with_progress(main)

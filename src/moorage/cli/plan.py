@@ -36,6 +36,9 @@ HowMany = Annotated[
     Path | None,
     typer.Option(metavar="FILE", help="Count how many more of this pod or gang would fit."),
 ]
+Html = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Also write the result as a dashboard.")
+]
 FailOn = Annotated[
     list[str] | None,
     typer.Option(
@@ -58,6 +61,7 @@ def command(
     try_queues: TryQueues = None,
     try_config: TryConfig = None,
     how_many: HowMany = None,
+    html: Html = None,
     fail_on: FailOn = None,
     seed: Seed = 0,
     everything: All = False,
@@ -81,7 +85,14 @@ def command(
     changes = Changes(add, drain or (), more_nodes, try_config, try_queues)
     policy = Policy.read(config, queues, plugin or [], seed)
     question = Question(files, kubeconfig, policy, changes, how_many)
-    result = run_with_progress(lambda lifetime, progress: answer(lifetime, question, progress))
+    if html is not None:
+        from moorage.offline.report import answer_with_report
+
+        result = run_with_progress(
+            lambda life, show: answer_with_report(life, question, html, show)
+        )
+    else:
+        result = run_with_progress(lambda lifetime, progress: answer(lifetime, question, progress))
     if output is Format.JSON:
         print_json(as_json(result))
     else:

@@ -37,8 +37,15 @@ def command(
     ] = False,
     seed: Seed = 0,
     listen: Annotated[
-        str, typer.Option(metavar="HOST:PORT", help="Plain HTTP, open to all. '' turns it off.")
+        str, typer.Option(metavar="HOST:PORT", help="The dashboard, API and metrics. '' is off.")
     ] = "127.0.0.1:9080",
+    token_file: Annotated[_File, _flag("FILE", "Require this bearer token on --listen.")] = None,
+    cors_origin: Annotated[
+        list[str] | None, _flag("ORIGIN", "Let this site's pages read --listen. Repeatable.")
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None, _flag("NAME", "Also answer to this host name on loopback. Repeatable.")
+    ] = None,
     leader_elect: Annotated[bool | None, _flag(None, "Stand by until the Lease is ours.")] = None,
     leader_elect_lease_duration: Annotated[_Text, _flag("15s", "How long standbys wait.")] = None,
     leader_elect_renew_deadline: Annotated[_Text, _flag("10s", "When a leader gives up.")] = None,

@@ -1,6 +1,6 @@
 """Why pods wait on a running engine, with remedies tried on its real state and then undone."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from moorage.cluster.placed import Placed
@@ -26,25 +26,46 @@ _CANNOT_TELL = Obstacle(Cause("error", "only a whole plan can try this"))
 
 
 def why(engine: Engine, uid: str, *, remedies: bool = True) -> Why | None:
-    """Why the pod waits, with the rest of its gang. None unless it is pending, and ours.
-
-    Call it between steps. With `remedies` it makes up to some dozens of trial placements.
-    """
+    """`why_in_steps` for one pod, without a pause."""
     task = engine.ledger.tasks.get(uid)
-    if task is None or task.profile is None or task.placed is not None or task.leaving:
-        return None
-    tasks = with_gang([task])
-    obstacle = find_obstacle(engine, tasks)
-    found = []
-    if remedies:
-        searching = search(obstacle)
+    steps = why_in_steps(engine, [task] if task else [], remedies=remedies)
+    while True:
         try:
-            changes = next(searching)
-            while True:
-                changes = searching.send(try_changes(engine, tasks, changes))
+            next(steps)
         except StopIteration as done:
-            found = done.value
+            found: Why | None = done.value
+            return found
+
+
+def why_in_steps(
+    engine: Engine, tasks: Sequence[Task], *, remedies: bool = True
+) -> Generator[None, None, Why | None]:
+    """Why these pods of one job wait, with the rest of their gang. None if none still does.
+
+    Run it between steps. With `remedies` it makes up to some dozens of trial placements, and
+    yields before each, so that the engine can go on meanwhile.
+    """
+    if not (tasks := [task for task in tasks if waits(engine, task)]):
+        return None
+    tasks = with_gang(tasks)
+    obstacle = find_obstacle(engine, tasks)
+    searching, found = search(obstacle), []
+    try:
+        changes = next(searching) if remedies else ()
+        while changes:
+            yield
+            if not all(waits(engine, task) for task in tasks):
+                break
+            changes = searching.send(try_changes(engine, tasks, changes))
+    except StopIteration as done:
+        found = done.value
     return Why([each.pod.key for each in tasks], obstacle.cause, obstacle.nearest, found)
+
+
+def waits(engine: Engine, task: Task) -> bool:
+    """Whether the pod is pending, and ours."""
+    known = engine.ledger.tasks.get(task.pod.uid) is task
+    return known and task.profile is not None and task.placed is None and not task.leaving
 
 
 def with_gang(tasks: Sequence[Task]) -> list[Task]:
@@ -66,6 +87,9 @@ def try_changes(engine: Engine, tasks: Sequence[Task], changes: Changes) -> Star
     gathering = lead.gang and lead.gang.spec and not (lead.gang.want.count or lead.gang.started)
     if outside or gathering or (waiting and waiting.kind in ("gang", "error")):
         return _CANNOT_TELL
+    cluster = engine.ledger.cluster
+    if any(isinstance(each, AddNodes) and not cluster.node(each.like) for each in changes):
+        return _CANNOT_TELL  # it has gone since it was proposed
     want = want_of(tasks)
     stand_ins = [_stand_in(task, changes) for task in want.tasks]
     if any(task.pod.spec.scheduling_gates for task in stand_ins):
@@ -76,7 +100,7 @@ def try_changes(engine: Engine, tasks: Sequence[Task], changes: Changes) -> Star
                 restore.enter_context(_raised(want.tasks, change))
             elif isinstance(change, AddNodes):
                 restore.enter_context(_more_nodes(engine, change))
-            elif isinstance(change, Uncordon) and (node := engine.ledger.cluster.node(change.node)):
+            elif isinstance(change, Uncordon) and (node := cluster.node(change.node)):
                 _put_node(engine, uncordoned(node))
                 restore.callback(_put_node, engine, node)
         found = try_to_start(engine, Want(stand_ins, want.count, want.roles), own=want.tasks)

@@ -2,6 +2,7 @@
 
 from collections import Counter as Tally
 from collections.abc import Sequence
+from typing import Protocol
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
@@ -13,8 +14,15 @@ _SECONDS = [0.001 * 2**n for n in range(15)]
 _MOST_ATTEMPTS_NAMED = 15
 
 
+class Listener(Protocol):
+    def decided(self, actions: Sequence[Action], decisions: int, seconds: float) -> None: ...
+    def reloaded(self, source: str, problem: str) -> None: ...
+
+
 class Metrics:
     def __init__(self) -> None:
+        self.listener: Listener | None = None
+        """Hears of the same things, for the API and the dashboard."""
         registry = self.registry = CollectorRegistry()
         ProcessCollector(registry=registry)
 
@@ -79,6 +87,8 @@ class Metrics:
         self._attempts_seen = attempts.copy()
         if decisions := len(failures) + sum(type(action) is Bind for action in actions):
             self._decision_seconds = seconds / decisions
+        if self.listener is not None:
+            self.listener.decided(actions, decisions, seconds)
         for _ in range(decisions):
             self._algorithm.observe(self._decision_seconds)
         for result_and_profile in failures:
@@ -103,3 +113,5 @@ class Metrics:
     def reloaded(self, source: str, *, ok: bool, problem: str = "") -> None:
         self._reloads.labels(source, "applied" if ok else "refused").inc()
         self._last_reload.labels(source).set(ok)
+        if self.listener is not None:
+            self.listener.reloaded(source, problem)

@@ -44,6 +44,9 @@ class Options:
     seed: int = 0
     shadow: bool = False
     listen: str = "127.0.0.1:9080"
+    token_file: Path | None = None
+    cors_origin: Sequence[str] = ()
+    allow_host: Sequence[str] = ()
     secure: SecureServing | None = None
     election: Mapping[str, Any] = field(default_factory=dict)
     """The fields of `leaderElection` that flags have set."""

@@ -10,12 +10,16 @@ from aiohttp import web
 
 from moorage.kube.client import Client, connect
 from moorage.kube.credentials import load_credentials
+from moorage.kube.files import follow
 from moorage.lifetime import Lifetime
 from moorage.live.access import delegated_access
-from moorage.live.options import SecureServing
+from moorage.live.options import Options, SecureServing
+from moorage.live.readers import Readers
 from moorage.live.resource_metrics import write_resource_metrics
+from moorage.objects.documents import read_file
 from moorage.objects.errors import InputError
 from moorage.objects.pod import Pod
+from moorage.web.guard import Guard, is_loopback, read_token
 from moorage.web.probes import health_routes, metrics_route
 from moorage.web.server import Address, serve
 from moorage.web.tls import self_signed_tls, server_tls
@@ -28,7 +32,7 @@ log = logging.getLogger(__name__)
 _TLS_VERSIONS = {"VersionTLS12": ssl.TLSVersion.TLSv1_2, "VersionTLS13": ssl.TLSVersion.TLSv1_3}
 
 
-def routes(scheduler: "Scheduler") -> list[web.AbstractRouteDef]:
+def routes(scheduler: "Scheduler", readers: Readers) -> list[web.AbstractRouteDef]:
     """Served on both ports. A handler runs between two slices of the engine, so up to its first
     `await` it sees one consistent state; it must copy what it needs after that.
     """
@@ -53,6 +57,7 @@ def routes(scheduler: "Scheduler") -> list[web.AbstractRouteDef]:
         metrics_route(scheduler.metrics.registry),
         web.get("/metrics/resources", resources),
         web.get("/configz", configz),
+        *readers.routes(),
         *(scheduler.shadow.routes() if scheduler.shadow is not None else ()),
     ]
 
@@ -62,18 +67,53 @@ async def start_serving(lifetime: Lifetime, scheduler: "Scheduler") -> None:
         credentials = load_credentials(kubeconfig) if kubeconfig else scheduler.credentials
         return await connect(lifetime, credentials)
 
-    served = routes(scheduler)
-    if listen := scheduler.options.listen:
-        log.info("serving http://%s", await serve(lifetime, listen, served))
-    if (secure := scheduler.options.secure) is not None:
+    options, readers = scheduler.options, Readers(lifetime, scheduler)
+    served = routes(scheduler, readers)
+    if options.listen:
+        wanted = Address.parse(options.listen)
+        guard = _guard(lifetime, options, wanted)
+        address = await serve(
+            lifetime, wanted, served, middlewares=[guard.middleware], add_headers=guard.add_headers
+        )
+        log.info("serving the dashboard, the API and metrics at http://%s", address)
+    if (secure := options.secure) is not None:
         access = delegated_access(
             await reviewer(secure.authentication_kubeconfig),
             await reviewer(secure.authorization_kubeconfig),
             [path.strip() for path in secure.authorization_always_allow_paths.split(",")],
         )
         address = Address(secure.bind_address, secure.secure_port)
-        await serve(lifetime, address, served, tls=_tls(secure), middlewares=[access])
+        tls, headers = _tls(secure), Guard().add_headers
+        await serve(lifetime, address, served, tls=tls, middlewares=[access], add_headers=headers)
         log.info("serving https://%s", address)
+
+
+def _guard(lifetime: Lifetime, options: Options, address: Address) -> Guard:
+    local, path = is_loopback(address.host), options.token_file
+    checks_host = bool(options.allow_host) or (local and path is None)
+    guard = Guard("", options.cors_origin, options.allow_host if checks_host else None)
+    if path is None:
+        if not local:
+            log.warning(
+                "%s is open to the network without a token, so anyone who reaches it can read "
+                "the names and labels of all pods; give --token-file",
+                address,
+            )
+        return guard
+
+    def changed(content: bytes | InputError) -> None:
+        try:
+            if isinstance(content, InputError):
+                raise content
+            guard.token = read_token(content, str(path))
+        except InputError as error:
+            log.warning("keeping the old token: %s", error)
+
+    content = read_file(path)
+    guard.token = read_token(content, str(path))
+    if path.is_file():
+        lifetime.spawn(f"watch of {path}", follow(path, content, changed))
+    return guard
 
 
 def _tls(secure: SecureServing) -> ssl.SSLContext:

@@ -1,21 +1,25 @@
 """Judges pods against a dump as it is, then plans it and says what became of each, and why."""
 
 import asyncio
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
-from difflib import get_close_matches
-from typing import Literal
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
 from moorage.engine.judging import Judgement
 from moorage.engine.tasks import Task
 from moorage.engine.why import Cause, Obstacle, find_obstacle
+from moorage.engine.why_pods import (
+    Explanation,
+    Fate,
+    fate_shown_by,
+    named_pods,
+    too_many_jobs,
+    waiting_jobs,
+)
 from moorage.engine.why_remedies import Changes, Remedy, Started, Why, search
 from moorage.engine.why_trial import try_changes, with_gang
 from moorage.framework.profile import Profiles
 from moorage.lifetime import Lifetime
-from moorage.objects.errors import InputError
 from moorage.objects.node import Node
 from moorage.objects.pod import Pod
 from moorage.offline.dump import Dump
@@ -23,8 +27,7 @@ from moorage.offline.planning import Outcome, Plan, plan_anew
 from moorage.offline.policy import Policy
 from moorage.offline.progress import Progress
 from moorage.offline.remedying import apply_changes
-from moorage.queues import gang_of, is_placeholder
-from moorage.queues.metadata import given_application_id
+from moorage.queues import is_placeholder
 
 MAX_JOBS_REMEDIED = 50
 REPLAN_BUDGET = 200_000
@@ -33,62 +36,12 @@ REPLAN_BUDGET = 200_000
 _LEAST_COST = 200  # of a plan, in the same unit: building an engine is not free
 _PLANS_PER_JOB = 8
 
-State = Literal["starts", "waits", "running", "evicted", "ended"]
-
-
-@dataclass(frozen=True)
-class Fate:
-    """What a plan does with a pod."""
-
-    state: State
-    node: str = ""
-    message: str = ""
-    """For an evicted pod, who displaced it."""
-    why: Why | None = None
-
-
-@dataclass
-class Explanation:
-    judgements: dict[str, Judgement] = field(default_factory=dict)
-    fates: dict[str, Fate] = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)
-
 
 def select_pods(dump: Dump, pods: Sequence[str], jobs: Sequence[str]) -> list[Pod]:
     """The pods named, and those of the jobs named. With no names, all that are pending."""
     if not pods and not jobs:
         return [pod for pod in dump.pending_pods() if not is_placeholder(pod)]
-    known, chosen = dump.of(Pod), {}
-    for key in (each if "/" in each else f"default/{each}" for each in pods):
-        if key not in known:
-            name = key.partition("/")[2]
-            close = [each for each in known if each.endswith(f"/{name}")]
-            close = close or get_close_matches(key[:320], list(known)[:5000], n=1)
-            hint = f"; did you mean {close[0]}?" if close else ""
-            raise InputError(f"--pod: there is no pod {key} in the input{hint}")
-        chosen[key] = known[key]
-    for job in jobs:
-        namespace, _, name = job.rpartition("/")
-        members = {
-            key: pod
-            for key, pod in known.items()
-            if namespace in ("", pod.namespace)
-            and name in _job_names(pod)
-            and not is_placeholder(pod)
-        }
-        if not members:
-            raise InputError(f"--job: no pod belongs to a workload, gang or application {job}")
-        chosen |= members
-    return list(chosen.values())
-
-
-def _job_names(pod: Pod) -> list[str]:
-    names = [given_application_id(pod.labels, pod.annotations)]
-    if gang := gang_of(pod):
-        names.append(gang.object_key.rpartition("/")[2])
-    if owner := pod.controller:
-        names += [owner.name, owner.name.removesuffix(f"-{pod.labels.get('pod-template-hash')}")]
-    return list(filter(None, names))
+    return named_pods(dump.of(Pod), pods, jobs, "in the input")
 
 
 async def explain(
@@ -109,7 +62,25 @@ async def explain(
     await plan.run(progress)
     outcome = plan.outcome()
     found.warnings = outcome.warnings
-    jobs = _waiting_jobs(plan, [pod for pod in pods if pod.key in outcome.pending])
+    waiting = [pod for pod in pods if pod.key in outcome.pending]
+    jobs = waiting_jobs(plan.engine.ledger.tasks[pod.uid] for pod in waiting)
+    whys = await explain_jobs(lifetime, plan, policy, outcome, jobs, found.judgements, progress)
+    if len(jobs) > MAX_JOBS_REMEDIED:
+        found.warnings.append(too_many_jobs(MAX_JOBS_REMEDIED, len(jobs)))
+    found.fates = {pod.key: _fate(pod, outcome, whys.get(pod.key)) for pod in pods}
+    return found
+
+
+async def explain_jobs(
+    lifetime: Lifetime,
+    plan: Plan,
+    policy: Policy,
+    outcome: Outcome,
+    jobs: Sequence[Sequence[Task]],
+    judgements: Mapping[str, Judgement],
+    progress: Progress,
+) -> dict[str, Why]:
+    """By pod, why it waits at the end of the plan. `judgements` are from before the plan."""
     remedies = _Remedies(lifetime, plan, policy, outcome)
     whys: dict[str, Why] = {}
     for number, tasks in enumerate(jobs):
@@ -118,27 +89,10 @@ async def explain(
         obstacle = find_obstacle(plan.engine, tasks)
         keys = [task.pod.key for task in tasks]
         tried = await remedies.find(tasks, obstacle) if number < MAX_JOBS_REMEDIED else []
-        alone = found.judgements.get(keys[0]) if len(keys) == 1 else None
+        alone = judgements.get(keys[0]) if len(keys) == 1 else None
         cause = _in_context(obstacle, alone, outcome)
         whys |= dict.fromkeys(keys, Why(keys, cause, obstacle.nearest, tried))
-    if len(jobs) > MAX_JOBS_REMEDIED:
-        found.warnings.append(
-            f"remedies were tried for the first {MAX_JOBS_REMEDIED} of {len(jobs):,} waiting jobs; "
-            "choose others with --pod or --job"
-        )
-    found.fates = {pod.key: _fate(pod, outcome, whys.get(pod.key)) for pod in pods}
-    return found
-
-
-def _waiting_jobs(plan: Plan, pods: Sequence[Pod]) -> list[list[Task]]:
-    """Pods that wait together, or are copies of each other and wait alike, share one answer."""
-    jobs: dict[Hashable, list[Task]] = {}
-    for pod in pods:
-        task = plan.engine.ledger.tasks[pod.uid]
-        owner, waiting = pod.controller, task.verdict or task.waiting
-        job = task.gang or (owner and (pod.namespace, owner)) or task
-        jobs.setdefault((job, waiting and waiting.message), []).append(task)
-    return [with_gang(tasks) for tasks in jobs.values()]
+    return whys
 
 
 def _in_context(obstacle: Obstacle, alone: Judgement | None, outcome: Outcome) -> Cause:
@@ -164,10 +118,7 @@ def _fate(pod: Pod, outcome: Outcome, why: Why | None) -> Fate:
         return Fate("starts", outcome.placed[key])
     if key in outcome.pending:
         return Fate("waits", why=why)
-    disruption = pod.condition("DisruptionTarget")
-    if disruption is not None and disruption.status == "True":
-        return Fate("evicted", node, disruption.message or disruption.reason)
-    return Fate("ended" if pod.finished or pod.terminating else "running", node)
+    return fate_shown_by(pod)
 
 
 class _Remedies:

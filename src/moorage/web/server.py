@@ -2,7 +2,7 @@
 
 import os
 import ssl
-from collections.abc import Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from aiohttp import web
@@ -38,11 +38,14 @@ async def serve(
     tls: ssl.SSLContext | None = None,
     middlewares: Sequence[Middleware] = (),
     max_body_bytes: int = 1 << 20,
+    add_headers: Callable[[web.Request, web.StreamResponse], Awaitable[None]] | None = None,
 ) -> Address:
     """Serve until `lifetime` stops. Returns the address, with a free port in place of 0."""
     address = Address.parse(address) if isinstance(address, str) else address
     app = web.Application(middlewares=middlewares, client_max_size=max_body_bytes)
     app.add_routes(routes)
+    if add_headers is not None:
+        app.on_response_prepare.append(add_headers)
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=_DRAIN_SECONDS)
     await runner.setup()
     lifetime.defer(f"server on {address}", runner.cleanup)

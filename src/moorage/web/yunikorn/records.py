@@ -5,7 +5,7 @@ Without a queue configuration, all applications are shown in one queue, `root.de
 """
 
 from collections import Counter, OrderedDict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import takewhile
 from typing import NamedTuple, Protocol
 
@@ -29,6 +29,7 @@ from moorage.queues.access import User
 from moorage.queues.metadata import requested_queue, user_of
 from moorage.queues.resources import Resources
 from moorage.queues.tree import COMPLETING_SECONDS
+from moorage.web.pacing import Work
 from moorage.web.yunikorn import events
 from moorage.web.yunikorn.events import EventLog, Limits
 
@@ -185,7 +186,7 @@ class Records:
             elif type(action) is Evict and (member := self.members.get(action.pod.uid)):
                 member.evicted = True
 
-    def tick(self, now: float) -> Iterator[None]:
+    def tick(self, now: float) -> Work[None]:
         """Catch up with what has changed without an event. Yields wherever it may be paused."""
         engine = self.engine
         self._look_at_queues(now)
@@ -216,7 +217,7 @@ class Records:
             if member is not None:
                 self._leave(uid, member)
             return
-        source = task.ask and task.ask.application
+        source = task.ask.application if task.ask else None
         if member is not None and (
             member.app.source is not source or (source is None and ledger.tree is not None)
         ):
@@ -313,8 +314,8 @@ class Records:
         if _failing(app) or (gang is not None and gang.loose):
             tally.timed_out += 1
             return events.TIMED_OUT
-        heirs = (each for each in app.pods.values() if each.task.role == task.role)
-        if any(not (each.node or is_placeholder(each.task.pod)) for each in heirs):
+        heirs = (each for each in reversed(app.pods.values()) if each.task.role == task.role)
+        if app.pending["pods"] and any(not (e.node or is_placeholder(e.task.pod)) for e in heirs):
             tally.replaced += 1
             return events.REPLACED
         return events.RELEASED
@@ -326,8 +327,9 @@ class Records:
         node = self._ledger.cluster.node(member.node)
         label = self.tree.config.extra.get("service.nodeInstanceTypeNodeLabelKey", _INSTANCE_TYPE)
         field = "placeholderResource" if is_placeholder(member.task.pod) else "resourceUsage"
-        key = "preemptedResource" if member.evicted else field, node and node.labels.get(label)
-        seconds = app.history.setdefault((key[0], key[1] or "UNKNOWN"), Counter())
+        field = "preemptedResource" if member.evicted else field
+        instance_type = node.labels.get(label, "UNKNOWN") if node else "UNKNOWN"
+        seconds = app.history.setdefault((field, instance_type), Counter())
         for name, amount in (*requests.items(), ("pods", 1)):
             seconds[name] += amount * int(now - member.since)
         self.by_queue[app.queue, "released"] += 1

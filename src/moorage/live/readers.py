@@ -1,0 +1,93 @@
+"""Joins the REST API, the dashboard and `explain` to a running scheduler."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from aiohttp import web
+from prometheus_client import Gauge, generate_latest
+
+from moorage.engine.actions import Action
+from moorage.kube.files import in_thread
+from moorage.lifetime import Lifetime
+from moorage.web.answers import Answers
+from moorage.web.dashboard.model import Source
+from moorage.web.dashboard.recent import Recent
+from moorage.web.dashboard.routes import dashboard_routes
+from moorage.web.pacing import Pacer
+from moorage.web.yunikorn.forms import Json
+from moorage.web.yunikorn.routes import RestApi
+
+if TYPE_CHECKING:
+    from moorage.live.scheduler import Scheduler
+
+_TICK_SECONDS = 1.0
+
+
+class Readers:
+    def __init__(self, lifetime: Lifetime, scheduler: "Scheduler") -> None:
+        self._scheduler = scheduler
+        self._engine = scheduler.driver.engine
+        self._recent = Recent(self._engine)
+        self._answers = Answers(Pacer(self._busy), scheduler.not_ready)
+        # Checks of documents have a budget of their own, so that a large one starves no reader.
+        self._checks, self._checking = Pacer(self._busy), asyncio.Lock()
+        registry = scheduler.metrics.registry
+        self._api = RestApi(
+            scheduler.records,
+            self._answers,
+            self._check,
+            stopping=lambda: lifetime.stopping,
+            own_metrics=lambda: generate_latest(registry),
+        )
+        taken = Gauge("moorage_api_seconds", "Time spent on the API's readers.", registry=registry)
+        taken.set_function(lambda: self._answers.pacer.seconds + self._checks.seconds)
+        scheduler.metrics.listener = self
+        lifetime.spawn("the API's records", self._keep_up())
+
+    def routes(self) -> list[web.RouteDef]:
+        pages = dashboard_routes(self._engine, self._recent, self._source, self._answers)
+        return [*self._api.routes(), *pages]
+
+    def decided(self, actions: Sequence[Action], decisions: int, seconds: float) -> None:
+        self._api.timings.stepped(seconds, decisions, self._engine.outbox.preemption_attempts)
+        self._scheduler.records.decided(actions)
+        self._recent.decided(actions)
+
+    def reloaded(self, source: str, problem: str) -> None:
+        self._recent.reloaded(source, problem, self._scheduler.driver.now())
+
+    def _busy(self) -> bool:
+        driver, dispatcher = self._scheduler.driver, self._scheduler.dispatcher
+        if driver.backlog or dispatcher is None:
+            return bool(driver.backlog)
+        backlog = dispatcher.backlog
+        return bool(backlog["binds"] or backlog["writes"]) or self._engine.ready
+
+    def _source(self) -> Source:
+        scheduler = self._scheduler
+        standby = scheduler.dispatcher is None
+        role = "shadow" if scheduler.shadow else "standby" if standby else "active"
+        return Source(role, ", ".join(self._engine.profiles.by_name))
+
+    async def _check(self, work: Callable[[], Json]) -> Json:
+        async with self._checking:
+            await self._checks.turn()
+            began = time.perf_counter()
+            try:
+                return await in_thread(work)
+            finally:
+                self._checks.charge(time.perf_counter() - began)
+
+    async def _keep_up(self) -> None:
+        scheduler, pacer = self._scheduler, Pacer(self._busy)
+        records = scheduler.records
+        while True:
+            now = scheduler.driver.now()
+            await pacer.run(records.tick(now))
+            if scheduler.not_ready() is None:
+                self._api.sample(now)
+                self._recent.sample(now, records.waiting)
+            self._answers.forget_old()
+            await asyncio.sleep(_TICK_SECONDS)

@@ -1,0 +1,118 @@
+"""The client of `/api/v1/explain`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+import msgspec
+from yarl import URL
+
+from moorage.engine.judging import Judgement
+from moorage.engine.why import Cause
+from moorage.engine.why_nodes import NearMiss
+from moorage.engine.why_pods import Explanation, Fate, State
+from moorage.engine.why_remedies import Remedy, Verifier, Why
+from moorage.objects.documents import read_file
+from moorage.objects.errors import InputError, MoorageError
+from moorage.web.guard import read_token
+
+_SECONDS = 120
+_MOST_BYTES = 256 << 20
+
+
+class _Judgement(msgspec.Struct):
+    feasible: list[str]
+    scores: dict[str, dict[str, float]]
+    message: str
+
+
+class _Remedy(msgspec.Struct):
+    """Without its changes, which only scripts read, and of which a newer server may know more."""
+
+    description: str
+    verified_by: Verifier
+    displaces: list[str]
+
+
+class _Fate(msgspec.Struct):
+    state: State
+    node: str = ""
+    message: str = ""
+    job: str = ""
+    cause: Cause | None = None
+    nearest_miss: NearMiss | None = None
+    remedies: list[_Remedy] = []
+
+
+class _Answer(msgspec.Struct):
+    pods: dict[str, _Judgement]
+    why: dict[str, _Fate]
+    warnings: list[str]
+
+
+async def ask(
+    server: str, token_file: Path | None, pods: Sequence[str], jobs: Sequence[str]
+) -> dict[str, Any]:
+    query = [*(("pod", each) for each in pods), *(("job", each) for each in jobs)]
+    url, headers = (_url(server) / "api/v1/explain").with_query(query), {}
+    if token_file is not None:
+        headers["Authorization"] = f"Bearer {read_token(read_file(token_file), str(token_file))}"
+    timeout, body = aiohttp.ClientTimeout(total=_SECONDS, connect=10), bytearray()
+    try:
+        async with aiohttp.request(
+            "GET", url, headers=headers, timeout=timeout, allow_redirects=False
+        ) as answer:
+            async for chunk in answer.content.iter_any():
+                body += chunk
+                if len(body) > _MOST_BYTES:
+                    raise MoorageError(f"{server}: the answer is larger than 256 MiB")
+    except (aiohttp.ClientError, TimeoutError) as error:
+        raise MoorageError(f"cannot ask {server}: {str(error) or 'it timed out'}") from None
+    return _decode(server, answer.status, bytes(body))
+
+
+def _url(server: str) -> URL:
+    try:
+        url = URL(server if "://" in server else f"http://{server}")
+        if url.scheme in ("http", "https") and url.host and not url.user:
+            return url
+    except ValueError:
+        pass
+    raise InputError(f"--server: {server!r} is not a URL like http://127.0.0.1:9080")
+
+
+def _decode(server: str, status: int, body: bytes) -> dict[str, Any]:
+    try:
+        found = msgspec.json.decode(body, type=dict[str, Any])
+    except (ValueError, RecursionError):
+        found = {}
+    if status == 200 and found:
+        return found
+    message = str(found.get("message", ""))
+    if status == 401:
+        raise MoorageError(f"{server}: {message or 'Unauthorized'}; give it in --token-file")
+    if status in (400, 404) and message.startswith("--"):
+        raise InputError(message)
+    raise MoorageError(f"{server} answered {status}: {message or 'is that a Moorage?'}")
+
+
+def read_explanation(answer: dict[str, Any], server: str) -> Explanation:
+    try:
+        read = msgspec.convert(answer, _Answer)
+    except msgspec.ValidationError as error:
+        raise MoorageError(f"{server} gave no explanation that we can read: {error}") from None
+    judgements = {
+        key: Judgement(each.feasible, each.scores, each.message) for key, each in read.pods.items()
+    }
+    found = Explanation(judgements, {}, read.warnings)
+    whys: dict[str, Why] = {}
+    for key, fate in read.why.items():
+        if fate.cause is None:
+            found.fates[key] = Fate(fate.state, fate.node, fate.message)
+            continue
+        remedies = [Remedy(r.description, (), r.verified_by, r.displaces) for r in fate.remedies]
+        why = whys.setdefault(fate.job, Why([], fate.cause, fate.nearest_miss, remedies))
+        why.pods.append(key)
+        found.fates[key] = Fate(fate.state, why=why)
+    return found

@@ -1,0 +1,62 @@
+"""The page, what it asks for, and `/api/v1/explain`."""
+
+import time
+from collections.abc import Callable
+from functools import cache
+
+from aiohttp import web
+
+from moorage.engine.engine import Engine
+from moorage.objects.errors import InputError
+from moorage.web.answers import Answers, Body, encode, refusal
+from moorage.web.dashboard.model import Source
+from moorage.web.dashboard.page import render
+from moorage.web.dashboard.recent import Recent
+from moorage.web.dashboard.view import build_view, node_detail
+from moorage.web.explaining import explain
+
+_MOST_NAMES = 100
+
+
+def dashboard_routes(
+    engine: Engine, recent: Recent, source: Callable[[], Source], answers: Answers
+) -> list[web.RouteDef]:
+    the_page = cache(render)
+
+    async def page(request: web.Request) -> web.Response:
+        html, policy = the_page()
+        headers = {"Content-Security-Policy": policy, "Referrer-Policy": "no-referrer"}
+        return web.Response(body=html, content_type="text/html", charset="utf-8", headers=headers)
+
+    def view(request: web.Request) -> Body:
+        found = yield from build_view(engine, source(), time.time(), request.query.get("q", ""))
+        recent.add_to(found)
+        yield encode(found)
+
+    def node(request: web.Request) -> Body:
+        if (found := node_detail(engine, request.query.get("name", ""))) is None:
+            raise refusal(404, "Node not found")
+        yield encode(found)
+
+    def explanation(request: web.Request) -> Body:
+        pods, jobs = request.query.getall("pod", []), request.query.getall("job", [])
+        if len(pods) + len(jobs) > _MOST_NAMES:
+            raise refusal(400, f"--pod and --job: name at most {_MOST_NAMES} at once")
+        try:
+            found = yield from explain(engine, list(recent.evictions), pods, jobs)
+        except InputError as error:
+            raise refusal(404, str(error)) from None
+        yield encode(found.as_json())
+
+    def serving(path: str, body: Callable[[web.Request], Body], *parameters: str) -> web.RouteDef:
+        async def handle(request: web.Request) -> web.StreamResponse:
+            return await answers.send(request, body(request), *parameters)
+
+        return web.get(path, handle)
+
+    return [
+        web.get("/", page),
+        serving("/api/dashboard/view", view, "q"),
+        serving("/api/dashboard/node", node, "name"),
+        serving("/api/v1/explain", explanation, "pod", "job"),
+    ]
