@@ -30,4 +30,5 @@ class PowerBudget(moorage.PodPlugin):
 
 
 def watts(pod):
-    return int(pod.annotations.get(WATTS, 0))
+    text = pod.annotations.get(WATTS, "0")
+    return int(text) if text.isdecimal() else 0  # anyone can write anything there

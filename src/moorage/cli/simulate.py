@@ -53,7 +53,8 @@ def command(
     all_seeds = list(dict.fromkeys(first + n for first in seed or [1] for n in range(seeds)))
     if not (speed > 0 and (inflate is None or 0 < inflate < 1e6)):
         raise InputError("--inflate and --speed take a number above 0, such as 1.3")
-    comparing.check_outputs(names, all_seeds, placements, plot)
+    inputs = [nodes, pods, requests, config, queues, *(plugin or ()), *map(Path, names)]
+    comparing.check_outputs(names, all_seeds, placements, plot, inputs)
     warnings: list[str] = []
     experiment: comparing.Experiment
     if requests is not None:

@@ -2,7 +2,9 @@
 
 import inspect
 import itertools
+import logging
 import sys
+from difflib import get_close_matches
 from pathlib import Path
 from types import ModuleType
 from typing import TypeVar
@@ -10,6 +12,8 @@ from typing import TypeVar
 from moorage.framework.plugin import Plugin, describe
 from moorage.objects.documents import decode_text, read_file
 from moorage.objects.errors import InputError
+
+log = logging.getLogger("moorage")
 
 ENTRY_POINT_GROUP = "moorage.plugins"
 
@@ -52,7 +56,28 @@ def load_file(path: Path, base: type[P]) -> list[type[P]]:
         raise InputError(
             f"{path}: defines no plugin; subclass moorage.PodPlugin or moorage.RequestPlugin"
         )
-    return [each for each in plugins if issubclass(each, base)]
+    wanted = [each for each in plugins if issubclass(each, base)]
+    if not wanted:
+        raise InputError(
+            f"{path}: defines no {base.__name__}; a PodPlugin is for placing pods, "
+            "and a RequestPlugin for routing requests"
+        )
+    for each in wanted:
+        _warn_of_misspelt_hooks(each, base, path, source)
+    return wanted
+
+
+def _warn_of_misspelt_hooks(kind: type[P], base: type[P], path: Path, source: str) -> None:
+    """A method that is nearly a hook, and that the file never mentions again."""
+    hooks = [name for name in dir(base) if inspect.isfunction(getattr(base, name))]
+    for name, member in vars(kind).items():
+        if inspect.isfunction(member) and not name.startswith("_") and name not in hooks:
+            close = get_close_matches(name.lower(), hooks, 1, 0.8)
+            if close and f".{name}" not in source:
+                where = (
+                    f"{kind.__name__}.{name} ({path.name}, line {member.__code__.co_firstlineno})"
+                )
+                log.warning("%s is never called; did you mean %s?", where, close[0])
 
 
 def load_installed(name: str, base: type[P]) -> type[P] | None:

@@ -1,12 +1,13 @@
 """Nodes, pods and endpoints in one line each."""
 
 from collections.abc import Mapping
+from difflib import get_close_matches
 from typing import Any
 
 import msgspec
 
-from moorage.objects.node import HOSTNAME, Node
-from moorage.objects.pod import Pod
+from moorage.objects.node import HOSTNAME, Node, NodeSpec, NodeStatus
+from moorage.objects.pod import Pod, PodSpec
 from moorage.objects.quantity import Quantity
 from moorage.plugins.gpu_packing.plugin import GPU
 from moorage.routing.endpoint import Endpoint
@@ -29,8 +30,8 @@ def node(
     labels = {HOSTNAME: name, **(labels or {})}
     manifest = {
         "metadata": {"name": name, "labels": labels, "annotations": annotations or {}},
-        "spec": spec or {},
-        "status": {"capacity": amounts, "allocatable": amounts, **(status or {})},
+        "spec": _known(spec, NodeSpec),
+        "status": {"capacity": amounts, "allocatable": amounts, **_known(status, NodeStatus)},
     }
     built = msgspec.convert(manifest, Node)
     built.allocatable  # noqa: B018 - raises for a malformed quantity
@@ -56,7 +57,12 @@ def pod(
     metadata = {"name": name, "namespace": namespace, "uid": f"{namespace}/{name}"}
     manifest = {
         "metadata": {**metadata, "labels": labels or {}, "annotations": annotations or {}},
-        "spec": {"containers": [container], "nodeName": on, "priority": priority, **(spec or {})},
+        "spec": {
+            "containers": [container],
+            "nodeName": on,
+            "priority": priority,
+        }
+        | _known(spec, PodSpec),
         "status": {"phase": "Running" if on else "Pending"},
     }
     built = msgspec.convert(manifest, Pod)
@@ -72,6 +78,17 @@ def endpoint(name: str, *, labels: Mapping[str, str] | None = None, **readings: 
             raise TypeError(f"an endpoint has no {attribute!r}; it has {', '.join(vars(built))}")
         setattr(built, attribute, value)
     return built
+
+
+def _known(fields: Mapping[str, Any] | None, part: type[msgspec.Struct]) -> dict[str, Any]:
+    """Decoding drops other fields, which would leave a test testing something else."""
+    known = part.__struct_encode_fields__
+    for name in fields or ():
+        if name not in known:
+            close = get_close_matches(name, known, 1, 0.8)
+            fix = f"it is spelt {close[0]}" if close else f"there are {', '.join(known)}"
+            raise TypeError(f"plugins see no {name!r} in a {part.__name__}; {fix}")
+    return dict(fields or {})
 
 
 def _amounts(

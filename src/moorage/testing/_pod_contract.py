@@ -1,6 +1,8 @@
 """The contract of a PodPlugin: pure, in range, undone exactly, and true to its `reads`."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from itertools import islice, product
 from typing import Any
 
@@ -10,18 +12,22 @@ import numpy as np
 from moorage.cluster.nodes import NodeInfo, Nodes
 from moorage.cluster.placed import Placed
 from moorage.cluster.state import Cluster
-from moorage.framework.pod_plugin import PodPlugin
+from moorage.framework.pod_plugin import PodPlugin, Reject
 from moorage.framework.step import Step
 from moorage.lifetime import Lifetime
 from moorage.objects.meta import Object
 from moorage.objects.node import Node
 from moorage.objects.pod import Pod, with_allocations
 from moorage.testing._blame import broken
-from moorage.testing._trying import Args, load, raise_errors
+from moorage.testing._trying import Args, settled
 from moorage.testing._watching import WatchedCluster, WatchedNodes, WatchedPod
 
 _MAX_TRIALS = 64
-_NEVER_CACHED = ("allocate", "pre_enqueue", "sort_key")
+_NEVER_CACHED = ("allocate", "pre_enqueue", "sort_key", "post_filter", "normalize_score")
+_PURE = (
+    *_NEVER_CACHED,
+    *("applies_to", "pre_filter", "filter", "filter_node", "pre_score", "score", "score_node"),
+)
 _NOT_LOCAL = "; reads.node_local must be False"
 _NOT_UNDONE = "; pod_removed must undo pod_added exactly"
 
@@ -35,12 +41,9 @@ async def check_pod_plugin(
     pending = [each for each in objects if isinstance(each, Pod) and not each.spec.node_name]
     if not pending or not any(isinstance(each, Node) for each in objects):
         raise ValueError("check_plugin needs at least one node and one pending pod")
-    given = msgspec.json.encode(objects)
 
     async def subject() -> _Subject:
-        engine = await load(lifetime, plugin, [e for e in objects if e not in pending], args)
-        for action in engine.step():
-            raise_errors(action)
+        engine = await settled(lifetime, plugin, objects, args)
         return _Subject(engine.profiles.default.steps[plugin.name], engine.ledger.cluster, pending)
 
     first = await subject()
@@ -48,12 +51,9 @@ async def check_pod_plugin(
         raise ValueError(
             f"{plugin.name} applies to none of the pending pods, so nothing is checked"
         )
-    expected = first.answers()
+    with first.untouched(objects):
+        expected = first.answers()
     first.expect(expected, first.answers(backwards=True), "when asked again; keep hooks pure")
-    if msgspec.json.encode(objects) != given:
-        raise AssertionError(
-            f"{plugin.name} changed a pod or node that it was shown; copy it first"
-        )
     second = await subject()
     second.expect(expected, second.answers(), "after a restart; use no clock or shared randomness")
     second.check_reads(expected)
@@ -66,6 +66,22 @@ class _Subject:
         # The engine only notes errors in these hooks, but here they fail the check.
         cluster.on_pod_added = [step.pod_added] if step.pod_added else []
         cluster.on_pod_removed = [step.pod_removed] if step.pod_removed else []
+
+    @contextmanager
+    def untouched(self, objects: Sequence[Object]) -> Iterator[None]:
+        """Meanwhile, a hook that changes one of the objects fails the check."""
+        step, given = self.step, msgspec.json.encode(objects)
+        hooks = {name: hook for name in _PURE if (hook := getattr(step, name))}
+
+        def watched(name: str, *args: Any) -> Any:
+            answer = hooks[name](*args)
+            if msgspec.json.encode(objects) != given:
+                raise broken(step.plugin, name, "changed a pod or node; copy it first")
+            return answer
+
+        vars(step).update({name: partial(watched, name) for name in hooks})
+        yield
+        vars(step).update(hooks)
 
     def answers(self, *, backwards: bool = False, row: int | None = None) -> Answers:
         nodes = Nodes(self._cluster, None if row is None else np.array([row]))
@@ -83,17 +99,14 @@ class _Subject:
             return
         if step.pre_filter:
             only = step.pre_filter(pod)
-            yield "pre_filter", "", getattr(only, "reason", only)
+            yield "pre_filter", "", _reason(only) if isinstance(only, Reject) else only
         rejects = (step.filter and step.filter(pod, nodes)) or ()
         for index, node in enumerate(nodes):
-            reasons = [r.reason for r in rejects if np.broadcast_to(r.mask, len(names))[index]]
-            yield "filter", names[index], reasons
+            own = [_reason(each, index) for each in rejects if _at(each.mask, index)]
+            yield "filter", names[index], own
             if step.filter_node:
-                yield (
-                    "filter_node",
-                    names[index],
-                    getattr(step.filter_node(pod, node), "reason", ""),
-                )
+                reject = step.filter_node(pod, node)
+                yield "filter_node", names[index], reject and _reason(reject)
         if step.pre_score and not step.pre_score(pod, nodes):
             return
         hook = "score" if step.score else "score_node"
@@ -110,11 +123,13 @@ class _Subject:
                 raise broken(
                     step.plugin, "normalize_score" if step.normalize_score else hook, problem
                 )
+            if step.normalize_score and len(names) == len(self._cluster.table.names):
+                yield "normalize_score", "", final.tolist()
 
     def _others(self, pod: Pod, nodes: Nodes) -> Iterator[tuple[str, str, Any]]:
         step = self.step
-        for name, hook in (("pre_enqueue", step.pre_enqueue), ("sort_key", step.sort_key)):
-            if hook is not None:
+        for name in ("pre_enqueue", "sort_key", "post_filter"):
+            if hook := getattr(step, name):
                 yield name, "", hook(pod)
         for node in nodes:
             if step.allocate and self._admits(pod, node):
@@ -178,3 +193,11 @@ class _Subject:
         elif reads is not None and reads.node_local:
             elsewhere = {key: each for key, each in found.items() if key[2] != changed}
             self.expect(expected, elsewhere, when + _NOT_LOCAL, True)
+
+
+def _at(mask: Any, index: int) -> bool:
+    return bool(mask[index] if np.ndim(mask) else mask)
+
+
+def _reason(reject: Reject, index: int = 0) -> str:
+    return f"{reject.reason} (evictable)" if _at(reject.evictable, index) else reject.reason

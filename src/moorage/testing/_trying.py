@@ -32,7 +32,7 @@ def judge(
     """
 
     async def main(lifetime: Lifetime) -> dict[str, int | str]:
-        engine = await load(lifetime, plugin, objects, args)
+        engine = await settled(lifetime, plugin, objects, args)
         pipeline = engine.planner.pipelines[engine.profiles.default.name]
         names, step = engine.ledger.cluster.table.names, pipeline.profile.steps[plugin.name]
         diagnosis, step.weight = pipeline.diagnose(pod, sample=False), 1
@@ -68,7 +68,9 @@ def place(
         raise_errors(action)
 
     async def main(lifetime: Lifetime) -> None:
-        await Driver(await load(lifetime, plugin, objects, args, seed), observe).run()
+        driver = Driver(await load(lifetime, plugin, objects, args, seed), observe)
+        await driver.run()
+        await driver.run()  # an error in `pod_added` is reported a step later
 
     run(main)
     return nodes
@@ -90,6 +92,17 @@ async def load(
     engine = Engine(profiles, seed=seed, take_all=True, timeouts=False)
     for each in sorted(objects, key=_order):
         engine.apply(each)
+    return engine
+
+
+async def settled(
+    lifetime: Lifetime, plugin: type[PodPlugin], objects: Iterable[Object], args: Args
+) -> Engine:
+    """Like `load`, but without the pending pods, and with any error so far raised."""
+    present = [each for each in objects if not isinstance(each, Pod) or each.spec.node_name]
+    engine = await load(lifetime, plugin, present, args)
+    for action in engine.step():
+        raise_errors(action)
     return engine
 
 

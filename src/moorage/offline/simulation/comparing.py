@@ -63,7 +63,11 @@ def files_of(
 
 
 def check_outputs(
-    names: Sequence[str], seeds: Sequence[int], placements: Path | None, plot: Path | None
+    names: Sequence[str],
+    seeds: Sequence[int],
+    placements: Path | None,
+    plot: Path | None,
+    inputs: Sequence[Path | None],
 ) -> None:
     """Refuse now what would otherwise fail after all the runs."""
     paths = [_path_for(placements, name, seed) for name in names for seed in seeds if placements]
@@ -76,6 +80,8 @@ def check_outputs(
     for path in filter(None, [*paths, plot]):
         if path.is_dir() or not path.parent.is_dir():
             raise InputError(f"{path}: cannot be written; name a file in a folder that exists")
+        if path.exists() and any(e and e.exists() and path.samefile(e) for e in inputs):
+            raise InputError(f"{path}: is an input, and would be overwritten; name another file")
 
 
 async def compare(

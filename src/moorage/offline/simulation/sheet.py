@@ -24,6 +24,7 @@ _WRITTEN_WITH = {
     for mark, group in (".,", ",.")
 }
 _MAX_NUMBER_LENGTH = 40
+_END = "\n\x1a"  # a cell that takes this in has swallowed the rest of the file
 
 
 class Row:
@@ -38,6 +39,8 @@ class Row:
         """Empty if the sheet has no such column, or the cell says that it has no value."""
         index = self._sheet.columns.get(column)
         text = "" if index is None else self.cells[index]
+        if "\n" in text or "\r" in text:
+            raise self.error(column, "has a line break; is a quote left open?")
         return "" if text.lower() in _BLANKS else text
 
     def number(self, column: str, *, whole: bool = False) -> Decimal | None:
@@ -158,10 +161,13 @@ class Sheet:
         return best[1:]
 
     def _records(self, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-        stream = io.StringIO(self._text, newline="")
+        stream = io.StringIO(self._text + _END, newline="")
         reader, line = csv.reader(stream, delimiter=delimiter, skipinitialspace=True), 1
         try:
             for cells in reader:
+                if cells and cells[-1].endswith(_END):
+                    where = f"line {line}, column {len(cells)}"
+                    raise InputError(f"{self.source}: {where}: a quote is left open")
                 cells = [cell.strip().strip("\u200b\ufeff\x1a") for cell in cells]
                 if any(cells):
                     yield line, cells

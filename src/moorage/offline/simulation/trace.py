@@ -223,6 +223,8 @@ def _amount(row: Row, column: str) -> int:
 def _shape(sheet: Sheet, row: Row) -> Shape:
     column = "gpu" if "gpu" in sheet.columns else "num_gpu"
     total = _scaled(row, column, CARD, MAX_CARDS * CARD, whole=column == "num_gpu")
+    if not total and row.number(column):
+        raise row.error(column, "is under a thousandth of a card")
     if total and row.text("gpu_milli"):
         column, each = "gpu_milli", _scaled(row, "gpu_milli", 1, CARD)
         if not each or (each < CARD and total != CARD):
@@ -247,10 +249,12 @@ def _priority(row: Row) -> int:
 
 
 def _times(sheet: Sheet, row: Row) -> tuple[float, float]:
-    arrival = _seconds(row, "arrival" if "arrival" in sheet.columns else "creation_time")
+    start = "arrival" if "arrival" in sheet.columns else "creation_time"
     column = "duration" if "duration" in sheet.columns else "deletion_time"
-    if not row.text(column):
-        raise row.error(column, "is empty")
+    for each in (start, column):
+        if each in sheet.columns and not row.text(each):
+            raise row.error(each, "is empty")
+    arrival = _seconds(row, start)
     if column == "duration":
         return arrival, _seconds(row, column)
     started = _seconds(row, "scheduled_time") or arrival
