@@ -7,7 +7,7 @@ import pytest
 
 from moorage.objects.errors import InputError
 from moorage.queues import Rejected
-from moorage.queues.ordering import application_rank, path_rank
+from moorage.queues.ordering import first_in_turn
 from tests.queues.harness import GPU, Harness, config, namespace, pod, queue
 
 PATHS = ["root.a.x", "root.a.y", "root.b", "root.c", "root.c.z", "root.teams.one", "root.teams.two"]
@@ -137,14 +137,7 @@ class History:
         if not tree.ready:
             return False
         offered = [ask for ask in self.live if ask in ask.application.offered.ranks]
-        best = min(
-            offered,
-            key=lambda ask: (
-                path_rank(ask.application.queue),
-                application_rank(ask.application),
-                ask.rank,
-            ),
-        )
+        best, _ = first_in_turn(offered, tree.root)
         ask = tree.next()
         assert ask is best
         if blocked := tree.blocked([ask]):

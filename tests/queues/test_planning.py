@@ -89,6 +89,26 @@ def test_reclaim_stops_at_both_guarantees(plan):
     assert (placed, evicted) == (["a0", "a1"], ["b2", "b3"])
 
 
+@pytest.mark.parametrize("owner", ["a", "root.t.a"])
+def test_a_borrower_is_not_started_only_to_be_evicted(plan, owner):
+    guaranteed = queue("a", guaranteed={"vcore": 2})
+    queues = document(queue("b"), guaranteed if owner == "a" else queue("t", guaranteed))
+    waiting = *pods("b", 4, "b"), *pods("a", 2, owner, created=200)
+    assert plan(queues, *waiting)[:2] == (["a0", "a1", "b0", "b1"], [])
+    large = running("large", 1, "b", cpu=4)
+    assert plan(queues, *large, *waiting)[:2] == (["a0", "a1", "b0", "b1"], ["large0"])
+
+
+def test_a_guarantee_of_gpus_gives_no_precedence_to_pods_without_them(plan):
+    queues = document(queue("a", guaranteed={GPU: 2}), queue("b"))
+    assert plan(queues, *pods("a", 4, "a"), *pods("b", 4, "b"))[0] == ["a0", "a1", "b0", "b1"]
+
+
+def test_between_equal_queues_the_older_pod_goes_first(plan):
+    waiting = *pods("a", 1, "a", cpu=4, created=200), *pods("b", 1, "b", cpu=4)
+    assert plan(document(queue("a"), queue("b")), *waiting)[0] == ["b0"]
+
+
 def test_reclaim_frees_a_parents_quota_on_a_cluster_with_room(plan):
     top = queue("t", queue("a", guaranteed={"vcore": 1}), queue("b"), most={"vcore": 2})
     busy = *running("b", 2, "root.t.b"), *running("other", 1, "other")

@@ -7,8 +7,8 @@ best held ask that fits, and sends the next only when that one has been tried.
 
 from moorage.queues.accounts import APPLICATIONS, Blocked
 from moorage.queues.model import Account, Application, Ask, Queue
-from moorage.queues.ordering import application_rank, path_rank, rerank, update_line
-from moorage.queues.ranking import Rank, Ranking
+from moorage.queues.ordering import application_rank, first_in_turn, rerank, update_line
+from moorage.queues.ranking import Ranking
 
 # The leaf, what is needed of each bounded resource, and how many applications would start.
 _Need = tuple[Queue, tuple[tuple[str, int], ...], int]
@@ -31,10 +31,8 @@ class Bucket:
             return False
         return all(account.used.get(name, 0) + n <= account.max[name] for name, n in amounts)
 
-    def rank(self) -> tuple[list[Rank], Rank, Rank]:
-        application = self.applications.first()
-        asks = application.buckets[self]
-        return path_rank(self.need[0]), self.applications.ranks[application], asks.first().rank
+    def first(self) -> Ask:
+        return self.applications.first().buckets[self].first()
 
 
 class Offers:
@@ -169,10 +167,9 @@ class Offers:
 
     def _send_scouts(self) -> None:
         for account in self._open:
-            fitting = [bucket for bucket in account.waiting.values() if bucket.fits()]
+            fitting = [bucket.first() for bucket in account.waiting.values() if bucket.fits()]
             if fitting:
-                bucket = fitting[0] if len(fitting) == 1 else min(fitting, key=Bucket.rank)
-                scout = bucket.applications.first().buckets[bucket].first()
+                scout, _ = first_in_turn(fitting, account.queue)
                 self.offer(scout)
                 scout.scouts_for = account
                 self._scouting.add(account)

@@ -66,6 +66,7 @@ class Queue:
         "denominators",
         "draining",
         "guaranteed",
+        "head",
         "is_leaf",
         "limited",
         "line",
@@ -126,6 +127,8 @@ class Queue:
         self.denominators: Resources = {}
         self.offered: Ranking[Any] = Ranking()
         """The children, or a leaf's applications, that have an ask on offer."""
+        self.head: tuple[Ask, bool] | None = None
+        """While it has one on offer: its next ask, and whether a guarantee covers that."""
         self.line: Ranking[Application] = Ranking()
         """Under strict FIFO, the applications that hold back later ones."""
 

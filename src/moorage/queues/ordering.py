@@ -4,6 +4,8 @@ An allocation changes the rank of one application and of the queues above it, an
 else, so only that path is ranked again.
 """
 
+from collections.abc import Iterable
+
 from moorage.queues.accounts import Blocked
 from moorage.queues.model import Application, Ask, Queue
 from moorage.queues.ranking import Rank
@@ -35,7 +37,21 @@ def _shares(used: Resources, denominators: Resources) -> list[float]:
     ]
 
 
-def queue_rank(queue: Queue, parent: Queue) -> Rank:
+def _within_guarantee(queue: Queue, ask: Ask) -> bool:
+    within = False
+    for name, guaranteed in queue.guaranteed.items():
+        if needed := ask.resources.get(name):
+            if queue.account.used.get(name, 0) + needed > guaranteed:
+                return False
+            within = True
+    return within
+
+
+def queue_rank(queue: Queue, parent: Queue, ask: Ask, entitled: bool) -> Rank:
+    """`ask` is the queue's next, and `entitled` if a guarantee here or below covers it.
+
+    Those go before borrowers, which would otherwise start only to be evicted for them.
+    """
     share = 0.0
     denominators = queue.denominators
     for name, amount in queue.account.used.items():
@@ -44,14 +60,25 @@ def queue_rank(queue: Queue, parent: Queue) -> Rank:
             if part > share:
                 share = part
     share /= queue.properties.weight
+    priority = -(queue.priority or 0)
     if parent.properties.sort_by_priority:
-        return -(queue.priority or 0), share, -queue.pending, queue.serial
-    return share, -(queue.priority or 0), -queue.pending, queue.serial
+        return priority, not entitled, share, -queue.pending, ask.created, queue.serial
+    return not entitled, share, priority, -queue.pending, ask.created, queue.serial
 
 
-def path_rank(leaf: Queue) -> list[Rank]:
-    """Compares leaves as a descent from root would."""
-    return [queue_rank(queue, queue.parent) for queue in reversed(leaf.lineage) if queue.parent]
+def first_in_turn(asks: Iterable[Ask], top: Queue) -> tuple[Ask, bool]:
+    """Which of these would be next under `top`, and whether a guarantee below covers it."""
+    if top.is_leaf:
+        return min(asks, key=lambda ask: (application_rank(ask.application), ask.rank)), False
+    by_child: dict[Queue, list[Ask]] = {}
+    for ask in asks:
+        by_child.setdefault(ask.application.queue.lineage[-len(top.lineage) - 1], []).append(ask)
+    ranked = {}
+    for child, own in by_child.items():
+        ask, entitled = first_in_turn(own, child)
+        entitled = entitled or _within_guarantee(child, ask)
+        ranked[queue_rank(child, top, ask, entitled)] = ask, entitled
+    return ranked[min(ranked)]
 
 
 def find_denominators(queue: Queue, capacity: Resources) -> None:
@@ -73,7 +100,16 @@ def rerank(application: Application) -> None:
         bucket.applications.put(application, application_rank(application))
     while parent := queue.parent:
         if queue.offered.ranks:
-            parent.offered.put(queue, queue_rank(queue, parent))
+            first = queue.offered.first()
+            if not queue.is_leaf:
+                ask, entitled = first.head
+            elif first.offered.ranks:
+                ask, entitled = first.offered.first(), False
+            else:
+                return  # that application has changed too, and will finish this
+            entitled = entitled or _within_guarantee(queue, ask)
+            queue.head = ask, entitled
+            parent.offered.put(queue, queue_rank(queue, parent, ask, entitled))
         else:
             parent.offered.discard(queue)
         queue = parent
