@@ -11,6 +11,7 @@ from tests.storage.manifests import (
     CSI,
     GPUS,
     MEMORY,
+    ZONES,
     allocated,
     attachment,
     attribute,
@@ -33,6 +34,10 @@ from tests.storage.manifests import (
 class Case(NamedTuple):
     objects: list
     steps: list[tuple[dict, str | None]]
+
+
+def is_as_expected(outcome, expected):
+    return outcome == expected or (expected not in ZONES and expected in outcome)
 
 
 NO_MATCH = "node(s) didn't find available persistent volumes to bind"

@@ -5,7 +5,8 @@ import json
 
 from moorage.kube.informer import Informer
 from moorage.objects.node import ZONE, Node
-from moorage.objects.storage import SELECTED_NODE, PersistentVolumeClaim
+from moorage.objects.storage import SELECTED_NODE, PersistentVolume, PersistentVolumeClaim
+from moorage.sandbox.manifests import concurrently
 from tests.storage.manifests import flatten
 
 NAMESPACE = {
@@ -67,5 +68,19 @@ def _provisioned(claim, zone):
     }
 
 
-async def start_pv_controller(cluster):
-    await cluster.start_controllers("persistentvolume-binder-controller")
+async def start_pv_controller(cluster, *others, resync="1s"):
+    """After a conflict with our writes, the controller does nothing more until its resync."""
+    volumes = {each.name for each in await cluster.client.list(PersistentVolume)}
+
+    async def link(claim):
+        # Without the claim's UID in its volume, the controller takes a bound claim for lost.
+        if claim.bound and claim.spec.volume_name in volumes:
+            patch = {"spec": {"claimRef": {"uid": claim.uid}}}
+            await cluster.client.patch(PersistentVolume, claim.spec.volume_name, "", patch)
+
+    await concurrently(link, await cluster.client.list(PersistentVolumeClaim))
+    await cluster.start_controllers(
+        "persistentvolume-binder-controller",
+        *others,
+        flags=[f"--pvclaimbinder-sync-period={resync}"],
+    )

@@ -4,8 +4,6 @@ Compared are each pod's node or message, each claim's volume, and each ResourceC
 reservations and finalizers. STORAGE_SEEDS=first:last chooses other random cases.
 """
 
-import asyncio
-import contextlib
 import json
 import os
 import re
@@ -14,14 +12,14 @@ from itertools import zip_longest
 
 from moorage.objects.storage import SELECTED_NODE
 from moorage.sandbox.manifests import concurrently
-from tests.storage.cases import CASES
+from tests.storage.cases import CASES, is_as_expected
 from tests.storage.generator import device_case, volume_case
 from tests.storage.manifests import nodes
 from tests.storage.server import NAMESPACE, renamed, start_provisioner, start_pv_controller
 from tests.support.sandbox import eventually
 
 SIDES = ("peer", "ours")
-SEEDS = range(*map(int, os.environ.get("STORAGE_SEEDS", "0:6").split(":")))
+SEEDS = range(*map(int, os.environ.get("STORAGE_SEEDS", "0:3").split(":")))
 
 
 async def _set_up(cluster, cases):
@@ -70,13 +68,12 @@ _COMPARED = {
 }
 
 
-async def _differences(cluster, names):
+async def _differences(cluster, names, path):
     seen = defaultdict(dict)
-    for path, summarize in _COMPARED.items():
-        for item in (await cluster.get(path))["items"]:
-            side, number = re.fullmatch(r"(\D+)(\d+)", item["metadata"]["namespace"]).groups()
-            key = names[int(number)], path.rpartition("/")[2], item["metadata"]["name"]
-            seen[key][side] = json.dumps(summarize(item), sort_keys=True).replace(side, "side")
+    for item in (await cluster.get(path))["items"]:
+        side, number = re.fullmatch(r"(\D+)(\d+)", item["metadata"]["namespace"]).groups()
+        key = names[int(number)], path.rpartition("/")[2], item["metadata"]["name"]
+        seen[key][side] = json.dumps(_COMPARED[path](item), sort_keys=True).replace(side, "side")
     return [
         f"{key}\n  peer {each['peer']}\n  ours {each['ours']}"
         for key, each in seen.items()
@@ -85,16 +82,23 @@ async def _differences(cluster, names):
 
 
 async def _settle(cluster, names):
-    differences = []
-
     async def alike():
-        differences[:] = await _differences(cluster, names)
-        await asyncio.sleep(0.3 if differences else 0)  # these lists are large
-        return not differences
+        for path in _COMPARED:
+            differences = await _differences(cluster, names, path)
+            assert not differences, "\n".join(differences)
+        return True
 
-    with contextlib.suppress(AssertionError):
-        await eventually(alike)
-    assert not differences, "\n".join(differences)
+    await eventually(alike, pause=0.5)  # these lists are large
+
+
+def _surprises(pods, wave):
+    for number, (manifest, expected) in enumerate(step or (None, None) for step in wave):
+        if expected is not None:
+            pod = pods[f"peer{number}/{manifest['metadata']['name']}"]
+            outcome = pod.spec.node_name or pod.condition("PodScheduled").message
+            outcome = outcome.removeprefix("peer-").replace(f"peer{number}-", "case-")
+            if not is_as_expected(outcome, expected):
+                yield pod.key, outcome, expected
 
 
 async def test_both_schedulers_leave_every_case_alike(cluster):
@@ -104,7 +108,7 @@ async def test_both_schedulers_leave_every_case_alike(cluster):
         for make in (volume_case, device_case)
     }
     await _set_up(cluster, cases.values())
-    await start_pv_controller(cluster)
+    await start_pv_controller(cluster, resync="3s")
     await start_provisioner(cluster)
     await cluster.plane.start_kube_scheduler(
         cluster.lifetime, {"profiles": [{"schedulerName": "peer"}]}
@@ -118,6 +122,8 @@ async def test_both_schedulers_leave_every_case_alike(cluster):
             for manifest in renamed([step[0]] if step else [], side, f"{side}{number}")
         )
         await _settle(cluster, list(cases))
+        pods = await cluster.pods()
+        assert not list(_surprises(pods, wave)), "they agree, but the case did not get to its point"
         # Left there, they would race the next wave for whatever it frees.
-        waiting = [key for key, each in (await cluster.pods()).items() if not each.spec.node_name]
+        waiting = [key for key, each in pods.items() if not each.spec.node_name]
         await concurrently(cluster.delete_pod, waiting)

@@ -9,6 +9,7 @@ import pytest
 from moorage.kube.client import Patch
 from moorage.objects.resource_claims import ResourceClaim
 from moorage.objects.storage import SELECTED_NODE, PersistentVolume, PersistentVolumeClaim
+from tests.live.tools import wait_metric
 from tests.storage import manifests as m
 from tests.storage.cases import DYNAMIC, GPU, LOCAL, NO_DEVICES, NO_MATCH, ONE_POD
 from tests.storage.server import NAMESPACE, start_provisioner, start_pv_controller
@@ -87,9 +88,7 @@ async def rig(cluster):
 
 async def test_of_pods_that_race_exactly_one_wins_though_the_watches_lag(rig):
     names = "abcd"
-    await rig.put(
-        LOCAL, m.volume("x"), GPU, m.devices(None, "d0"), m.bound("one", modes=ONE_POD, of="other")
-    )
+    await rig.put(LOCAL, m.volume("x"), GPU, m.devices(None, "d0"), m.bound("one", modes=ONE_POD))
     await rig.put([[m.claim(name), m.device_claim(name)] for name in names])
     await start_pv_controller(rig.cluster)
     await rig.start()
@@ -244,6 +243,26 @@ async def test_an_idle_allocation_in_the_way_is_freed_and_made_again(rig):
     assert await rig.devices() == {"a": (["n3/d0"], ["p"])}
 
 
+@pytest.mark.parametrize("taken", [False, True], ids=["only its version", "reserved by another"])
+async def test_a_claim_that_changed_unseen_is_freed_only_if_still_idle(rig, taken):
+    await rig.put(GPU, m.devices("n1", "d0"), m.devices("n3", "d0"), m.allocated("a", "n1", "d0"))
+    moorage = await rig.start()
+    rig.proxy.pause("resourceclaims")
+    unread = {"devices": [{"driver": m.GPUS, "pool": "n1", "device": "d0", "data": {"up": True}}]}
+    change = m.allocated("a", "n1", "d0", consumers=["other"])["status"] if taken else unread
+    await rig.cluster.client.patch(
+        ResourceClaim, "a", "case", {"status": change}, subresource="status"
+    )
+
+    await rig.put(m.pod("p", claims="a", only="b"))
+    await rig.waits("p", "deallocation of ResourceClaim completed")
+    await wait_metric(moorage, "moorage_backlog", 0)
+
+    assert await rig.devices() == ({"a": (["n1/d0"], ["other"])} if taken else {})
+    rig.proxy.resume("resourceclaims")
+    await (rig.waits("p", "still not schedulable") if taken else rig.node_of("p"))
+
+
 async def test_a_pod_waits_for_the_controllers_to_make_its_claims(rig):
     template = m.device_claim("template")
     template |= {"kind": "ResourceClaimTemplate", "spec": {"spec": template["spec"]}}
@@ -253,10 +272,8 @@ async def test_a_pod_waits_for_the_controllers_to_make_its_claims(rig):
         m.pod("p", scratch, claims=[{"name": "gpu", "resourceClaimTemplateName": "template"}])
     )
     await rig.start()
-    await rig.cluster.start_controllers(
-        "resourceclaim-controller",
-        "ephemeral-volume-controller",
-        "persistentvolume-binder-controller",
+    await start_pv_controller(
+        rig.cluster, "resourceclaim-controller", "ephemeral-volume-controller"
     )
     assert await rig.node_of("p") == "n3"
     assert (await rig.claim("p-v0")).spec.volume_name == "case-x"

@@ -60,7 +60,7 @@ def pod(key, cpu="100m", *, labels=None, annotations=None, resources=None, **spe
     }
 
 
-async def eventually(check, *, timeout=TIMEOUT_SECONDS, what=""):
+async def eventually(check, *, timeout=TIMEOUT_SECONDS, what="", pause=0.05):
     """Call `check`, plain or async, until it returns something true, and return that.
 
     A failed assertion or a 404 inside it counts as not yet.
@@ -76,7 +76,7 @@ async def eventually(check, *, timeout=TIMEOUT_SECONDS, what=""):
             if late:
                 raise
         assert not late, f"waited {timeout:g} s for {what or check}"
-        await asyncio.sleep(0.05)
+        await asyncio.sleep(pause)
 
 
 class Moorage:
@@ -186,9 +186,10 @@ class Cluster:
         """From now on bound pods become Running, and deleted ones finish terminating."""
         await PretendKubelet(self.client).start(self.lifetime)
 
-    async def start_controllers(self, *names):
+    async def start_controllers(self, *names, flags=()):
         """Run these of kube-controller-manager's controllers, such as `job-controller`."""
-        return _shown_at_end(self, await self.plane.start_controller_manager(self.lifetime, names))
+        process = await self.plane.start_controller_manager(self.lifetime, names, flags=flags)
+        return _shown_at_end(self, process)
 
     def start_moorage(self, *args):
         """Start any `moorage` command. Its log is shown if the test fails."""
@@ -223,19 +224,30 @@ class Cluster:
 
 
 def _shown_at_end(cluster, process):
-    cluster.lifetime.defer("log", lambda: print(f"--- {process.name}\n{process.log()[-20000:]}"))
+    def show():
+        lines = (line for line in process.log().splitlines(True) if "is disabled" not in line)
+        print(f"--- {process.name}\n{''.join(lines)[-20000:]}")
+
+    cluster.lifetime.defer("log", show)
     return process
 
 
-async def _inventory(client):
-    """The metadata of every object that can be deleted, by its path."""
+async def _inventory(client, like=None):
+    """The metadata of every object that can be deleted, by its path.
+
+    `like` narrows the search to the kinds of these paths.
+    """
     groups = json.loads(await client.request("GET", "/apis"))["groups"]
     versions = ["v1", *(group["preferredVersion"]["groupVersion"] for group in groups)]
+    plurals = like and {Path(path).parent.name for path in like}
+    if like:
+        versions = [v for v in versions if any(p.startswith(group_path(v)) for p in like)]
     found = {}
 
     async def add(version):
         for resource in await Manifests(client).resources(version):
-            if {"list", "delete"} <= resource.verbs and resource.name not in _SERVER_KEPT:
+            wanted = resource.name not in _SERVER_KEPT and (not like or resource.name in plurals)
+            if wanted and {"list", "delete"} <= resource.verbs:
                 base = group_path(version)
                 listed = json.loads(await client.request("GET", f"{base}/{resource.name}"))
                 for metadata in (item["metadata"] for item in listed["items"] or []):
@@ -269,9 +281,10 @@ async def remove_all_but(client, kept):
         # A webhook whose server has gone could refuse the other deletions.
         return 0 if "admissionregistration" in path else 1 if "namespace" in left[path] else 2
 
-    deadline = time.monotonic() + TIMEOUT_SECONDS
+    deadline, left = time.monotonic() + TIMEOUT_SECONDS, None
     while True:
-        left = {path: meta for path, meta in (await _inventory(client)).items() if path not in kept}
+        found = await _inventory(client, like=left)
+        left = {path: meta for path, meta in found.items() if path not in kept}
         if not left:
             return
         assert time.monotonic() < deadline, f"cannot clean up {list(left)[:5]}"

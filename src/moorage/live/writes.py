@@ -4,12 +4,15 @@ import time
 from contextlib import suppress
 from typing import assert_never
 
+from msgspec.structs import replace
+
 from moorage.engine.actions import CreatePod, DeletePod, Evict, FailPod, SetStatus, Write
 from moorage.kube.client import Client
 from moorage.kube.errors import Conflict, Invalid, KubeError, NotFound, may_pass
 from moorage.kube.pacing import Backoff
 from moorage.kube.times import second_time
 from moorage.live.conditions import patch_pending, patch_status
+from moorage.objects.meta import Object
 from moorage.objects.pod import Pod
 
 _TRIES = 4
@@ -22,7 +25,7 @@ async def write(client: Client, action: Write) -> bool:
         try:
             return await _write_once(client, action)
         except KubeError as error:
-            if not may_pass(error):
+            if not (may_pass(error) or isinstance(error, Conflict)):
                 raise
         await backoff.sleep()
     return await _write_once(client, action)
@@ -53,19 +56,10 @@ async def _write_once(client: Client, action: Write) -> bool:
         case FailPod(pod=pod):
             status = {"phase": "Failed", "reason": action.reason, "message": action.message}
             await patch_pending(client, pod, lambda _: status)
+        case SetStatus(guarded=True):
+            return await _amend(client, action.target, action.status)
         case SetStatus(target=target):
-            guards = {"uid": target.uid}
-            if action.guarded:
-                guards["resourceVersion"] = target.metadata.resource_version
-            patch = {"metadata": guards, "status": action.status}
-            try:
-                await client.patch(
-                    type(target), target.name, target.namespace, patch, subresource="status"
-                )
-            except (Conflict, NotFound):
-                if not action.guarded:
-                    raise
-                return False
+            await _set_status(client, target, action.status, uid=target.uid)
         case _:
             assert_never(action)
     return True
@@ -77,3 +71,19 @@ async def _delete(client: Client, pod: Pod) -> bool:
     except (NotFound, Conflict):
         return False
     return True
+
+
+async def _set_status(client: Client, target: Object, status: object, **guards: str) -> None:
+    patch = {"metadata": guards, "status": status}
+    await client.patch(type(target), target.name, target.namespace, patch, subresource="status")
+
+
+async def _amend(client: Client, target: Object, status: object) -> bool:
+    """A change to fields that we do not read wakes no pod, so it must not cost us the write."""
+    with suppress(NotFound):
+        now = await client.get(type(target), target.name, target.namespace)
+        version = now.metadata.resource_version
+        if now == replace(target, metadata=replace(target.metadata, resource_version=version)):
+            await _set_status(client, target, status, resourceVersion=version)
+            return True
+    return False

@@ -118,7 +118,11 @@ class ControlPlane:
         return self.processes.start(lifetime, name, [await self.program(name), *flags])
 
     async def start_controller_manager(
-        self, lifetime: Lifetime, controllers: Sequence[str] = ALL_CONTROLLERS
+        self,
+        lifetime: Lifetime,
+        controllers: Sequence[str] = ALL_CONTROLLERS,
+        *,
+        flags: Sequence[str] = (),
     ) -> Process:
         flags = [
             f"--kubeconfig={self.kubeconfig}",
@@ -130,6 +134,7 @@ class ControlPlane:
             "--service-account-private-key-file=accounts.key",
             "--root-ca-file=server.crt",
             "--flex-volume-plugin-dir=flex",  # it would create the default, under /usr
+            *flags,
         ]
         return await self.start_program(lifetime, "kube-controller-manager", flags)
 
@@ -172,19 +177,23 @@ async def start_control_plane(
     while True:
         plane = ControlPlane(processes, port or free_port(), token, use_path, [etcd])
         plane.kubeconfig.write_text(plane.kubeconfig_text())
-        server = await plane.start_program(
-            lifetime, "kube-apiserver", [*_API_SERVER_FLAGS, f"--secure-port={plane.port}", *flags]
-        )
-        plane.servers.append(server)
         try:
-            await _wait_until_ready(plane)
+            await start_api_server(plane, lifetime, flags)
         except MoorageError:
             # Another program may take a free port before the API server gets to it.
             attempts_left -= 1
-            if not attempts_left or "address already in use" not in server.log():
+            if not attempts_left or "address already in use" not in plane.servers[-1].log():
                 raise
         else:
             return plane
+
+
+async def start_api_server(
+    plane: ControlPlane, lifetime: Lifetime, flags: Sequence[str] = ()
+) -> None:
+    flags = [*_API_SERVER_FLAGS, f"--secure-port={plane.port}", *flags]
+    plane.servers.append(await plane.start_program(lifetime, "kube-apiserver", flags))
+    await _wait_until_ready(plane)
 
 
 async def _wait_until_ready(plane: ControlPlane) -> None:

@@ -17,8 +17,8 @@ from moorage.plugins._requests import CONFLICT, patch, read, status_code
 from moorage.plugins.volume_binding.stock import Choice
 
 _BOUND_BY_CONTROLLER = "pv.kubernetes.io/bound-by-controller"
-# The watch on claims usually wakes us sooner.
-_POLL_SECONDS = 2.0
+# The watch on claims usually wakes us sooner. Thousands of pods may wait for a slow provisioner.
+_FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 1.0, 15.0
 _TRIES = 5
 
 
@@ -47,10 +47,12 @@ class Binder:
     async def _wait(self, cluster: ClusterView, choice: Choice, node: str) -> None:
         changed, key = asyncio.Event(), choice.claim.key
         self._waiting.setdefault(key, set()).add(changed)
+        pause = _FIRST_POLL_SECONDS
         try:
             while not await _is_done(cluster, choice, node):
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(changed.wait(), _POLL_SECONDS)
+                    await asyncio.wait_for(changed.wait(), pause)
+                pause = min(1.5 * pause, _LONGEST_POLL_SECONDS)
                 changed.clear()
         finally:
             self._waiting[key].remove(changed)
