@@ -1,8 +1,11 @@
+import asyncio
 import base64
 import gzip
 import json
+from itertools import cycle
 
 from moorage.objects.kinds import ConfigMap
+from moorage.objects.node import Node
 from tests.live.tools import assert_sound, metric, settings, wait_metric
 from tests.support.sandbox import eventually, node, pod
 
@@ -140,3 +143,34 @@ async def test_replaced_plugins_close_after_their_last_call(cluster, journal, tm
     await journal.wait("close first")
     assert await moorage.stop() == 0
     assert journal.lines()[-3:] == ["bound first waits", "close first", "close second"]
+
+
+async def test_queues_come_and_go_while_nodes_do_and_status_is_read(cluster):
+    def only(*names):
+        kept = [{"name": name, "resources": {"max": {"vcore": 12}}} for name in names]
+        root = {"name": "root", "submitacl": "*", "queues": kept}
+        document = {"partitions": [{"name": "default", "queues": [root]}]}
+        return config_map(data={"queues.yaml": json.dumps(document)})
+
+    async def read_status():
+        for path in cycle(["/metrics", "/configz", "/ws/v1/partition/default/queues"]):
+            answers.append((await moorage.get(path))[0])
+            await asyncio.sleep(0.02)
+
+    elsewhere = pod("elsewhere", "1", labels={"applicationId": "x", "queue": "root.other"})
+    await cluster.apply(node("n", cpu="100"), only("team", "other"), elsewhere)
+    moorage, answers = await cluster.run_moorage(), []
+    await cluster.wait_bound("default/elsewhere")
+    cluster.lifetime.spawn("reader", read_status())
+
+    for turn in range(10):
+        await cluster.apply(node("spot", cpu="500m"), member(f"p-{turn}"))
+        await cluster.apply(only("team", f"passing-{turn}"))
+        await cluster.client.delete(Node, "spot")
+
+    await wait_metric(moorage, RELOADS, 10, result="applied")
+    await cluster.apply(*map(member, ("eleventh", "twelfth", "over-quota")))
+    await cluster.wait_bound("default/twelfth")
+    await cluster.wait_unscheduled("default/over-quota", "root.team")
+    assert len(await cluster.placements()) == 13 and set(answers) == {200}
+    await assert_sound(cluster, moorage)

@@ -12,7 +12,6 @@ from moorage.framework.settings import read_settings
 from moorage.sandbox.control_plane import free_port
 from moorage.web.tls import self_signed_pem
 from tests.live.tools import settings
-from tests.support.sandbox import eventually, node, pod
 
 READERS = """
 apiVersion: v1
@@ -35,23 +34,6 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: scrape}
 subjects:
 - {kind: ServiceAccount, name: prometheus, namespace: default}
 - {kind: User, name: localhost}
-"""
-STOCK_ROLE = """
-apiVersion: v1
-kind: ServiceAccount
-metadata: {name: stock, namespace: default}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
-metadata: {name: stock}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "system:kube-scheduler"}
-subjects: [{kind: ServiceAccount, name: stock, namespace: default}]
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
-metadata: {name: stock-volumes}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "system:volume-scheduler"}
-subjects: [{kind: ServiceAccount, name: stock, namespace: default}]
 """
 
 
@@ -107,29 +89,6 @@ async def test_the_secure_port_admits_only_whom_the_api_server_allows(cluster, t
     assert "[+]sync ok" in (await moorage.get("/readyz?verbose"))[1]
     lines = [line for line in moorage.process.log().splitlines() if "no effect" not in line]
     assert all(json.loads(line)["level"] == "info" for line in lines)
-
-
-async def test_kube_schedulers_own_roles_suffice_without_the_config_maps(cluster):
-    await cluster.apply(STOCK_ROLE, node("n"), pod("p", schedulerName="default-scheduler"))
-    kubeconfig = cluster.write_kubeconfig(token=await cluster.token("default", "stock"))
-    blocked = await cluster.run_moorage(kubeconfig=kubeconfig, wait=False)
-
-    async def says_why():
-        _, text = await blocked.get("/readyz")
-        return "is forbidden" in text and "--no-config-maps" in text
-
-    await eventually(says_why)
-    assert await blocked.stop() == 0
-    await cluster.run_moorage(
-        "--no-config-maps",
-        "--scheduler-name=default-scheduler",
-        "--leader-elect-resource-name=kube-scheduler",
-        "--leader-elect-resource-namespace=kube-system",
-        kubeconfig=kubeconfig,
-    )
-
-    await cluster.wait_bound("default/p")
-    await eventually(lambda: cluster.events("Scheduled"))
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,10 @@ import asyncio
 
 import pytest
 
+from moorage.kube.client import Patch
 from moorage.live.binder import CONCURRENT_BINDS
 from moorage.objects.node import Node
+from moorage.objects.pod import Pod
 from tests.live.test_scheduling import priority_class
 from tests.live.tools import (
     POD_LISTS,
@@ -76,7 +78,8 @@ async def test_a_bind_that_was_given_up_cannot_land_later(cluster, proxy, fault)
 
 
 @pytest.mark.parametrize(
-    ("code", "message"), [(403, "denied by policy"), (500, 'failed calling webhook "check"')]
+    ("code", "message"),
+    [(403, "denied by policy"), (404, "no route"), (500, 'failed calling webhook "check"')],
 )
 async def test_a_refused_bind_frees_the_room_and_backs_off(cluster, proxy, journal, code, message):
     await cluster.apply(node("n", cpu="1"), pod("refused", "1"), pod("waiting", "1"))
@@ -250,4 +253,24 @@ async def test_the_view_follows_another_writers_bind(cluster, proxy):
     assert await cluster.wait_bound("default/next") == {"default/next": "ours"}
     await cluster.wait_unscheduled("default/one-too-many", "2 Insufficient cpu")
     assert (await cluster.pods())["default/p"].condition("PodScheduled").status == "True"
+    await assert_sound(cluster, moorage)
+
+
+async def test_the_view_follows_a_resize_and_a_pod_made_with_its_node(cluster):
+    async def resize(cpu):
+        container = {"name": "main", "resources": {"requests": {"cpu": cpu}}}
+        patch = {"spec": {"containers": [container]}}
+        await cluster.client.patch(
+            Pod, "elastic", "default", patch, subresource="resize", how=Patch.STRATEGIC
+        )
+
+    await cluster.apply(node("n", cpu="3"), pod("elastic", "1", nodeName="n"))
+    moorage = await cluster.run_moorage()
+    await resize("2")
+    await cluster.apply(pod("static", "1", nodeName="n"), pod("p", "1"))
+    await cluster.wait_unscheduled("default/p", "Insufficient cpu")
+
+    await resize("1")
+
+    await cluster.wait_bound("default/p")
     await assert_sound(cluster, moorage)
