@@ -2,7 +2,8 @@
 
 import random
 from collections.abc import Collection, Hashable, Iterator, Sequence
-from typing import Any
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -37,6 +38,29 @@ class TieBreaker:
         return self._noise[start : start + length]
 
 
+class _Stages(NamedTuple):
+    """Some of a profile's plugins, in its order at each extension point."""
+
+    pre_filter: list[Step]
+    filter: list[Step]
+    filter_node: list[Step]
+    score: list[Step]
+    per_node: bool
+
+
+def _stages(profile: Profile, steps: tuple[Step, ...]) -> _Stages:
+    points = profile.pre_filter, profile.filter, profile.filter_node, profile.score
+    pre_filter, filter_, filter_node, score = ([s for s in each if s in steps] for each in points)
+    return _Stages(pre_filter, filter_, filter_node, score, any(step.per_node for step in steps))
+
+
+@lru_cache(maxsize=1)
+def _all_rows(count: int) -> Ints:
+    rows = np.arange(count)
+    rows.flags.writeable = False
+    return rows
+
+
 class Pipeline:
     def __init__(
         self, profile: Profile, cluster: Cluster, ties: TieBreaker, cached: bool = True
@@ -50,6 +74,7 @@ class Pipeline:
         in_tiers = {step for tier in self._tiers for step in tier.steps}
         self._fresh = [step for step in self._steps if step not in in_tiers]
         self._shapes = {step: shape_function([step]) for step in deciding}
+        self._stages = lru_cache(maxsize=256)(partial(_stages, profile))
 
     def shape(self, pod: Pod) -> Hashable | None:
         """Equal for pods that the filters cannot tell apart, or None if one does not say."""
@@ -66,9 +91,7 @@ class Pipeline:
         """What the resource filter wants free on a node for this pod."""
         step = self.profile.steps.get(FIT)
         fit = step.plugin if step and step in self.profile.filter else None
-        if not isinstance(fit, NodeResourcesFit):
-            return {}
-        return {"pods": 1} | {name: n for name, n in pod.requests.items() if not fit.ignores(name)}
+        return fit.needs(pod) if isinstance(fit, NodeResourcesFit) else {}
 
     def is_local(self, pod: Pod) -> bool:
         """Whether only node-local filters concern this pod."""
@@ -88,7 +111,7 @@ class Pipeline:
         steps = self._fresh
         try:
             for tier in self._tiers:
-                if not tier.optional or any(step.applies(pod) for step in tier.steps):
+                if not tier.optional or tier.applies(pod):
                     entry = tier.get(pod)
                     total = total if entry.total is None else total + entry.total
                     raw += entry.raw
@@ -101,8 +124,10 @@ class Pipeline:
         if not steps and not raw and within is None:
             best = int(total.argmax())
             return best if total[best] >= 0 else None
-        rows = np.flatnonzero(total >= 0 if within is None else (total >= 0) & within)
-        rows = self._filter(pod, rows, steps, None)
+        feasible = total >= 0 if within is None else (total >= 0) & within
+        rows = _all_rows(count) if np.count_nonzero(feasible) == count else feasible.nonzero()[0]
+        if steps:
+            rows = self._filter(pod, rows, steps, None)
         if len(rows) < 2:
             return int(rows[0]) if len(rows) else None
         everywhere = len(rows) == count
@@ -179,20 +204,18 @@ class Pipeline:
         diagnosis: Diagnosis | None,
         sample: bool = True,
     ) -> Ints:
-        profile = self.profile
-        rows = self._pre_filter(pod, rows, [s for s in profile.pre_filter if s in steps], diagnosis)
-        filters = [step for step in profile.filter if step in steps]
+        stages = self._stages(tuple(steps))
+        if stages.pre_filter:
+            rows = self._pre_filter(pod, rows, stages.pre_filter, diagnosis)
+        for step in stages.filter:
+            if len(rows) and step.filter:
+                rows = _apply(step, step.filter(pod, self._view(rows)), rows, diagnosis)
         # A held pod may never arrive, so a rule that looks at other pods must also hold without.
-        again = (
-            [s for s in filters if s.reads_pods and not s.cacheable] if self._cluster.held else []
-        )
-        for held, group in ((True, filters), (False, again)):
-            for step in group:
-                if len(rows) and step.filter:
-                    rows = _apply(step, step.filter(pod, self._view(rows, held)), rows, diagnosis)
-        if len(rows) and any(step.per_node for step in steps):
-            filters = [step for step in profile.filter_node if step in steps]
-            rows = self._filter_each(pod, rows, filters, diagnosis, sample)
+        for step in stages.filter if self._cluster.held else ():
+            if len(rows) and step.filter and step.reads_pods and not step.cacheable:
+                rows = _apply(step, step.filter(pod, self._view(rows, False)), rows, diagnosis)
+        if len(rows) and stages.per_node:
+            rows = self._filter_each(pod, rows, stages.filter_node, diagnosis, sample)
         return rows
 
     def _pre_filter(
@@ -260,9 +283,7 @@ class Pipeline:
 
     def _score(self, pod: Pod, rows: Ints, steps: Collection[Step]) -> Iterator[tuple[Step, Ints]]:
         nodes = self._view(rows)
-        for step in self.profile.score:
-            if step not in steps:
-                continue
+        for step in self._stages(tuple(steps)).score:
             if step.pre_score and step in self.profile.pre_score and not step.pre_score(pod, nodes):
                 continue
             scores: Any = None
@@ -296,4 +317,6 @@ def _apply(step: Step, result: Any, rows: Ints, diagnosis: Diagnosis | None) -> 
             if diagnosis is not None:
                 evictable = np.broadcast_to(each.evictable, len(rows))[mask]
                 diagnosis.rejections.append(Rejection(step, each.reason, rows[mask], evictable))
-    return rows if rejected is None else rows[~rejected]
+    if rejected is None:
+        return rows
+    return rows[(~rejected).nonzero()[0]]  # faster than indexing by the mask

@@ -105,6 +105,12 @@ class Tier:
         self._entries: dict[bytes, Entry] = {}
         self._layout = cluster.table.layout
 
+    def applies(self, pod: Pod) -> bool:
+        for step in self.steps:  # noqa: SIM110 - runs for every pod
+            if step.applies(pod):
+                return True
+        return False
+
     def changed(self, kind: type[Object]) -> None:
         moved = self._layout != self._cluster.table.layout
         if moved or kind in self._kinds or (kind is Node and not self._reads_pods):

@@ -138,6 +138,8 @@ class Pod(Object, frozen=True, dict=True):
     def host_ports(self) -> list[tuple[str, int, str]]:
         """The protocol, number and address of each host port held while the pod runs."""
         spec = self.spec
+        if len(spec.containers) == 1 and not (spec.containers[0].ports or spec.init_containers):
+            return []
         return [
             (port.protocol or "TCP", port.host_port, port.host_ip or "0.0.0.0")
             for container in (
