@@ -186,7 +186,7 @@ class Bench:
             watching = lifetime.spawn("watch", progress.watch(self.plane, version, opened))
             await asyncio.wait_for(opened.wait(), 30)
             server_before, began = cpu_seconds(*self.plane.servers), time.monotonic()
-            process = await self.start(lifetime, name, profiled=pods > 1)
+            process = await self.start(lifetime, name, profiled=pods > 1 or case.pods == 1)
             while len(progress.bound) < pods:
                 process.check()
                 if watching.done():

@@ -12,7 +12,7 @@ import msgspec
 
 from moorage.kube.connections import Answer, Pool
 from moorage.kube.credentials import Credentials
-from moorage.kube.decoding import Page, Undecodable, decoder, parse
+from moorage.kube.decoding import Page, Undecodable, decoder, parse, peek_next_page
 from moorage.kube.errors import KubeError, TransportError, api_error
 from moorage.kube.pacing import RateLimit
 from moorage.lifetime import Lifetime
@@ -23,7 +23,8 @@ Manifest = dict[str, Any]
 
 JSON = "application/json"
 TIMEOUT_SECONDS = 30.0
-PAGE_SIZE = 500
+# For each page the server counts all that remains, so small pages make a long list quadratic.
+PAGE_SIZE = 2000
 _RETRIES = 10
 _LONGEST_RETRY_AFTER_SECONDS = 60.0
 _LONGEST_LINE_BYTES = 64 << 20
@@ -79,13 +80,27 @@ class Client:
     ) -> AsyncIterator[Page[T]]:
         """One consistent, current list. `fields` and `labels` are selectors."""
         params = {"limit": str(PAGE_SIZE), "fieldSelector": fields, "labelSelector": labels}
-        while True:
-            data = await self.request("GET", path_of(kind, namespace), params=params, timeout=70)
-            page = decoder(kind).page(data)
-            yield page
-            if not page.next_page:
-                return
-            params["continue"] = page.next_page
+
+        def fetch(token: str) -> asyncio.Task[bytes]:
+            path, query = path_of(kind, namespace), params | {"continue": token}
+            return asyncio.create_task(self.request("GET", path, params=query, timeout=70))
+
+        coming = fetch("")
+        try:
+            while True:
+                data = await coming
+                if token := peek_next_page(data):
+                    coming = fetch(token)
+                    await asyncio.sleep(0)  # the server works on the next page while we decode
+                page = decoder(kind).page(data)
+                yield page
+                if not page.next_page:
+                    return
+                if not token:
+                    coming = fetch(page.next_page)
+        finally:
+            if not coming.cancel() and not coming.cancelled():
+                coming.exception()  # or asyncio would log it as overlooked
 
     async def list(
         self, kind: type[T], namespace: str = "", *, fields: str = "", labels: str = ""

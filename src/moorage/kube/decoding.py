@@ -107,6 +107,15 @@ def decoder(kind: type[T]) -> Decoder[T]:
     return _decoders[kind]
 
 
+def peek_next_page(data: bytes) -> str:
+    """A list's continue token, if it comes before the items, as it does for built-in kinds."""
+    end = data.find(b',"items":[', 0, 4096)
+    try:
+        return parse(data[:end] + b"}", _Stub).metadata.next_page if end > 0 else ""
+    except TransportError:
+        return ""
+
+
 def parse(data: bytes | msgspec.Raw, type_: type[_Item]) -> _Item:
     try:
         return msgspec.json.decode(data, type=type_)

@@ -31,7 +31,7 @@ class _Discovery(Part, frozen=True):
     resources: tuple[_Resource, ...] = ()
 
 
-def _ignore(obj: Object) -> None:
+def _ignore(obj: object) -> None:
     pass
 
 
@@ -67,6 +67,8 @@ class Informer(Generic[T]):
         """Whether the server has this resource."""
         self.error: KubeError | None = None
         """Why the view may be out of date, until the next success."""
+        self.on_page: Callable[[list[T]], object] = _ignore
+        """Sees each page of a list as it comes, though that list may never be completed."""
         self._client = client
         self._on_apply, self._on_delete = on_apply, on_delete
         self._namespace, self._fields, self._labels = namespace, fields, labels
@@ -79,6 +81,10 @@ class Informer(Generic[T]):
         self._lifetime = lifetime
         self._following = lifetime.spawn(f"watch of {self.kind.PLURAL}", self._follow())
         return self
+
+    def report_to(self, on_apply: Callable[[T], object], on_delete: Callable[[T], object]) -> None:
+        """Replace the callbacks, for the changes from now on."""
+        self._on_apply, self._on_delete = on_apply, on_delete
 
     def relist(self) -> None:
         """Clear `synced` until a list that was begun after this call has been applied."""
@@ -132,6 +138,7 @@ class Informer(Generic[T]):
                 for bad in page.undecodable:
                     if (old := self._last_good(bad)) is not None:
                         found[bad.key] = old
+                self.on_page(page.items)
         except (NotFound, Forbidden) as error:
             if not self._optional or (isinstance(error, Forbidden) and await self._exists()):
                 raise
@@ -154,9 +161,10 @@ class Informer(Generic[T]):
         for key, old in before.items():
             if key not in found or found[key].uid != old.uid:
                 self._on_delete(old)
-        changed = [new for key, new in found.items() if before.get(key) is not new]
-        for new in sorted(changed, key=age_order):
-            self._on_apply(new)
+        if self._on_apply is not _ignore:
+            changed = [new for key, new in found.items() if before.get(key) is not new]
+            for new in sorted(changed, key=age_order):
+                self._on_apply(new)
 
     async def _watch(self) -> None:
         seconds = random.randint(WATCH_SECONDS, 2 * WATCH_SECONDS)

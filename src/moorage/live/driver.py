@@ -1,6 +1,7 @@
 """The one task that owns the engine."""
 
 import asyncio
+import logging
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -10,6 +11,7 @@ from moorage.engine.actions import Action
 from moorage.engine.engine import Engine
 
 T = TypeVar("T")
+log = logging.getLogger(__name__)
 
 # The loop reads watches, answers probes and renews the Lease between slices.
 SLICE_SECONDS = 0.01
@@ -107,6 +109,8 @@ class Driver:
             actions = engine.step(_DECISIONS_PER_STEP if ours_only else 1)
             ended = time.monotonic()
             hands.carry_out(actions, ended - began)
+            while engine.outbox.defects:
+                log.error("a defect in Moorage", exc_info=engine.outbox.defects.popleft())
             if not engine.ready:
                 break
             if ended > until:

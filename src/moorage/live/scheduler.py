@@ -170,7 +170,9 @@ class Scheduler:
         log.info("reading the cluster at %s", self.credentials.server)
         await self.reloader.load_queues(self._lifetime, reader, self._queues_file)
         engine = self.driver.engine
-        await self.watches.add(kinds_needed(engine.kinds, engine.profiles, engine.queues))
+        kinds = kinds_needed(engine.kinds, engine.profiles, engine.queues)
+        # Under queues the order counts: an application's oldest pod chooses its queue.
+        await self.watches.add(kinds, bound_early=engine.queues is None)
         await self.driver.caught_up()
         gc.freeze()
         self.reloader.start(self._lifetime, self._config_file, self._queues_file)

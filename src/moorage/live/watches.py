@@ -34,27 +34,48 @@ class Watches:
         self._on_apply, self._on_delete = on_apply, on_delete
         self._starting: list[Informer[Object]] = []
 
-    async def add(self, kinds: Iterable[type[Object]]) -> None:
+    async def add(self, kinds: Iterable[type[Object]], *, bound_early: bool = False) -> None:
         """List these kinds, pass on all that was found, and from then on each change.
 
         Kinds are passed on in the order given; bound pods before pending ones; oldest first.
+        With `bound_early`, bound pods are passed on in any order, while the server is still
+        listing. The view is then partial, so nothing may be decided until this returns.
         """
         missing = [kind for kind in dict.fromkeys(kinds) if kind not in self.informers]
-        if not missing:
-            return
-        lifetime = self._lifetime.child("watches")
-        self._starting = [self._informer(kind).start(lifetime) for kind in missing]
+        lifetimes = {kind: self._lifetime.child(f"watch of {kind.PLURAL}") for kind in missing}
+        self._starting = [self._informer(kind).start(lifetimes[kind]) for kind in missing]
         try:
-            for informer in self._starting:
-                await informer.synced.wait()
+            while self._starting:
+                await self._adopt(self._starting[0], bound_early)
+                del self._starting[0]
         except asyncio.CancelledError:
-            await lifetime.stop()
+            abandoned, self._starting = self._starting, []
+            await asyncio.gather(*(lifetimes[each.kind].stop() for each in abandoned))
             raise
-        for informer in self._starting:
-            self.informers[informer.kind] = informer
-            for obj in sorted(informer.objects.values(), key=_order):
-                self._on_apply(obj)
-        self._starting = []
+
+    async def _adopt(self, informer: Informer[Object], bound_early: bool) -> None:
+        early: dict[str, Object] = {}
+
+        def pass_on_bound(page: list[Any]) -> None:
+            for pod in page:
+                if pod.spec.node_name and early.setdefault(pod.key, pod) is pod:
+                    self._on_apply(pod)
+
+        usual = informer.on_page
+        if bound_early and informer.kind is Pod:
+            informer.on_page = pass_on_bound
+        await informer.synced.wait()
+        informer.on_page = usual
+        informer.report_to(self._on_apply, self._on_delete)
+        self.informers[informer.kind] = informer
+        # A list that was begun again may no longer have what its first pages had.
+        found = informer.objects
+        for key, old in early.items():
+            if (new := found.get(key)) is not old and (new is None or new.uid != old.uid):
+                self._on_delete(old)
+        rest = [obj for key, obj in found.items() if early.get(key) is not obj]
+        for obj in sorted(rest, key=_order):
+            self._on_apply(obj)
 
     async def catch_up(self) -> None:
         """Return once every change made before this call has been passed on."""
@@ -73,17 +94,7 @@ class Watches:
         return unlisted([*self.informers.values(), *self._starting])
 
     def _informer(self, kind: type[Object]) -> Informer[Object]:
-        def on_apply(obj: Object) -> None:
-            if self.informers.get(kind) is informer:
-                self._on_apply(obj)
-
-        def on_delete(obj: Object) -> None:
-            if self.informers.get(kind) is informer:
-                self._on_delete(obj)
-
-        optional = kind.API_VERSION not in _ALWAYS_SERVED
-        informer = Informer(self._client, kind, on_apply, on_delete, optional=optional)
-        return informer
+        return Informer(self._client, kind, optional=kind.API_VERSION not in _ALWAYS_SERVED)
 
 
 def kinds_needed(
