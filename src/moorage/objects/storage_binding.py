@@ -23,6 +23,33 @@ _DEFAULT_CLASS_ANNOTATIONS = (
 )
 
 
+class _Volumes:
+    """Filed so that a claim need not look at the volumes of other claims and classes."""
+
+    def __init__(self) -> None:
+        self.by_name: dict[str, PersistentVolume] = {}
+        self._files: dict[tuple[str, ...], dict[str, PersistentVolume]] = {}
+
+    def _file_of(self, volume: PersistentVolume) -> dict[str, PersistentVolume]:
+        ref = volume.spec.claim_ref
+        return self._files.setdefault(
+            (ref.namespace, ref.name) if ref else (volume.class_name,), {}
+        )
+
+    def add(self, volume: PersistentVolume) -> None:
+        self.by_name[volume.name] = self._file_of(volume)[volume.name] = volume
+
+    def remove(self, volume: PersistentVolume) -> None:
+        if self.by_name.pop(volume.name, None):
+            del self._file_of(volume)[volume.name]
+
+    def first_for(self, claim: PersistentVolumeClaim) -> PersistentVolume | None:
+        named = self._files.get((claim.namespace, claim.name), {}).values()
+        kept = (each for each in named if each.is_kept_for(claim) and each.can_hold(claim))
+        free = self._files.get((claim.class_name,), {}).values()
+        return next(kept, None) or next((each for each in free if each.suits(claim)), None)
+
+
 def bind_immediately(
     claims: Iterable[PersistentVolumeClaim],
     volumes: Iterable[PersistentVolume],
@@ -34,12 +61,12 @@ def bind_immediately(
     """
     by_name = {each.name: each for each in classes}
     default = _default_class(by_name.values())
-    unbound: dict[str, PersistentVolume] = {}
+    unbound = _Volumes()
     for volume in sorted(volumes, key=lambda each: each.capacity_bytes):
         if not volume.status.phase:
             yield (volume := replace(volume, status=Phase("Available")))
         if volume.status.phase == "Available" or volume.spec.claim_ref:
-            unbound[volume.name] = volume
+            unbound.add(volume)
     for claim in sorted(claims, key=lambda each: not each.spec.volume_name):
         if default and claim.wants_default_class and not claim.spec.volume_name:
             claim = replace(claim, spec=replace(claim.spec, storage_class_name=default.name))
@@ -47,7 +74,7 @@ def bind_immediately(
         if found is None:
             yield claim
         else:
-            unbound.pop(found.name, None)
+            unbound.remove(found)
             yield from _bind(claim, found)
 
 
@@ -61,16 +88,14 @@ def _default_class(classes: Iterable[StorageClass]) -> StorageClass | None:
 
 
 def _volume_for(
-    claim: PersistentVolumeClaim, volumes: dict[str, PersistentVolume], class_: StorageClass | None
+    claim: PersistentVolumeClaim, volumes: _Volumes, class_: StorageClass | None
 ) -> PersistentVolume | None:
     if claim.spec.volume_name:
-        named = volumes.get(claim.spec.volume_name)
+        named = volumes.by_name.get(claim.spec.volume_name)
         return named if named and (named.available or named.is_kept_for(claim)) else None
     if class_ and class_.delays_binding:
         return None
-    kept = (v for v in volumes.values() if v.is_kept_for(claim) and v.can_hold(claim))
-    free = (v for v in volumes.values() if v.available and v.suits(claim))
-    found = next(kept, None) or next(free, None)
+    found = volumes.first_for(claim)
     if found or not (class_ and class_.provisions):
         return found
     # We cannot know which zone the provisioner would choose, so any that the class allows will do.
