@@ -129,6 +129,14 @@ def test_a_plan_does_not_wait_out_a_minimum_run_time(plan, least, evicted):
     assert plan(queues, *running("b", 4, "b"), *pods("a", 1, "a"))[1] == evicted
 
 
+@pytest.mark.parametrize("standing", [{"created": 100}, {"created": 300, "priority": 9}])
+def test_a_driver_keeps_its_turn_while_its_placeholders_are_made(plan, standing):
+    groups = json.dumps([{"name": "all", "minMember": 2, "minResource": {"cpu": "2"}}])
+    annotations = {YK + "task-groups": groups, YK + "task-group-name": "all"}
+    driver = pods("driver", 1, cpu=2, annotations=annotations, **standing)
+    assert plan(None, *driver, *pods("rival", 1, cpu=2, created=200))[:2] == (["driver0"], [])
+
+
 def test_a_lowered_maximum_evicts_the_newest(plan):
     over = queue("q", most={"vcore": 2}, properties={"quota.preemption.delay": "1m"})
     queues = document(over, preemption={"quotapreemptionenabled": True})

@@ -179,6 +179,8 @@ class Engine:
         """Make up to `limit` decisions, and return every action not yet handed over."""
         self.roster.deciding = True
         self._catch_up()
+        if any(type(action) is CreatePod for action in self.outbox.actions):
+            return self.outbox.take()  # so that the gang need not miss its turn
         backlog, decide, marked = self.backlog, self._decisions.decide, self.roster.marked
         for _ in range(limit):
             if marked:

@@ -80,7 +80,8 @@ class Gangs:
             heapq.heappush(self._alarms, (time, next(self._serials), gang))
 
     def _paused(self, gang: Gang) -> bool:
-        if self._ledger.now >= gang.changed_at + PAUSE_SECONDS:
+        # In a plan, every pod that will ever come is there already.
+        if not self._timeouts or self._ledger.now >= gang.changed_at + PAUSE_SECONDS:
             return True
         self._again_at(gang, gang.changed_at + PAUSE_SECONDS)
         return False
