@@ -1,6 +1,8 @@
 """Queues from end to end, through `moorage plan`."""
 
 import json
+import re
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -135,6 +137,17 @@ def test_a_driver_keeps_its_turn_while_its_placeholders_are_made(plan, standing)
     annotations = {YK + "task-groups": groups, YK + "task-group-name": "all"}
     driver = pods("driver", 1, cpu=2, annotations=annotations, **standing)
     assert plan(None, *driver, *pods("rival", 1, cpu=2, created=200))[:2] == (["driver0"], [])
+
+
+@pytest.mark.parametrize(("racks", "started"), [("aaab", 0), ("aaaab", 4)])
+def test_the_manuals_gang(plan, tmp_path, racks, started):
+    page = (Path(__file__).parents[2] / "docs/gangs.md").read_text()
+    (tmp_path / "job.yaml").write_text(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])
+    machines = [node(f"m{n}", 8) for n in range(len(racks))]
+    for machine, rack in zip(machines, racks, strict=True):
+        machine["metadata"]["labels"] = {"example.com/rack": rack}
+        machine["status"]["allocatable"][GPU] = 8
+    assert len(plan(None, *machines, files=[tmp_path / "job.yaml"])[0]) == started
 
 
 def test_a_lowered_maximum_evicts_the_newest(plan):
