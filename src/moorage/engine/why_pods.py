@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from moorage.engine.engine import Engine
 from moorage.engine.judging import Judgement
 from moorage.engine.tasks import Task
 from moorage.engine.why_remedies import Why
@@ -97,8 +98,9 @@ def _job_names(pod: Pod) -> list[str]:
 
 def wait_of(task: Task) -> Hashable:
     """Pods that wait together, or are copies of each other and wait alike, share one answer."""
-    owner, waiting = task.pod.controller, task.verdict or task.waiting
-    job = task.gang or (owner and (task.pod.namespace, owner)) or task
+    pod, waiting = task.pod, task.verdict or task.waiting
+    owner = pod.controller or given_application_id(pod.labels, pod.annotations)
+    job = task.gang or (owner and (pod.namespace, owner)) or task
     return job, waiting and waiting.message
 
 
@@ -115,6 +117,12 @@ def fate_shown_by(pod: Pod) -> Fate:
     if disruption is not None and disruption.status == "True":
         return Fate("evicted", node, disruption.message or disruption.reason)
     return Fate("ended" if pod.finished or pod.terminating else "running", node)
+
+
+def caveats(engine: Engine) -> list[str]:
+    if not engine.profiles.settings.extenders:
+        return []
+    return ["extenders were not asked, so the feasible nodes and their scores leave them out"]
 
 
 def too_many_jobs(tried: int, jobs: int) -> str:

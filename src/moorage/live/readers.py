@@ -47,7 +47,8 @@ class Readers:
         lifetime.spawn("the API's records", self._keep_up())
 
     def routes(self) -> list[web.RouteDef]:
-        pages = dashboard_routes(self._engine, self._recent, self._source, self._answers)
+        now = self._scheduler.driver.now
+        pages = dashboard_routes(self._engine, self._recent, self._answers, self._source, now)
         return [*self._api.routes(), *pages]
 
     def decided(self, actions: Sequence[Action], decisions: int, seconds: float) -> None:

@@ -11,6 +11,7 @@ from moorage.engine.why import Cause, Obstacle, find_obstacle
 from moorage.engine.why_pods import (
     Explanation,
     Fate,
+    caveats,
     fate_shown_by,
     named_pods,
     too_many_jobs,
@@ -61,7 +62,7 @@ async def explain(
         await asyncio.sleep(0)  # lets a signal through
     await plan.run(progress)
     outcome = plan.outcome()
-    found.warnings = outcome.warnings
+    found.warnings = [*outcome.warnings, *caveats(plan.engine)]
     waiting = [pod for pod in pods if pod.key in outcome.pending]
     jobs = waiting_jobs(plan.engine.ledger.tasks[pod.uid] for pod in waiting)
     whys = await explain_jobs(lifetime, plan, policy, outcome, jobs, found.judgements, progress)

@@ -10,6 +10,7 @@ from moorage.engine.why import Cause
 from moorage.engine.why_pods import (
     Explanation,
     Fate,
+    caveats,
     fate_shown_by,
     is_of_job,
     named_pods,
@@ -36,7 +37,7 @@ def explain(
     """With no names, all our pending pods. Raises InputError for a name that nothing has."""
     evicted = {each.pod.uid: each for each in evictions}
     chosen = yield from _select(engine, [each.pod for each in evicted.values()], pods, jobs)
-    found = Explanation()
+    found = Explanation(warnings=caveats(engine))
     if len(chosen) > MOST_PODS:
         found.warnings.append(
             f"only {MOST_PODS:,} of {len(chosen):,} pods are explained; choose with --pod or --job"
@@ -57,6 +58,18 @@ def explain(
     if len(present) > most:
         found.warnings.append(f"only the first {most:,} pods were scored against the nodes")
     return found
+
+
+def explain_with_fellows(engine: Engine, key: str) -> Work[Why | None]:
+    """Why a pod waits, along with all that wait like it. None if it does not."""
+    namespace, alike, wanted = key.partition("/")[0], dict[Hashable, list[Task]](), None
+    for task in list(engine.ledger.tasks.values()):
+        if task.placed is None and task.pod.namespace == namespace and not is_placeholder(task.pod):
+            fellows = alike.setdefault(wait_of(task), [])
+            fellows.append(task)
+            wanted = fellows if task.pod.key == key else wanted
+        yield
+    return (yield from why_in_steps(engine, wanted or []))
 
 
 def _select(

@@ -1,6 +1,5 @@
 """The page, what it asks for, and `/api/v1/explain`."""
 
-import time
 from collections.abc import Callable
 from functools import cache
 
@@ -13,13 +12,17 @@ from moorage.web.dashboard.model import Source
 from moorage.web.dashboard.page import render
 from moorage.web.dashboard.recent import Recent
 from moorage.web.dashboard.view import build_view, node_detail
-from moorage.web.explaining import explain
+from moorage.web.explaining import explain, explain_with_fellows
 
 _MOST_NAMES = 100
 
 
 def dashboard_routes(
-    engine: Engine, recent: Recent, source: Callable[[], Source], answers: Answers
+    engine: Engine,
+    recent: Recent,
+    answers: Answers,
+    source: Callable[[], Source],
+    now: Callable[[], float],
 ) -> list[web.RouteDef]:
     the_page = cache(render)
 
@@ -29,13 +32,18 @@ def dashboard_routes(
         return web.Response(body=html, content_type="text/html", charset="utf-8", headers=headers)
 
     def view(request: web.Request) -> Body:
-        found = yield from build_view(engine, source(), time.time(), request.query.get("q", ""))
+        found = yield from build_view(engine, source(), now(), request.query.get("q", ""))
         recent.add_to(found)
         yield encode(found)
 
     def node(request: web.Request) -> Body:
         if (found := node_detail(engine, request.query.get("name", ""))) is None:
             raise refusal(404, "Node not found")
+        yield encode(found)
+
+    def why(request: web.Request) -> Body:
+        if not (found := (yield from explain_with_fellows(engine, request.query.get("pod", "")))):
+            raise refusal(404, "It no longer waits.")
         yield encode(found)
 
     def explanation(request: web.Request) -> Body:
@@ -58,5 +66,6 @@ def dashboard_routes(
         web.get("/", page),
         serving("/api/dashboard/view", view, "q"),
         serving("/api/dashboard/node", node, "name"),
+        serving("/api/dashboard/why", why, "pod"),
         serving("/api/v1/explain", explanation, "pod", "job"),
     ]

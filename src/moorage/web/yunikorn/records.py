@@ -310,14 +310,18 @@ class Records:
         tally = app.placeholders.get(task.role) if app.placeholders else None
         if tally is None or not is_placeholder(task.pod):
             return events.RELEASED
+        # The engine does not say why it deleted a placeholder, so go by what is left.
         gang = next((each.task.gang for each in app.pods.values() if each.task.gang), None)
-        if _failing(app) or (gang is not None and gang.loose):
-            tally.timed_out += 1
-            return events.TIMED_OUT
+        gave_up = _failing(app) or (gang is not None and gang.loose)
         heirs = (each for each in reversed(app.pods.values()) if each.task.role == task.role)
-        if app.pending["pods"] and any(not (e.node or is_placeholder(e.task.pod)) for e in heirs):
+        waits = (not (each.node or is_placeholder(each.task.pod)) for each in heirs)
+        if not gave_up and app.pending["pods"] and any(waits):
             tally.replaced += 1
             return events.REPLACED
+        timeout = gang.spec.timeout if gang and gang.spec else None
+        if gave_up or (timeout and self._ledger.now >= app.submitted + timeout):
+            tally.timed_out += 1
+            return events.TIMED_OUT
         return events.RELEASED
 
     def _release(self, uid: str, member: Member, kind: events.Kind) -> None:

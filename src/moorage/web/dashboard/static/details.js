@@ -3,7 +3,7 @@
 const POD_STATES = { binding: "accent", leaving: "bad", held: "wait", placeholder: "muted" };
 const SHORTCUTS = [
   ["/", "Filter. Esc clears it"],
-  ["1 to 5", "Go to queues, nodes, pending, preemptions or jobs"],
+  ["1 to 5", "Go to nodes, queues, pending, preemptions or jobs"],
   ["↑ ↓", "Move through a list"],
   ["← → ↑ ↓", "Move on the map. With a filter, ← and → go to the next match"],
   ["Enter", "Open the node, job or explanation"],

@@ -70,6 +70,17 @@ function shelve(blocks, width, cell) {
   return { blocks: placed, cell, height: bottom + MARGIN };
 }
 
+/** Widens cells that hold text for as long as that needs no more rows. */
+function stretched(layout, blocks, width) {
+  const [least, h, gap] = layout.cell;
+  for (let w = least + 2; least > h && w <= 1.7 * least; w += 2) {
+    const wider = shelve(blocks, width, [w, h, gap]);
+    if (wider.height > layout.height || w > width - 2 * MARGIN) break;
+    layout = wider;
+  }
+  return layout;
+}
+
 class HeatMap {
   /** `point` hears of the node under the pointer or the keyboard's cursor; `open`, of a choice. */
   constructor(canvas, { point, open }) {
@@ -109,6 +120,7 @@ class HeatMap {
       this.layout = shelve(blocks, width, cell);
       if (this.layout.height <= height) break;
     }
+    this.layout = stretched(this.layout, blocks, width);
     const [w, h, gap] = this.layout.cell;
     const [cordoned, held] = [new Set(nodes.cordoned), new Set(nodes.held)];
     this.spots = this.layout.blocks.flatMap((block) =>
@@ -200,10 +212,10 @@ class HeatMap {
     if (w === h) return;
     const onDark = this.theme === "light" ? share > 0.66 : share < 0.56;
     const ink = share < 0 ? inks.muted : onDark ? "#fff" : "#0c1a24";
-    const inset = w > 100 ? 10 : 7;
+    const inset = h > 55 ? 10 : 7;
     write(name, x + inset, y + inset + 10, w - 2 * inset, "500 11.5px", ink);
     const base = y + h - inset - 1;
-    const font = `600 ${w > 100 ? 17 : 14}px`;
+    const font = `600 ${h > 55 ? 17 : 14}px`;
     const taken = write(share < 0 ? "–" : percent(share), x + inset, base, w, font, ink) + 5;
     const room = w - 2 * inset - taken - (cordoned || held ? 16 : 0);
     if (share > 0 && room > 22) write(nameOf(resource), x + inset + taken, base, room, "11px", ink);

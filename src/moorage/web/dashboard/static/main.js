@@ -5,7 +5,7 @@ const TIMEOUT_MS = 120_000;
 // Trying remedies costs the scheduler time, so on a larger cluster it waits for a click.
 const MOST_NODES_TRIED_UNASKED = 500;
 const ROLES = { active: ["Live", "good"], standby: ["Standby", "muted"], shadow: ["Shadow", "borrowed"], plan: ["Plan", "accent"] };
-const PANELS = ["queues", "map", "waiting", "preemptions", "jobs"];
+const PANELS = ["map", "queues", "waiting", "preemptions", "jobs"];
 const ZONE = "topology.kubernetes.io/zone";
 
 /** Storage may be forbidden, as it is for a file in some browsers. */
@@ -156,10 +156,8 @@ async function askWhy(job, again = false) {
   if (!ui.live || last?.busy || (last?.about === about && !again)) return;
   const asked = { about, busy: true, why: again ? undefined : last?.why };
   ui.whys.set(id, asked);
-  const { body, trouble } = await get("v1/explain", { pod: job.pod });
-  const fate = body?.why[job.pod];
-  const problem = trouble?.message ?? (fate?.cause ? undefined : "It no longer waits.");
-  Object.assign(asked, { busy: false, why: fate?.cause && fate, problem });
+  const { body, trouble } = await get("dashboard/why", { pod: job.pod });
+  Object.assign(asked, { busy: false, why: body, problem: trouble?.message });
   draw();
 }
 
