@@ -41,7 +41,7 @@ from moorage.sandbox.processes import Process
 CROWD, FLOW = "crowd", "flow"
 NODE_CPU_MILLI = 8000
 STAY_SECONDS = 30
-PATIENCE_SECONDS = 600
+PATIENCE_SECONDS = 900
 FLAT = 1.02
 
 
