@@ -31,7 +31,7 @@ subjects: [{kind: ServiceAccount, name: stock, namespace: default}]
 
 def static_pod_flags(kubeconfig):
     (command,) = re.findall(r"command:\n\s+- moorage\n\s+- run\n(.*?)```", OPERATIONS, re.DOTALL)
-    flags = re.findall(r"- (--\S+)", command)
+    flags = re.findall(r"- (--(?!listen)\S+)", command)
     return [flag.replace("/etc/kubernetes/scheduler.conf", str(kubeconfig)) for flag in flags]
 
 
