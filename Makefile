@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo lint test test-peers soak bench
+.PHONY: install browser demo lint test test-peers soak bench
 
 install: $(INSTALLED)
 
@@ -10,6 +10,14 @@ $(INSTALLED): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --requirement requirements-dev.txt --editable .
 	touch $@
+
+# The dashboard's tests need Chromium: the system's where we may install it, else Playwright's own.
+browser: $(INSTALLED)
+	@if command -v chromium >/dev/null || command -v chromium-browser >/dev/null; then :; \
+	elif [ "$$(id -u)" = 0 ] && [ -f /etc/debian_version ]; then \
+		apt-get update -qq && DEBIAN_FRONTEND=noninteractive \
+		apt-get install -qq --yes --no-install-recommends chromium >/dev/null; \
+	else $(BIN)/playwright install chromium; fi
 
 demo: $(INSTALLED)
 	$(BIN)/moorage plan src/moorage/examples/cluster.yaml
@@ -20,7 +28,7 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint
+test: lint browser
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-peers: $(INSTALLED)

@@ -222,3 +222,13 @@ async def test_tls(serve, world, tmp_path, monkeypatch, fields, trusted):
 def test_a_bad_entry_is_refused_by_name(entry, problem):
     with pytest.raises(InputError, match=problem):
         profiles(extenders=[entry])
+
+
+async def test_a_pod_that_left_while_the_extender_was_answering_is_not_missed(serve, world):
+    extender = await serve(filter=only())
+    cluster = await world(node("a"), pod("old", on="a"), pod("p"), extenders=[extender.entry()])
+
+    await cluster.run().finish("old").answer()
+    extender.verbs["filter"] = only("a")
+
+    assert (await cluster.settle(1)).placed == {"p": "a"}

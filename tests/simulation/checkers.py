@@ -33,6 +33,10 @@ def worker(pod):
     return role == "worker" and not pod.name.startswith("tg-")
 
 
+def slots(pod):
+    return sum(group["minMember"] for group in json.loads(pod.annotations[TASK_GROUPS]))
+
+
 def usage(pods):
     total = Counter(pods=len(pods))
     for pod in pods:
@@ -152,6 +156,20 @@ class NoQuotaExceeded(Checker):
 
 
 class NoPartialGang(Checker):
+    def __init__(self, history):
+        super().__init__(history)
+        self.whole = set()
+        """Task groups that had every slot filled, and have lost no pod to an eviction since."""
+
+    def decided(self, batch):
+        self.whole -= {application(each.pod) for each in batch if isinstance(each, actions.Evict)}
+
+    def bound(self, pod):
+        name = application(pod)
+        there = [p for p in self.history.pods(True) if application(p) == name and not p.terminating]
+        if TASK_GROUPS in pod.annotations and len(there) >= slots(pod):
+            self.whole.add(name)
+
     def at_rest(self):
         history, gangs = self.history, {}
         for pod in history.pods(bound=True):
@@ -162,8 +180,10 @@ class NoPartialGang(Checker):
                 minimum = group.spec.min_member
             elif not any(worker(pod) for pod in history.ever if application(pod) == name):
                 continue  # a driver whose executors never came has lost its placeholders
+            elif name in self.whole and name not in map(application, history.pods(bound=False)):
+                continue  # likewise for members that came late to a gang that had been evicted
             else:
-                minimum = sum(g["minMember"] for g in json.loads(pods[0].annotations[TASK_GROUPS]))
+                minimum = slots(pods[0])
             if len(pods) < minimum:
                 raise Broken(self, f"gang {name} runs {len(pods)} of {minimum}")
 

@@ -87,11 +87,12 @@ class Consultations:
         lane = self._lanes.get(key) or self._lanes.setdefault(key, Lane(self._backlog))
         inquiry = self.turn = self._take_turn(lane, unit)
         tasks, lane.inquiry = unit.pending, None
+        missed = self._backlog.notices != inquiry.notices
         try:
             if inquiry.error:
                 raise inquiry.error
             yield
-            if inquiry.outdated and unit.stage is Stage.PARKED:
+            if unit.stage is Stage.PARKED and (inquiry.outdated or missed):
                 self._backlog.back_off(unit)  # what it waits for may have happened already
         except Deferred:
             lane.inquiry = inquiry
@@ -109,7 +110,7 @@ class Consultations:
         elif lane.busy:
             lane.join(unit)
         else:
-            return Inquiry(unit)
+            return Inquiry(unit, self._backlog.notices)
         raise Deferred
 
     def before_placing(self, want: Want, held: Mapping[Task, str]) -> None:

@@ -19,6 +19,8 @@ class Inquiry:
     """All that the extenders have said during one unit's turn."""
 
     unit: Unit
+    notices: int
+    """The backlog's count when the turn began."""
     attempt: int = 0
     """The number of the `Consult` in flight, or 0."""
     asked: list[Task] = field(default_factory=list)
