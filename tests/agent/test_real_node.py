@@ -17,14 +17,15 @@ from tests.support.machines import native, request, sysfs
 pytestmark = pytest.mark.peers
 
 SETTINGS = [
-    ("none", "container", []),
-    ("restricted", "container", []),
-    ("single-numa-node", "pod", ["full-pcpus-only"]),
-    ("best-effort", "pod", ["distribute-cpus-across-numa"]),
-    ("none", "container", ["distribute-cpus-across-numa", "full-pcpus-only"]),
-    ("best-effort", "container", ["distribute-cpus-across-cores"]),
-    ("restricted", "container", ["align-by-socket", "strict-cpu-reservation"]),
-    ("best-effort", "container", ["prefer-align-cpus-by-uncorecache"]),
+    ("none", "container", [], 1),
+    ("restricted", "container", [], 2),
+    ("single-numa-node", "pod", ["full-pcpus-only"], 2),
+    ("best-effort", "pod", ["distribute-cpus-across-numa"], 5),
+    ("none", "container", ["distribute-cpus-across-numa", "full-pcpus-only"], 2),
+    ("none", "container", ["full-pcpus-only"], 3),
+    ("best-effort", "container", ["distribute-cpus-across-cores"], 2),
+    ("restricted", "container", ["align-by-socket", "strict-cpu-reservation"], 2),
+    ("best-effort", "container", ["prefer-align-cpus-by-uncorecache"], 3),
 ]
 
 
@@ -55,19 +56,21 @@ def test_gives_the_cpus_that_kubelet_gives(programs, tmp_path, files):
     topology = parse_topology(files)
     rng = random.Random(topology.cpus.bit_count())
     runs = [
-        {"align": align, "scope": scope, "options": options, "pods": _sizes(rng, topology)}
-        for align, scope, options in SETTINGS
+        {"align": align, "scope": scope, "options": options, "reserved": reserved}
+        | {"pods": _sizes(rng, topology, reserved)}
+        for align, scope, options, reserved in SETTINGS
     ]
     (tmp_path / "runs.json").write_text(json.dumps({"sysfs": files, "runs": runs}))
     run_inside(programs, tmp_path, "record_kubelet")
     for run in json.loads((tmp_path / "runs.json").read_text())["runs"]:
-        policy = native(topology, *run["options"], align=run["align"], scope=run["scope"])
+        settings = {key: run[key] for key in ("align", "scope", "reserved")}
+        policy = native(topology, *run["options"], **settings)
         assert list(_answers(policy, run["pods"])) == run["answers"], run
 
 
-def _sizes(rng, topology):
+def _sizes(rng, topology, reserved):
     """Containers' CPUs, pod by pod, within what kubelet's own check of the node's total allows."""
-    left, node = topology.cpus.bit_count() - 2, topology.numa_nodes[0].bit_count()
+    left, node = topology.cpus.bit_count() - reserved, topology.numa_nodes[0].bit_count()
     pods = []
     while left > 1:
         count = min(left, rng.randint(1, rng.choice([4, node, node, 2 * node])))

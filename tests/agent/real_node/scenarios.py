@@ -205,7 +205,7 @@ def _record_run(run):
         topologyManagerPolicy=run["align"],
         topologyManagerScope=run["scope"],
         featureGates={"CPUManagerPolicyAlphaOptions": True},
-        kubeReserved={"cpu": "2"},
+        kubeReserved={"cpu": str(run["reserved"])},
         cgroupsPerQOS=False,
         enforceNodeAllocatable=[],
     )
