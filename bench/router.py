@@ -4,7 +4,7 @@
 
 cpu       CPU per request, beside sglang-router's cache_aware: 32 connections, two servers that
           answer at once. Half of each prompt is one of 16 prefixes, and the rest is new.
-          A stream is 32 events 5 ms apart. The median of three turns each, taken alternately.
+          A stream is 32 events 5 ms apart. Eight turns each, taken alternately.
 hits      cached over all prompt tokens, as four pretend servers count them: 48 prefixes of which
           each server can hold a third, asked evenly and with a Zipf skew, by 16 clients
 idle      the share of a core that 100 idle endpoints with 35 KB of metrics each cost
@@ -17,7 +17,6 @@ import argparse
 import asyncio
 import json
 import random
-import statistics
 import sys
 import time
 from collections import Counter
@@ -46,7 +45,9 @@ from tests.support.sandbox import eventually
 HOST = "127.0.0.1"
 PATH = b"/v1/chat/completions"
 HEADERS = b"content-type: application/json\r\naccept: */*\r\nauthorization: Bearer key\r\n"
-TURNS = 3
+TURNS = 8
+CASE_SECONDS = 150
+SGLANG = "sglang-router==0.3.2"
 _serials = count()
 
 
@@ -93,7 +94,7 @@ class Bench:
         self.lifetime.defer("connections", router.close)
         if name == "moorage":
             return await self.moorage(ports, f"--listen={HOST}:{port}"), router
-        python = python_with("sglang-router==0.3.2") / "python"
+        python = python_with(SGLANG) / "python"
         flags = (
             f"--host {HOST} --port {port} --prometheus-host {HOST} --prometheus-port {free_port()} "
             "--policy cache_aware --log-level error --worker-startup-check-interval 1 --worker-urls"
@@ -156,9 +157,9 @@ async def compare(
             before = cpu_seconds(process)
             await send_all(send, islice(requests, number))
             costs[process.name].append(1000 * (cpu_seconds(process) - before) / number)
-    medians = {name: statistics.median(each[1:]) for name, each in costs.items()}
-    ours, theirs = medians.values()
-    figures = ", ".join(f"{name} {cost:.3f} ms" for name, cost in medians.items())
+    means = {name: sum(each[1:]) / TURNS for name, each in costs.items()}
+    ours, theirs = means.values()
+    figures = ", ".join(f"{name} {cost:.3f} ms" for name, cost in means.items())
     print(f"CPU, {label}: {figures}; ratio {ours / theirs:.2f}", flush=True)
 
 
@@ -167,9 +168,9 @@ async def cpu(bench: Bench) -> None:
     await bench.stand_in("servers", ports)
     routers = [await bench.proxy(name, ports) for name in ("moorage", "sglang-router")]
     senders = [(process, partial(post, router)) for process, router in routers]
-    await compare("1 KB", senders, bodies(1000), 5000)
-    await compare("220 KB", senders, bodies(220_000), 600)
-    await compare("streamed", senders, bodies(1000, stream=True), 480)
+    await compare("1 KB", senders, bodies(1000), 1600)
+    await compare("220 KB", senders, bodies(220_000), 160)
+    await compare("streamed", senders, bodies(1000, stream=True), 160)
 
 
 async def hit_ratio(bench: Bench, name: str, requests: list[bytes]) -> str:
@@ -231,9 +232,8 @@ async def converse(stub: ExternalProcessorStub, body: bytes) -> None:
         for message in messages:
             await call.write(message)
         for message in messages:
-            if (answer := await call.read()).WhichOneof("response") != message.WhichOneof(
-                "request"
-            ):
+            answer = await call.read()
+            if answer.WhichOneof("response") != message.WhichOneof("request"):
                 raise MoorageError(f"unexpected answer: {answer}")
     await call.done_writing()
     await call.code()
@@ -249,7 +249,7 @@ async def ext_proc(bench: Bench) -> None:
         channel = grpc.aio.insecure_channel(f"{HOST}:{port}")
         bench.lifetime.defer("channel", channel.close)
         senders.append((process, partial(converse, ExternalProcessorStub(channel))))
-    await compare("ext_proc stream", senders, bodies(1000), 1000)
+    await compare("ext_proc stream", senders, bodies(1000), 320)
 
 
 CASES = {"cpu": cpu, "hits": hits, "idle": idle, "ext-proc": ext_proc}
@@ -263,8 +263,10 @@ async def main(lifetime: Lifetime) -> None:
     names = parser.parse_args().cases or list(CASES)
     if unknown := set(names) - set(CASES):
         parser.error(f"no such case: {', '.join(unknown)}")
+    if {"cpu", "hits"} & set(names):
+        python_with(SGLANG)
     for name in names:
-        async with lifetime.child(name) as case:
+        async with lifetime.child(name) as case, asyncio.timeout(CASE_SECONDS):
             await CASES[name](Bench(case))
 
 

@@ -1,13 +1,16 @@
 """Model servers that fail, clients that leave, and a router that stops."""
 
 import asyncio
+import gc
 import json
 import signal
 
 import aiohttp
 import pytest
 
+from moorage.router.framing import Incoming
 from moorage.router.options import Limits
+from moorage.routing.request import Request
 from tests.support.router import STREAM_HEAD, chat, chunk, hang, raw_post, read_message, reply
 from tests.support.sandbox import eventually
 
@@ -28,8 +31,11 @@ def then_close(data):
 
 @pytest.mark.parametrize(
     "script",
-    [then_close(b""), then_close(STREAM_HEAD), b"nonsense\r\n\r\n", reply(status=503)],
-    ids=["closes", "closes after the head", "garbles", "503"],
+    [
+        *(then_close(b""), then_close(STREAM_HEAD), b"nonsense\r\n\r\n", reply(status=503)),
+        b"HTTP/1.1 099 C\r\n\r\nHTTP/1.1 200 OK\r\n\r\n",
+    ],
+    ids=["closes", "closes after the head", "garbles", "503", "no such status"],
 )
 async def test_a_failure_before_the_first_byte_is_retried_and_the_server_ejected(dock, script):
     bad, good = await dock.scripted(script), await dock.scripted(reply(b"good"))
@@ -48,6 +54,35 @@ async def test_a_request_that_breaks_servers_is_sent_to_three_at_most(dock):
     assert (answer.status, answer.body) == (500, b"theirs")
     assert sorted(len(each.seen) for each in servers) == [0, 0, 1, 1, 1]
     await dock.settled()
+
+
+async def test_a_request_that_kills_servers_over_pooled_connections_kills_three_at_most(dock):
+    servers = [await dock.scripted() for _ in range(6)]
+    await dock.route(*servers, preset="random")
+    while not all(each.seen for each in servers):
+        await dock.post()
+    for server in servers:
+
+        async def die(reader, writer, server=server):
+            server.kill()
+
+        server.script = die
+    assert (await dock.post()).status == 502
+    assert sum(each.server.is_serving() for each in servers) == 3
+
+
+async def test_a_request_is_freed_as_it_ends_though_its_connection_stays_open(dock):
+    await dock.route(await dock.scripted())
+    gc.collect()
+    gc.disable()
+    try:
+        reader, _ = await dock.connect(raw_post(chat("to be forgotten")))
+        await read_message(reader)
+        await dock.settled()
+        kept = [each for each in gc.get_objects() if isinstance(each, Request | Incoming)]
+        assert not [each for each in kept if b"to be forgotten" in each.body]
+    finally:
+        gc.enable()
 
 
 async def test_any_number_of_dead_servers_is_passed_over_and_one_that_returns_is_used(dock):

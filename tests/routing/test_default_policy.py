@@ -7,6 +7,7 @@ import pytest
 from moorage.objects.errors import InputError, MoorageError
 from moorage.routing.batching import Hardware, Job, ModelServer
 from moorage.routing.plugin import RequestPlugin
+from moorage.routing.plugins.first_token import FirstTokenScorer
 from moorage.routing.replay import replay
 from moorage.routing.traces import Arrival, Trace, read_trace, shared_prefix_trace
 from tests.support.routing import Rig, policy, text
@@ -33,19 +34,50 @@ def test_nor_a_wait_for_room_in_the_cache_or_the_batch():
         rig.wait(10)
         first.finish()
         vars(rig["a"]).update(full)
+        rig.send("", only="a")
+        rig.wait(1)
         assert rig.send(text(4000)).to == "b"
 
 
-def test_a_slow_endpoint_is_learnt_and_in_time_tried_again():
+def test_a_batch_that_is_still_growing_is_not_taken_for_full():
     rig = Rig(count=2)
-    for name, seconds in (("a", 4), ("b", 1)):
-        for i in range(10):
+    first = rig.send(text(4000), only="a").begin()
+    rig.wait(10)
+    first.finish()
+    for running in range(1, 6):
+        vars(rig["a"]).update(waiting=2, running=running)
+        assert rig.send(text(4000)).to == "a"
+        rig.wait(0.5)
+
+
+def test_a_prefix_that_many_share_is_the_sooner_copied():
+    def pick(others):
+        rig = Rig(count=2)
+        rig.send(text(4000), only="a").finish()
+        rig.send(text(4000, "y"), only="a").finish()
+        sent = [rig.send(others, only="a").begin() for _ in range(20)]
+        vars(rig["a"]).update(in_flight_tokens=6000)
+        vars(rig["b"]).update(waiting=3)
+        last = rig.send(text(4000))
+        for each in (*sent, last):
+            each.finish()
+        assert not rig.dispatcher.policy.roster.one(FirstTokenScorer)._pool.sharers
+        return last.to
+
+    assert (pick(text(4000)), pick(text(4000, "y"))) == ("b", "a")
+
+
+def test_a_slow_endpoint_is_learnt_and_in_time_tried_again():
+    rig = Rig(count=4)
+    for i in range(10):
+        for name, seconds in zip("abcd", (4, 1, 1, 1.2), strict=True):
             sent = rig.send(f"{name}{i}{text(8000)}", only=name)
             rig.wait(seconds)
             sent.finish()
-    assert rig.send(text(8000, "y")).finish().scores == pytest.approx([0.35, 1], abs=0.1)
+    slow, *others = rig.send(text(8000, "y")).finish().scores
+    assert slow < 0.8 and others == pytest.approx([1, 1, 1], abs=0.1)
     rig.wait(3600)
-    assert rig.send(text(8000, "z")).scores == pytest.approx([1, 1], abs=0.1)
+    assert rig.send(text(8000, "z")).scores == pytest.approx([1] * 4, abs=0.1)
 
 
 def test_the_model_server_takes_the_time_that_its_hardware_says():

@@ -115,6 +115,8 @@ class Connection(asyncio.Protocol):
             self._done, self._reusable = True, False
 
     def on_body(self, piece: bytes) -> None:
+        if not self.status:
+            raise ValueError("a body after a status below 200")
         self._unparsed = 0
         self._pieces.append(piece)
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from moorage.routing.traces import Trace
 
 _SCRAPE_SECONDS = 0.05
 _PUMP_SECONDS = 0.005
+_NEXT_TIME = attrgetter("next_time")
 _MODEL = "simulated"
 _USAGE = b'"usage":{"prompt_tokens":%d,"completion_tokens":%d,"cached_tokens":%d}'
 
@@ -69,6 +71,7 @@ class _Client:
 
     def dispatched(self, ticket: Ticket) -> None:
         run, server = self.run, self.run.servers[ticket.endpoint]
+        run.changed.update(run.servers[hold.member] for hold in ticket.holds)
         if server.fits(ticket.request.prompt_tokens, self.job.output_tokens):
             self.server, run.clients[self.job] = server, self
             server.submit(self.job, run.now)
@@ -80,6 +83,7 @@ class _Client:
             raise MoorageError(refusal.message)
         if self.server is not None:
             self.server.cancel(self.job)
+            self.run.changed.add(self.server)
             del self.run.clients[self.job]
 
 
@@ -90,6 +94,9 @@ class _Run:
         self.servers: dict[Member, ModelServer] = dict(
             zip(pool.members, map(ModelServer, servers), strict=True)
         )
+        self._members = {server: member for member, server in self.servers.items()}
+        self.changed = set(self._members)
+        """The servers whose next report may differ from their last."""
         self.clients: dict[Job, _Client] = {}
         self.now = 0.0
         self._scraped = -math.inf
@@ -104,7 +111,7 @@ class _Run:
 
     def advance(self, until: float) -> None:
         while True:
-            server = min(self.servers.values(), key=lambda each: each.next_time)
+            server = min(self.servers.values(), key=_NEXT_TIME)
             # Nothing in the queue can change while every server is idle, except by expiring.
             waits = self.dispatcher.queue and (
                 server.next_time < math.inf or self.dispatcher.policy.config.flow_control.ttl
@@ -127,13 +134,16 @@ class _Run:
         due = moment // _SCRAPE_SECONDS * _SCRAPE_SECONDS
         if due > self._scraped:
             self._scraped = due
-            for member, server in self.servers.items():
-                member.observe(server.reading(), due)
+            for server in self.changed:
+                self._members[server].observe(server.reading(), due)
+            self.changed.clear()
 
     def _step(self, server: ModelServer) -> None:
         begun, ended = server.step(max_stride=1 << 30)
+        self.changed.add(server)
         for job in begun:
             ticket = self.clients[job].ticket
+            self.changed.update(self.servers[hold.member] for hold in ticket.holds)
             ticket.open_reply(200, "text/event-stream")
             ticket.see(b"", self.now)
         for job in ended:

@@ -6,7 +6,7 @@ are learnt from replies.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from moorage.routing.endpoint import Endpoint
 from moorage.routing.plugins.base import BuiltIn, Siblings
@@ -15,6 +15,7 @@ from moorage.routing.request import Request, Response
 
 # Even a full hit computes its last block.
 _LEAST_TOKENS = 64
+_LEAST_USAGE = 1e-6
 # Averages span about this many replies.
 _MEMORY = 50
 # An endpoint's own pace counts as much as the pool's once it has read this many tokens.
@@ -23,6 +24,8 @@ _TRUSTED_TOKENS = 20_000
 _PACE_NOISE = 1.5
 # Evidence fades, so that an endpoint which was slow once is tried again.
 _HALF_LIFE_SECONDS = 120.0
+# A batch that has not grown for this long, while others wait, is as large as it can be.
+_GROWTH_SECONDS = 1.0
 
 
 @dataclass(slots=True)
@@ -46,6 +49,8 @@ class _Experience(_Pace):
     run_seconds: float = 10.0
     output_tokens: float = 256.0
     replies: int = 0
+    sharers: dict[int, int] = field(default_factory=dict)
+    """How many requests in flight share each cached prefix."""
 
 
 @dataclass(slots=True)
@@ -56,6 +61,7 @@ class _Record(_Pace):
     slowness: float = 1.0
     """Its seconds for each token, over the pool's."""
     most_running: int = 0
+    most_running_since: float = 0.0
 
     def review(self, now: float, usual_token_seconds: float) -> None:
         fading = math.pow(0.5, (now - self.time) / _HALF_LIFE_SECONDS)
@@ -79,33 +85,54 @@ class FirstTokenScorer(BuiltIn):
             self._pool = previous._pool
 
     def score(self, request: Request, endpoints: Sequence[Endpoint]) -> Sequence[float]:
-        token_seconds = self._pool.seconds / self._pool.tokens
-        usual_batch = 1 + sum([each.running for each in endpoints]) / len(endpoints)
+        pool, match, now = self._pool, self._prefixes.match(request), request.time
+        token_seconds = pool.seconds / pool.tokens
+        running, usage, best = 0, 0.0, 0
+        for each in endpoints:
+            running, usage = running + each.running, usage + each.kv_usage
+            best = max(best, match.cached[each])
+        batch = 1 + running / len(endpoints)
+        pool_crowding = _crowding(usage / len(endpoints), batch)
+        sharers = 1 if match.longest is None else 1 + pool.sharers.get(match.longest, 0)
         costs, measurable = [], {}
         for each in endpoints:
             record = self._record(each)
-            if request.time - record.time > 1:
-                record.review(request.time, token_seconds)
-            uncached = max(request.prompt_tokens - request.cached_tokens[each], _LEAST_TOKENS)
-            # Its prefill comes after the prompts that the endpoint has yet to read.
-            tokens: float = each.in_flight_tokens + uncached
-            # While it lasts, it holds up those waiting, and this endpoint's share of decoding.
-            tokens += uncached * (each.waiting + each.running / usual_batch)
+            if now - record.time > 1:
+                record.review(now, token_seconds)
+            uncached = max(request.prompt_tokens - match.cached[each], _LEAST_TOKENS)
+            # A second copy of a prefix serves all who share it, so each bears a part of its cost.
+            added = max(uncached - (best - match.cached[each]) * (1 - 1 / sharers), _LEAST_TOKENS)
             # In a full cache it evicts as much as it adds, and reading that again stalls a batch.
-            tokens += uncached * self._prefixes.fullness(each) * usual_batch
-            wait = self._wait_for_room(each, record, uncached)
-            seconds = tokens * token_seconds * record.slowness
-            costs.append(seconds + wait + self._crowding(each, uncached))
+            displaced = self._prefixes.fullness(each) * batch
+            # Its prefill follows the backlog, and holds up those waiting and those decoding.
+            held_up = each.waiting + each.running / batch + displaced
+            tokens = each.in_flight_tokens + uncached + added * held_up
+            # These count turns of the batch, each of which takes `run_seconds`.
+            turns = wait = self._wait_for_room(each, record, uncached, now)
+            if size := each.cache_tokens:
+                # The room that it takes is denied to others, here and, as load moves, elsewhere.
+                turns += added / size * (displaced + pool_crowding + (each.waiting if wait else 0))
+                turns += (
+                    (added + pool.output_tokens) / size * _crowding(each.kv_usage, each.running)
+                )
+            costs.append(tokens * token_seconds * record.slowness + turns * pool.run_seconds)
             if not wait and not each.in_flight_tokens:
                 measurable[each] = uncached
         request.state[self.name] = measurable
-        best = min(costs)
-        return [best / cost for cost in costs]
+        least = min(costs)
+        return [least / cost for cost in costs]
+
+    def post_schedule(self, request: Request, endpoint: Endpoint) -> None:
+        if (prefix := self._prefixes.match(request).longest) is not None:
+            self._pool.sharers[prefix] = self._pool.sharers.get(prefix, 0) + 1
 
     def post_response(self, request: Request, endpoint: Endpoint, response: Response) -> None:
+        pool, prefix = self._pool, self._prefixes.match(request).longest
+        if prefix is not None and (others := pool.sharers.pop(prefix) - 1):
+            pool.sharers[prefix] = others
         if response.status != 200 or not response.complete:
             return
-        pool, seconds = self._pool, response.seconds
+        seconds = response.seconds
         if response.streamed and response.first_token_seconds:
             seconds -= response.first_token_seconds
             if tokens := request.state.get(self.name, {}).get(endpoint):
@@ -122,30 +149,31 @@ class FirstTokenScorer(BuiltIn):
             record = endpoint.state[self.name] = _Record()
         return record
 
-    def _wait_for_room(self, endpoint: Endpoint, record: _Record, uncached: int) -> float:
-        """What is running turns over once in `run_seconds`; see what share of it must go first."""
+    def _wait_for_room(self, endpoint: Endpoint, record: _Record, tokens: int, now: float) -> float:
+        """The share of what is running that must end before the request can start."""
         share, queued = 0.0, endpoint.waiting + 1
-        if endpoint.running >= record.most_running:
-            record.most_running = endpoint.running
-            if endpoint.waiting and endpoint.running:  # the batch has never been any larger
-                share = queued / endpoint.running
+        if endpoint.running > record.most_running:
+            record.most_running, record.most_running_since = endpoint.running, now
+        elif (
+            endpoint.waiting
+            and endpoint.running == record.most_running > 0
+            and now - record.most_running_since >= _GROWTH_SECONDS
+        ):
+            share = queued / endpoint.running
         if size := endpoint.cache_tokens:
-            needed = endpoint.in_flight_tokens + uncached + queued * self._pool.output_tokens
+            needed = endpoint.in_flight_tokens + tokens + queued * self._pool.output_tokens
             share = max(share, endpoint.kv_usage + needed / size - 1)
-            if share:  # and the room that it takes is denied to those waiting
-                share += endpoint.waiting * uncached / size
-        return share * self._pool.run_seconds
+        return share
 
-    def _crowding(self, endpoint: Endpoint, uncached: int) -> float:
-        """The waiting that its room in a nearly full KV cache will cause to later arrivals.
 
-        With c places in use at a share u, about u ** sqrt(2c + 2) / (1 - u) requests wait
-        (Sakasegawa's formula for the M/M/c queue). The cost is how fast that grows with u.
-        """
-        if not (endpoint.kv_usage and endpoint.running and endpoint.cache_tokens):
-            return 0.0
-        power = math.sqrt(2 * endpoint.running / endpoint.kv_usage + 2)
-        usage = min(endpoint.kv_usage, 1 - 1 / power)  # beyond which `_wait_for_room` takes over
-        growth = math.pow(usage, power) / (1 - usage) * (power / usage + 1 / (1 - usage))
-        room = (uncached + self._pool.output_tokens) / endpoint.cache_tokens
-        return growth * room * self._pool.run_seconds
+def _crowding(usage: float, running: float) -> float:
+    """How many more requests will wait for room in a KV cache, for each added share of its use.
+
+    With c places in use at a share u, about u ** sqrt(2c + 2) / (1 - u) requests wait
+    (Sakasegawa's formula for the M/M/c queue). This is that formula's slope.
+    """
+    if usage < _LEAST_USAGE or not running:
+        return 0.0
+    power = math.sqrt(2 * running / usage + 2)
+    usage = min(usage, 1 - 1 / power)  # beyond which `_wait_for_room` takes over
+    return math.pow(usage, power) / (1 - usage) * (power / usage + 1 / (1 - usage))

@@ -172,11 +172,14 @@ class PrecisePrefixProducer(PrefixProducer):
             raise ValueError(f"not a batch of KV events: {error!r}") from None
 
     def pre_schedule(self, request: Request, endpoints: Sequence[Endpoint]) -> None:
-        lookup = _Lookup(request.prompt_tokens, {}, {})
+        lookup, most = _Lookup(request.prompt_tokens, {}, None, {}), 0
         for each in endpoints:
             mirror = self._mirror(each)
-            blocks = mirror.match(self._keys(request, lookup, mirror), request.time)
+            keys = self._keys(request, lookup, mirror)
+            blocks = mirror.match(keys, request.time)
             lookup.cached[each] = blocks * mirror.block_tokens
+            if blocks > most:
+                most, lookup.longest = blocks, keys[blocks - 1]
         self._publish(request, lookup)
 
     def post_schedule(self, request: Request, endpoint: Endpoint) -> None:

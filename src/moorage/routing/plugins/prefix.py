@@ -20,6 +20,8 @@ class Match(msgspec.Struct):
     tokens: int
     """The part of the prompt that was looked up."""
     cached: dict[Endpoint, int]
+    longest: int | None
+    """Stands for the longest beginning of the prompt that any endpoint has cached."""
 
 
 class PrefixProducer(BuiltIn):
@@ -101,13 +103,16 @@ class ApproxPrefixProducer(PrefixProducer):
         if limit := self._limit_tokens or self._limit_blocks * block_tokens:
             prompt, tokens = prompt[: limit * BYTES_PER_TOKEN], min(tokens, limit)
         keys = block_keys(prompt, block_bytes, (request.target_model, request.cache_salt))
-        cached = {}
+        cached, most = {}, 0
         for each in endpoints:
             blocks = each.state[name].match(keys) if name in each.state else 0
             cached[each] = blocks and (
                 tokens if blocks == len(keys) else min(round(blocks * scale), tokens)
             )
-        self._publish(request, _Lookup(tokens, cached, keys, block_tokens))
+            if blocks > most:
+                most = blocks
+        longest = keys[most - 1] if most else None
+        self._publish(request, _Lookup(tokens, cached, longest, keys, block_tokens))
 
     def post_schedule(self, request: Request, endpoint: Endpoint) -> None:
         lookup: _Lookup = request.state[self.name]
