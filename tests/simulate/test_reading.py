@@ -129,3 +129,10 @@ def test_a_wrong_file_is_refused_at_the_line_and_column(saved, content, message)
 def test_two_nodes_of_one_name_are_refused(saved):
     with pytest.raises(InputError, match=r"line 3, column 1 \(name\): an earlier node"):
         read_nodes(saved("name,cpu,memory\na,1,1Gi\na,1,1Gi\n"), ignore)
+
+
+def test_a_row_of_totals_is_not_a_node(saved):
+    warnings = []
+    (only,) = read_nodes(saved("name,cpu,memory\na,1,1Gi\nTotal,1,1Gi\n"), warnings.append)
+    assert only.name == "a"
+    assert "line 3 is left out" in warnings[0]

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -110,7 +110,7 @@ def read_nodes(path: Path, warn: Warn) -> list[Machine]:
     if "cpu_milli" in sheet.columns:
         sheet.require("gpu")
     machines: dict[str, Machine] = {}
-    for row in sheet.rows():
+    for row in _without_totals(sheet, warn):
         name = _name(row)
         if name in machines:
             raise row.error("name", f"an earlier node is called {name!r} too")
@@ -136,7 +136,7 @@ def read_jobs(path: Path, warn: Warn, timed: bool | None = None) -> Workload:
         sheet.require("duration", "deletion_time")
     jobs: dict[str | int, Job] = {}
     pods = 0
-    for row in sheet.rows():
+    for row in _without_totals(sheet, warn):
         name, gang = _name(row), row.text("gang")
         times = _times(sheet, row) if timed else (0.0, 0.0)
         own = Job(gang or name, *times, row.text("queue"), _priority(row))
@@ -171,6 +171,14 @@ def _open(path: Path, columns: Mapping[str, str], warn: Warn) -> Sheet:
     if sheet.others:
         warn(f"{path}: these columns are read as labels: {', '.join(sheet.others)[:300]}")
     return sheet
+
+
+def _without_totals(sheet: Sheet, warn: Warn) -> Iterator[Row]:
+    for row in sheet.rows():
+        if spelling(row.text("name")).rstrip(":") in ("total", "totals", "grandtotal"):
+            warn(f"{sheet.source}: line {row.line} is left out, as a row of totals")
+        else:
+            yield row
 
 
 def _name(row: Row) -> str:

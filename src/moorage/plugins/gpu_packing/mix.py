@@ -10,6 +10,7 @@ CARD = 1000
 """A card, in the thousandths in which shares are counted."""
 
 _MAX_SIZES = 192
+_SEEN_PER_UNSEEN = 100
 
 
 class Demand(NamedTuple):
@@ -52,6 +53,14 @@ def required_models(pod: Pod, label: str) -> tuple[str, ...]:
             return ()
         models.update(set(lists[0]).intersection(*lists))
     return tuple(sorted(models))
+
+
+def with_unseen(mix: Mix, largest_cards: int) -> Mix:
+    """With a few pods of 2, 4, 8... cards. Those that found no room are in no cluster's mix."""
+    seen = sum(count for shape, count in mix.items() if shape.demand.gpu_milli)
+    sizes = [cards for cards in (2, 4, 8, 16) if cards <= largest_cards]
+    unseen = {Shape(Demand(0, 0, cards, 0)): 1 + seen // _SEEN_PER_UNSEEN for cards in sizes}
+    return Counter(mix) + Counter(unseen)
 
 
 def simplified(mix: Mix) -> Mix:

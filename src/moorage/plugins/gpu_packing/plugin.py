@@ -16,7 +16,7 @@ from moorage.objects.node import Node
 from moorage.objects.pod import Pod
 from moorage.objects.quantity import MAX_REQUEST, Quantity, parse_amount
 from moorage.plugins.gpu_packing.cards import MAX_CARDS, Cards, Room, read_cards
-from moorage.plugins.gpu_packing.mix import CARD, Demand, Shape, required_models
+from moorage.plugins.gpu_packing.mix import CARD, Demand, Shape, required_models, with_unseen
 from moorage.plugins.gpu_packing.prices import Floats
 from moorage.plugins.gpu_packing.ranking import Ranking
 from moorage.plugins.gpu_packing.strategies import STRATEGIES, Hardware
@@ -90,6 +90,8 @@ class GpuPacking(OptIn):
         free = count - nodes.counts(self._cards.taken)
         if cards:
             return Reject(free < cards, "node(s) had too few whole GPUs free", count >= cards)
+        if self._ranking is None and self._args.strategy in STRATEGIES:
+            self._rank(nodes.all)  # a lone feasible node is not scored, but its card is chosen
         numbered = (count > 0) & (count <= MAX_CARDS)
         # With more cards taken than there are, one has failed, and we cannot tell which.
         fits = (free > 0) | ((free == 0) & (nodes.counts(self._cards.roomiest) >= share))
@@ -175,7 +177,8 @@ class GpuPacking(OptIn):
         room = Room(model, nodes.free("cpu"), nodes.free("memory"), whole, shares)
         self._rows = {name: row for row, name in enumerate(nodes.names)}
         self._changed = {name for name in self._rows if self._cards.roomiest[name]}
-        self._ranking = Ranking(STRATEGIES[self._args.strategy](self._mix, hardware), room)
+        mix = with_unseen(self._mix, hardware.largest_cards) if self._learning else self._mix
+        self._ranking = Ranking(STRATEGIES[self._args.strategy](mix, hardware), room)
         return self._ranking
 
     def _show(self, ranking: Ranking, node: NodeInfo) -> None:

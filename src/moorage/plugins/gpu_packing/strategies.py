@@ -126,13 +126,15 @@ class Pack(Strategy):
       heading for stranded cards many pods before it gets there.
     - A surcharge on the models that pods insist on, as far as these are scarce.
 
-    Small pods weigh more than large ones, since they are what fills a cluster's last gaps.
+    Small pods weigh more than large ones, since they are what fills a cluster's last gaps. Pods
+    of several cards also weigh by their part of the demand, or no node would be left whole.
     """
 
     # Found by search on half a dozen mixes. Results are flat near these values.
-    _NEXT_POD = 0.11
-    _RUN_OF_PODS = 0.055
+    _NEXT_POD = 0.06
+    _RUN_OF_PODS = 0.1
     _SCARCITY = 0.02
+    _SEVERAL_CARDS = 0.09
 
     def __init__(self, mix: Mix, hardware: Hardware) -> None:
         mix, models = simplified(mix), list(hardware.cards)
@@ -140,8 +142,12 @@ class Pack(Strategy):
         asked = sum(count * shape.demand.gpu_milli for shape, count in mix.items())
         weights = {shape: count / shape.demand.gpu_milli for shape, count in sorted(mix.items())}
         total = sum(weights.values())
+        for shape in weights:
+            weights[shape] /= total
+            if shape.demand.cards > 1:
+                weights[shape] += self._SEVERAL_CARDS * mix[shape] * shape.demand.gpu_milli / asked
         self._remainders = remainder_worth(mix)
-        self._fits, self._weights = weigh({s: n / total for s, n in weights.items()}, models)
+        self._fits, self._weights = weigh(weights, models)
         # A little over, so that rounding cannot make an exact fit look too small.
         self._per_cpu = (1.00001 / np.maximum(self._fits.cpu_milli, 1e-3)).astype(np.float32)
         self._per_memory = (1.00001 / np.maximum(self._fits.memory, 1e-3)).astype(np.float32)
