@@ -17,7 +17,7 @@ from moorage.engine.victims import VictimTable
 from moorage.queues import Blocked, Excess
 
 # How many members may be placed over again, in search of a plan with cheaper victims.
-_MAX_REPLACED = 512
+_MAX_REPLACED = 256
 
 
 @dataclass
@@ -75,6 +75,8 @@ class Preemption:
             return None
         found: list[tuple[Clearance, bool]] = []
         for domain in self._planner.domains(want, clearing=True):
+            if domain.preferred and not found:
+                continue  # it lies within nodes that have just failed
             if clearance := self._clear(want, rules, domain.nodes, first):
                 found.append((clearance, domain.preferred))
                 if not clearance.victims or (len(found) - 1) * want.count >= _MAX_REPLACED:
