@@ -2,6 +2,7 @@
 
 import time
 from contextlib import suppress
+from functools import partial
 from typing import assert_never
 
 from msgspec.structs import replace
@@ -14,6 +15,7 @@ from moorage.kube.times import second_time
 from moorage.live.conditions import patch_pending, patch_status
 from moorage.objects.meta import Object
 from moorage.objects.pod import Pod
+from moorage.objects.podgroup import VolcanoPodGroup
 
 _TRIES = 4
 
@@ -75,7 +77,13 @@ async def _delete(client: Client, pod: Pod) -> bool:
 
 async def _set_status(client: Client, target: Object, status: object, **guards: str) -> None:
     patch = {"metadata": guards, "status": status}
-    await client.patch(type(target), target.name, target.namespace, patch, subresource="status")
+    send = partial(client.patch, type(target), target.name, target.namespace, patch)
+    try:
+        await send(subresource="status")
+    except NotFound:
+        if not isinstance(target, VolcanoPodGroup):
+            raise
+        await send()  # Volcano's own definition has no such subresource
 
 
 async def _amend(client: Client, target: Object, status: object) -> bool:
