@@ -4,7 +4,7 @@ import pytest
 
 from moorage.engine import actions
 from tests.engine.test_backlog import PORT
-from tests.support.builders import node, pod
+from tests.support.builders import members, node, pod, pod_group
 from tests.support.world import World
 
 
@@ -78,3 +78,18 @@ def test_thousands_of_gated_pods_cost_no_attempt_and_no_write():
     world = World(node("a"), *gated, pod("p")).run().add(node("b")).finish("p").run(600)
     assert [type(each) for each in world.actions] == [actions.Bind]
     assert world.engine.outbox.attempts.total() == 1
+
+
+def test_of_two_gangs_found_each_with_half_the_room_one_proceeds_after_the_timeout():
+    def half_started(name, on):
+        return pod_group(name, 2), *members(name, 1, on=[on], cpu=4), members(name, 2, cpu=4)[1]
+
+    world = World(node("a"), node("b"), *half_started("g", "a"), *half_started("h", "b"))
+    assert world.run(800).evicted == []
+    evicted = world.run(200).evicted
+    assert evicted and not world.engine.attempts.open
+
+    world.finish(*evicted)
+    world.add(*(members(name[0], 1, cpu=4, at=1010)[0] for name in evicted))  # by their controller
+
+    assert sorted(world.run(10).placed) in (["g-0", "g-1"], ["h-0", "h-1"])
