@@ -286,9 +286,22 @@ def test_a_list_that_was_cut_short_is_noticed(read):
     assert "may be cut short" in dump.warnings[0]
 
 
-def test_a_kind_in_the_wrong_case_is_no_unknown_kind(read):
-    with pytest.raises(InputError, match="kind: is 'pod'; write Pod"):
-        read(pod("p") | {"kind": "pod"})
+@pytest.mark.parametrize("kind", ["pod", "Pod.", "Pod "])
+def test_a_mistyped_kind_is_no_unknown_kind(read, kind):
+    with pytest.raises(InputError, match=f"kind: is '{kind}'; write .*Pod"):
+        read(pod("p") | {"kind": kind})
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("apiVersion:\xa0v1\nkind: Pod\n", "no-break spaces"),
+        ('{\n  // a note\n  "kind": "Pod",\n  "spec": {}\n}', "line 2, column 3: not valid JSON"),
+    ],
+)
+def test_errors_in_pasted_text_name_their_cause(read, text, message):
+    with pytest.raises(InputError, match=message):
+        read(text.encode())
 
 
 def test_spaces_round_a_quantity_are_dropped_as_the_api_server_does(read):

@@ -119,3 +119,13 @@ def test_text_that_cannot_be_cut_is_refused_past_its_limit(monkeypatch):
     monkeypatch.setattr(manifest, "MAX_PIECE_BYTES", 100)
     with pytest.raises(InputError, match="cannot be read object by object"):
         list(split_yaml(blocks("a: &a 1\n---\n" * 50, 10), "f"))
+
+
+@pytest.mark.parametrize("text", ["a: x\r\r\n  y\r\r\n", "x\r\r\n\ry\n", "a: |\r  x\rb: 1\r"])
+def test_stray_carriage_returns_are_line_breaks(text):
+    assert list(split_yaml(blocks(text, 4), "f")) == load_documents(text, "f")
+
+
+def test_a_second_list_of_items_never_hides_the_first():
+    with pytest.raises(InputError, match="a second `items`"):
+        load_documents("items: [{a: 1}]\napiVersion: v1\nitems: [{a: 2}]\n", "f")

@@ -10,6 +10,7 @@ from typing import Annotated
 
 import typer
 
+from moorage.cli._exit import despite_stray_threads
 from moorage.objects.errors import InputError, MoorageError
 
 COMMANDS = (
@@ -17,6 +18,7 @@ COMMANDS = (
     "explain",
     "validate",
     "snapshot",
+    "example",
     "simulate",
     "run",
     "admission",
@@ -71,10 +73,16 @@ def build_app(names: Sequence[str] = COMMANDS) -> typer.Typer:
 
 
 def main(args: Sequence[str] | None = None) -> None:
-    if args is None:
-        args = sys.argv[1:]
-        _tune_process(args[0] if args else "")
-    args = list(args)
+    """Without `args`, it takes the process as its own."""
+    if args is not None:
+        _run(list(args))
+        return
+    _tune_process(sys.argv[1] if sys.argv[1:] else "")
+    with despite_stray_threads():
+        _run(sys.argv[1:])
+
+
+def _run(args: list[str]) -> None:
     names = args[:1] if args and args[0] in COMMANDS else COMMANDS
     try:
         build_app(names)(args=args, prog_name="moorage")

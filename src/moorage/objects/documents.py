@@ -21,6 +21,8 @@ MAX_FILE_BYTES = 64 * 2**20
 MAX_DEPTH = 100
 MAX_ALIASED_VALUES = 2_000_000
 """How many values a file's aliases may stand for, besides one for each of its characters."""
+ONCE_IN_A_DOCUMENT = ("kind", "items")
+"""Keys that are repeated only where two objects have run together."""
 
 _ENCODINGS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -98,7 +100,7 @@ def load_documents(
 
     As in Kubernetes, keys are always strings and timestamps stay strings. Values that come from
     one YAML anchor are one object. `strict` refuses a repeated key; otherwise the last one wins,
-    but for a document's `kind`, which shows that two objects have run together.
+    except for those of ONCE_IN_A_DOCUMENT.
     """
     text = decode_text(data, source)
     if _JSON_START.match(text):
@@ -108,7 +110,7 @@ def load_documents(
             try:  # YAML's flow style starts like JSON
                 return _load_yaml(text, source, strict, first_line)
             except InputError:
-                if not re.match(r'[\s{\[]*"', text):
+                if not re.match(r'[\s{\[]*(?:"|/[/*])', text):
                     raise
                 where = f"line {error.lineno + first_line - 1}, column {error.colno}"
                 raise InputError(f"{source}: {where}: not valid JSON: {error.msg}") from None
@@ -119,7 +121,7 @@ def compose_documents(data: bytes | str, source: str) -> list[yaml.Node]:
     """The documents as YAML nodes, which keep line numbers and the spelling of scalars."""
     text = decode_text(data, source)
     _load_yaml(text, source, strict=False, first_line=1)  # enforces the limits
-    with _yaml_errors(source, first_line=1):
+    with _yaml_errors(source, 1, text):
         nodes: list[yaml.Node] = list(yaml.compose_all(text, Loader=_Parser))
     return [node for node in nodes if node.tag != "tag:yaml.org,2002:null"]
 
@@ -169,7 +171,7 @@ def _load_json(text: str, source: str, strict: bool) -> list[Any]:
 
 
 @contextmanager
-def _yaml_errors(source: str, first_line: int) -> Iterator[None]:
+def _yaml_errors(source: str, first_line: int, text: str) -> Iterator[None]:
     try:
         yield
     except yaml.MarkedYAMLError as error:
@@ -179,13 +181,15 @@ def _yaml_errors(source: str, first_line: int) -> Iterator[None]:
         if "nesting depth" in what:  # the parser's own limit, met while it looked ahead
             raise too_deep(source) from None
         hint = "; indent with spaces, and quote such values" if "cannot start" in what else ""
+        if "\xa0" in text:
+            hint = "; the file holds no-break spaces, as text from web pages does; use plain ones"
         raise InputError(f"{source}:{where} not valid YAML: {what}{hint}") from None
     except (yaml.YAMLError, UnicodeError) as error:
         raise InputError(f"{source}: not YAML text: {str(error).splitlines()[0]}") from None
 
 
 def _load_yaml(text: str, source: str, strict: bool, first_line: int) -> list[Any]:
-    with _yaml_errors(source, first_line):
+    with _yaml_errors(source, first_line, text):
         # Files joined with `cat` keep a byte order mark at the start of each.
         parser = _Parser(text.replace("\n\ufeff", "\n"))
         try:
@@ -281,9 +285,9 @@ class _Builder:
                 if not all(isinstance(base, dict) for base in bases):
                     raise InputError(f"{self._where(event)}: << takes a map or a list of maps")
                 merged += bases
-            elif key == "kind" and depth == 2 and key in mapping:
+            elif depth == 2 and key in ONCE_IN_A_DOCUMENT and key in mapping:
                 raise InputError(
-                    f"{self._where(event)}: a second `kind`; put a line with --- between objects"
+                    f"{self._where(event)}: a second `{key}`; put a line with --- between objects"
                 )
             elif self._strict and key in mapping:
                 raise InputError(

@@ -9,7 +9,7 @@ import re
 from itertools import islice
 from typing import Any
 
-from moorage.objects.documents import MAX_DEPTH, load_documents, plain_scalar
+from moorage.objects.documents import MAX_DEPTH, ONCE_IN_A_DOCUMENT, load_documents, plain_scalar
 from moorage.objects.errors import InputError
 
 _LINE = re.compile(r"( *)(- )?(?:([\w./][!-~]{0,200}?):(?: +|\Z))?(.*)", re.ASCII | re.DOTALL)
@@ -98,7 +98,7 @@ class BlockParser:
                 value = {} if value is _EMPTY_MAP else []
             if key is None:
                 holder.append(value)
-            elif key == "kind" and key in holder:
+            elif key in holder and key in ONCE_IN_A_DOCUMENT:
                 raise NotPlain
             else:
                 holder[key] = value

@@ -17,7 +17,7 @@ _EXPECTED = re.compile(r"Expected `(?P<wanted>[^`]*)`, got `(?P<got>\w+)`")
 _WORDS = {
     "str": "a string",
     "int": "a whole number",
-    "float": "a number",
+    "float": "a decimal number",
     "bool": "true or false",
     "array": "a list",
     "object": "a map",

@@ -50,6 +50,7 @@ _OWN_KINDS: tuple[type[Object], ...] = (
 
 _PROOFREAD = frozenset((Pod, Node, *WORKLOADS))
 _MAX_PROOFREAD = 500  # a longer input was not typed by hand
+_KIND = re.compile(r"[A-Za-z][A-Za-z0-9-]*")
 _POD_START = re.compile(
     rb'\s*\{\s*(?:"apiVersion":\s*"v1",\s*"kind":\s*"Pod"|"kind":\s*"Pod",\s*"apiVersion":\s*"v1")'
 )
@@ -179,9 +180,12 @@ class Reader:
         if Snapshot in types and api_version != Snapshot.API_VERSION:
             raise InputError(f"{source}: a snapshot in the format {api_version}; upgrade Moorage")
         if not types:
-            if kind not in self._kinds and (meant := self._spelling.get(kind.lower())):
+            meant = self._spelling.get(
+                kind.lower(), kind if _KIND.fullmatch(kind) else "one like Pod"
+            )
+            if meant != kind:
                 described = _describe("object", as_value(manifest, source))
-                raise InputError(f"{source}: {described}: kind: is {kind!r}; write {meant}")
+                raise InputError(f"{source}: {described}: kind: is {kind[:80]!r}; write {meant}")
             self._ignored[f"{kind} of {api_version}" if self._kinds.get(kind) else kind] += 1
         for each in types:
             self._decode(manifest, each, source)

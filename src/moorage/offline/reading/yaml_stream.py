@@ -70,9 +70,9 @@ def _entries(blocks: Iterator[bytes], source: str) -> Iterator[bytes]:
 
 def _parse(parser: BlockParser, piece: bytes) -> list[Any]:
     with suppress(InputError, UnicodeDecodeError):
-        text = piece.decode().replace("\r\n", "\n")
+        text = piece.decode()
         with suppress(NotPlain):
-            value = parser.parse(text)
+            value = parser.parse(text.replace("\r\n", "\n").replace("\r", "\n"))
             return [] if value is None else [value]
         # Aliases are counted against one limit, so all of them must go through one parser.
         if not _ANCHOR.search(text) and not text.startswith("%"):
