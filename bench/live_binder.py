@@ -10,10 +10,9 @@ from bench.live_cases import BACKLOG, node_name
 from moorage.kube.client import connect, path_of
 from moorage.kube.credentials import load_credentials
 from moorage.lifetime import Lifetime, serve
+from moorage.live.binder import CONCURRENT_BINDS
 from moorage.objects.pod import Pod
 from moorage.sandbox.manifests import concurrently
-
-CONCURRENT_BINDS = 64
 
 
 async def bind_all(lifetime: Lifetime) -> None:

@@ -1,5 +1,7 @@
 import asyncio
+import gzip
 import json
+import ssl
 import time
 
 import pytest
@@ -7,6 +9,7 @@ from aiohttp import web
 
 from moorage.kube.client import connect
 from moorage.kube.credentials import load_credentials
+from moorage.kube.decoding import unzipped
 from moorage.kube.errors import (
     ApiError,
     Conflict,
@@ -15,6 +18,7 @@ from moorage.kube.errors import (
     TransportError,
     Unreachable,
 )
+from moorage.lifetime import run
 from moorage.objects.pod import Pod
 from moorage.sandbox.control_plane import free_port
 from tests.support.faults import lose_reply, refuse
@@ -141,3 +145,44 @@ async def test_proxy_url_tunnels_to_the_server(cluster):
     assert await client.list(Pod) == []
     assert heads[0].startswith(f"CONNECT 127.0.0.1:{cluster.plane.port} ".encode())
     assert b"Basic YW5uOnBAc3M=" in heads[0]
+
+
+def test_cancelling_as_a_handshake_ends_logs_nothing(control_plane, caplog, monkeypatch):
+    requests, shake = [], ssl.SSLObject.do_handshake
+
+    def shake_and_cancel(connection):
+        shake(connection)
+        requests[-1].cancel()
+
+    async def try_often(lifetime):
+        client = await control_plane.connect(lifetime)
+        for _ in range(40):
+            requests.append(asyncio.create_task(client.request("GET", "/livez/ping")))
+            await asyncio.wait(requests)
+
+    monkeypatch.setattr(ssl.SSLObject, "do_handshake", shake_and_cancel)
+    run(try_often)  # on uvloop
+
+    assert all(each.cancelled() for each in requests)
+    assert not caplog.records
+
+
+async def test_a_long_list_comes_compressed(cluster, monkeypatch):
+    notes = {"note": "x" * 100_000}
+    await cluster.apply(*(pod(name, annotations=notes) for name in "abc"))
+    sizes = []
+
+    def unzip(data):
+        sizes.append(len(data))
+        return unzipped(data)
+
+    monkeypatch.setattr("moorage.kube.client.unzipped", unzip)
+
+    assert [each.annotations for each in await cluster.client.list(Pod)] == [notes] * 3
+    assert sizes[0] < 20_000
+
+
+@pytest.mark.parametrize("end", [4, 12, -1])
+def test_a_cut_compressed_answer_is_no_answer(end):
+    with pytest.raises(TransportError, match="garbled"):
+        unzipped(gzip.compress(b'{"items": []}')[:end])

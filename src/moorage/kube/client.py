@@ -12,7 +12,7 @@ import msgspec
 
 from moorage.kube.connections import Answer, Pool
 from moorage.kube.credentials import Credentials
-from moorage.kube.decoding import Page, Undecodable, decoder, parse, peek_next_page
+from moorage.kube.decoding import Page, Undecodable, decoder, parse, peek_next_page, unzipped
 from moorage.kube.errors import KubeError, TransportError, api_error
 from moorage.kube.pacing import RateLimit
 from moorage.lifetime import Lifetime
@@ -83,7 +83,10 @@ class Client:
 
         def fetch(token: str) -> asyncio.Task[bytes]:
             path, query = path_of(kind, namespace), params | {"continue": token}
-            return asyncio.create_task(self.request("GET", path, params=query, timeout=70))
+            # A compressed page fits the socket's buffer, so the server does not wait for us.
+            return asyncio.create_task(
+                self.request("GET", path, params=query, timeout=70, compressed=True)
+            )
 
         coming = fetch("")
         try:
@@ -159,17 +162,19 @@ class Client:
         params: Mapping[str, str] | None = None,
         content_type: str = JSON,
         timeout: float = TIMEOUT_SECONDS,
+        compressed: bool = False,
     ) -> bytes:
         """Send `body`, as JSON unless it is bytes, and return the body of a successful answer."""
         data = body if isinstance(body, bytes) else b"" if body is None else _encode(body)
         target = _target(path, params) if params else path
+        headers = f"Content-Type: {content_type}\r\n" + "Accept-Encoding: gzip\r\n" * compressed
         renewed = False
         for retries_left in range(_RETRIES, -1, -1):
             if self._limit is not None:
                 await self._limit.wait()
-            status, answer, retry_after = await self._send(
-                method, target, data, content_type, timeout
-            )
+            status, answer, retry_after = await self._send(method, target, data, headers, timeout)
+            if compressed:
+                answer = unzipped(answer)
             if status < 300:
                 return answer
             if status == 401 and not renewed:
@@ -210,7 +215,7 @@ class Client:
             if len(partial) > _LONGEST_LINE_BYTES:
                 raise TransportError("a watch sent a line that does not end")
 
-        answer = await self._send("GET", _target(path, params), b"", JSON, timeout, on_data)
+        answer = await self._send("GET", _target(path, params), b"", "", timeout, on_data)
         if answer.retry_after:
             await asyncio.sleep(_delay(answer.retry_after))
         if answer.status != 200:
@@ -221,14 +226,14 @@ class Client:
         method: str,
         target: str,
         data: bytes,
-        content_type: str,
+        headers: str,
         timeout: float,
         on_data: Callable[[bytes], None] | None = None,
     ) -> Answer:
         identity = await self.credentials.identity()
         head = (
             f"{method} {self._prefix}{target} HTTP/1.1\r\n{self._headers}{identity.headers}"
-            f"Content-Type: {content_type}\r\nContent-Length: {len(data)}\r\n\r\n"
+            f"{headers}Content-Length: {len(data)}\r\n\r\n"
         )
         connection = await self._pool.take(identity.tls)
         try:

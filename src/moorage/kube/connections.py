@@ -172,7 +172,6 @@ class Pool:
 
     async def _connect(self, tls: ssl.SSLContext) -> Connection:
         loop = asyncio.get_running_loop()
-        secure = self._url.scheme == "https"
         sock = await _dial(self._proxy or self._url)
         try:
             if self._proxy is not None:
@@ -180,12 +179,19 @@ class Pool:
         except BaseException:
             sock.close()
             raise
-        _, connection = await loop.create_connection(
-            lambda: Connection(self._server),
-            sock=sock,
-            ssl=tls if secure else None,
-            server_hostname=self._tls_server_name if secure else None,
+        # In two steps, or uvloop logs a fatal error if we are cancelled during the handshake.
+        plain, connection = await loop.create_connection(
+            lambda: Connection(self._server), sock=sock
         )
+        if self._url.scheme == "https":
+            try:
+                secure = await loop.start_tls(
+                    plain, connection, tls, server_hostname=self._tls_server_name
+                )
+            except BaseException:
+                connection.close()
+                raise
+            connection.transport = cast(asyncio.Transport, secure)
         return connection
 
 

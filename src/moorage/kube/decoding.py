@@ -1,5 +1,6 @@
 """Lists and watch events as typed objects. One object that does not decode harms no other."""
 
+import zlib
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -10,6 +11,9 @@ from moorage.objects.meta import Object
 
 T = TypeVar("T", bound=Object)
 _Item = TypeVar("_Item")
+
+_GZIP = b"\x1f\x8b"  # no JSON begins so
+_LARGEST_ANSWER_BYTES = 4 << 30  # a full page of the largest objects that etcd takes
 
 
 class _Identifiers(msgspec.Struct, rename="camel", gc=False):
@@ -105,6 +109,19 @@ def decoder(kind: type[T]) -> Decoder[T]:
     if kind not in _decoders:
         _decoders[kind] = Decoder(kind)
     return _decoders[kind]
+
+
+def unzipped(data: bytes) -> bytes:
+    if not data.startswith(_GZIP):
+        return data
+    stream = zlib.decompressobj(16 + zlib.MAX_WBITS)
+    try:
+        whole = stream.decompress(data, _LARGEST_ANSWER_BYTES)
+    except zlib.error as error:
+        raise TransportError(f"the answer is garbled: {error}") from None
+    if not stream.eof:
+        raise TransportError("the answer is garbled: it is cut short, or too large")
+    return whole
 
 
 def peek_next_page(data: bytes) -> str:

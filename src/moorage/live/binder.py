@@ -19,7 +19,8 @@ from moorage.objects.pod import Pod
 
 log = logging.getLogger(__name__)
 
-CONCURRENT_BINDS = 64
+# Enough for 3,000 pods/s at 10 ms each. Every further one costs both ends a TLS handshake.
+CONCURRENT_BINDS = 32
 _TRIES = 4
 
 

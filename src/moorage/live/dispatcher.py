@@ -53,7 +53,7 @@ class Dispatcher:
         self.binder = Binder(client)
         self.recorder = recorder
         self._conditions = ConditionWriter(client)
-        self._open_binds = 0
+        self._open_binds = self._open_writes = 0
         self._driver = driver
         self._engine = driver.engine
         self._client = client
@@ -81,7 +81,7 @@ class Dispatcher:
             "binds": self._open_binds,
             "conditions": len(self._conditions),
             "events": len(self.recorder),
-            "writes": sum(profile is None for profile in self._tasks.values()),
+            "writes": self._open_writes,
         }
 
     def uses(self, profiles: Profiles) -> bool:
@@ -95,7 +95,6 @@ class Dispatcher:
             match action:
                 case Bind():
                     self._open_binds += 1
-                    self.recorder.give_way(True)
                     self._start(self._bind(action), action.profile)
                 case Prepare():
                     work = self._start(self._prepare(action), action.binds[0].profile)
@@ -116,7 +115,12 @@ class Dispatcher:
                         action.regarding, action.type, action.reason, action.action, action.note
                     )
                 case _:
+                    self._open_writes += 1
                     self._start(self._write(action), None)
+        self._pace_events()
+
+    def _pace_events(self) -> None:
+        self.recorder.give_way(bool(self._open_binds or self._open_writes))
 
     def _start(
         self, work: Coroutine[Any, Any, None], profile: Profile | None
@@ -161,8 +165,7 @@ class Dispatcher:
             raise
         finally:
             self._open_binds -= 1
-            if not self._open_binds:
-                self.recorder.give_way(False)
+            self._pace_events()
         if failure:
             log.warning("cannot bind pod %s to %s: %s", pod.key, bind.node, failure)
             self._driver.post(self._engine.bind_failed, bind, failure)
@@ -196,6 +199,9 @@ class Dispatcher:
             self._metrics.write_failures.labels(type(action).__name__).inc()
             self._driver.post(self._engine.write_failed, action, str(error))
             return
+        finally:
+            self._open_writes -= 1
+            self._pace_events()
         if isinstance(action, Evict) and changed:
             log.info("evicted pod %s: %s", action.pod.key, action.note)
             self.recorder.record(

@@ -57,7 +57,7 @@ class _Series(msgspec.Struct, gc=False):
 
 
 class Recorder:
-    """While it gives way to binds, it writes only one Event at a time."""
+    """While it gives way to binds and evictions, it writes only one Event at a time."""
 
     def __init__(self, client: Client) -> None:
         self.dropped = 0
@@ -78,8 +78,9 @@ class Recorder:
         lifetime.defer("Events", self._flush)
 
     def give_way(self, wanted: bool) -> None:
-        self._max_writers = 1 if wanted else WRITERS
-        self._staff()
+        before, self._max_writers = self._max_writers, 1 if wanted else WRITERS
+        if self._max_writers > before:
+            self._staff()
 
     def record(
         self,
