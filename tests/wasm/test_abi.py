@@ -105,7 +105,7 @@ async def test_a_getter_writes_nothing_into_a_buffer_that_is_too_small(hosting):
 async def test_postfilter_sees_its_statuses_and_adds_to_the_message(hosting, said):
     note = "(call $reason (i32.const 0) (i32.const 5)) (i64.const 2)"
     source = guest("sorry", filter="(i32.const 3)", postfilter=saying("$statuses", note))
-    world = (await hosting(source, *NODES[:2], pod("p", preemptionPolicy="Never"))).run()
+    world = (await hosting(source, *NODES[:2], pod("p"))).run()
     assert json.loads(said[0]) == {"n1": 3, "n2": 3}
     assert "sorry" in world.why("p")
 
