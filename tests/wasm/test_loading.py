@@ -1,6 +1,7 @@
 """Where guests come from, and what is refused."""
 
 import re
+import sys
 import threading
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
@@ -9,7 +10,7 @@ import pytest
 import wasmtime
 
 from moorage.lifetime import Lifetime
-from moorage.objects.errors import InputError
+from moorage.objects.errors import InputError, MoorageError
 from tests.support.builders import node, pod
 from tests.support.world import profiles
 from tests.wasm.guests import SCORE_BY_DIGIT, guest, profile, started
@@ -54,6 +55,12 @@ def test_a_wrong_module_is_refused_with_the_cause(url_of, source, problem):
 def test_wrong_arguments_are_named(url_of, args, problem):
     with pytest.raises(InputError, match=problem):
         profiles(profile=profile(url_of(guest(filter="(i32.const 0)")), **args))
+
+
+def test_without_the_extra_the_error_is_one_that_a_reload_survives(url_of, monkeypatch):
+    monkeypatch.setitem(sys.modules, "wasmtime", None)
+    with pytest.raises(MoorageError, match=r"pip install '\.\[wasm\]'"):
+        profiles(profile=profile(url_of(guest(filter="(i32.const 0)"))))
 
 
 @pytest.fixture

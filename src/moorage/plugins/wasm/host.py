@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from functools import wraps
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 import msgspec
@@ -14,7 +15,7 @@ from moorage.framework.pod_plugin import PodPlugin, Reject
 from moorage.framework.registry import GuestHost
 from moorage.framework.step import PluginError
 from moorage.objects.duration import format_duration
-from moorage.objects.errors import InputError
+from moorage.objects.errors import InputError, MoorageError
 from moorage.objects.pod import Pod
 from moorage.plugins.wasm import protobuf
 from moorage.plugins.wasm.abi import Call, GuestError, Imports, Status
@@ -66,6 +67,9 @@ class WasmHost(GuestHost):
 
     @classmethod
     def hosting(cls, name: str, url: str, *, binds: bool) -> type[PodPlugin]:
+        if find_spec("wasmtime") is None:  # a reload must be refused, not end the process
+            fix = "in Moorage's folder, run: pip install '.[wasm]'"
+            raise MoorageError(f"plugin {name}: wasmtime is missing; {fix}")
         from moorage.plugins.wasm.runtime import compile_guest
         from moorage.plugins.wasm.source import read_guest
 
