@@ -6,6 +6,8 @@ import signal
 
 import pytest
 
+from moorage.lifetime import Lifetime
+from moorage.sandbox.control_plane import start_api_server, start_control_plane
 from tests.live.tools import (
     BAD_CLOSERS,
     POD_LISTS,
@@ -17,7 +19,7 @@ from tests.live.tools import (
     wait_metric,
 )
 from tests.support.faults import BINDINGS, hold, lose_request, refuse
-from tests.support.sandbox import eventually, node, pod
+from tests.support.sandbox import Cluster, eventually, node, pod
 
 WRITES = r"^(POST|PUT|PATCH|DELETE) "
 LEADING = "leader_election_master_status"
@@ -203,3 +205,58 @@ class Stubborn(moorage.PodPlugin):
 
     await cluster.wait_bound("default/p")
     assert "giving up the Lease" in stuck.process.log()
+
+
+async def test_backoff_and_permit_ignore_a_jump_of_the_wall_clock(cluster, proxy, tmp_path):
+    (tmp_path / "policy.py").write_text("""
+import asyncio, time
+import moorage
+
+class SetsTheClockBack(moorage.PodPlugin):
+    permit_timeout = 0.5
+
+    async def permit(self, pod, node):
+        now, now_ns = time.time, time.time_ns
+        time.time, time.time_ns = lambda: now() - 3600, lambda: now_ns() - 3600 * 10**9
+        if pod.name == "waits":
+            await asyncio.Event().wait()
+""")
+    await cluster.apply(node("n"), pod("retried"), pod("waits"))
+    proxy.inject(BINDINGS, refuse(403), times=1)
+
+    await cluster.run_moorage("--plugin", tmp_path / "policy.py", server=proxy.url)
+
+    await cluster.wait_bound("default/retried")
+    await cluster.wait_unscheduled("default/waits", "rejected due to timeout")
+
+
+async def test_a_thread_that_a_plugin_leaves_running_does_not_hold_up_the_exit(cluster, journal):
+    careless = """
+class Careless(moorage.PodPlugin):
+    def start(self):
+        import threading
+        threading.Thread(target=time.sleep, args=[600], name="poller").start()
+"""
+    moorage = await cluster.run_moorage(*journal.flags(careless))
+
+    assert await moorage.stop() == 0
+    assert "poller" in moorage.process.log()
+
+
+async def test_scheduling_goes_on_after_the_api_server_is_killed_and_started_again():
+    async with Lifetime() as lifetime:
+        plane = await start_control_plane(lifetime, use_path=False)
+        cluster = Cluster(plane, lifetime, await plane.connect(lifetime))
+        await cluster.apply(node("n", cpu="2"), pod("first", "1"), pod("second", "1"))
+        moorage = await cluster.run_moorage()
+        await cluster.wait_bound("default/first", "default/second")
+
+        await plane.servers.pop().kill()
+        await wait_metric(moorage, "moorage_watch_up", 0, resource="pods")
+        await start_api_server(plane, lifetime)
+
+        await cluster.delete_pod("default/first")
+        await cluster.apply(pod("third", "1"), pod("one-too-many", "1"))
+        await cluster.wait_bound("default/third")
+        await cluster.wait_unscheduled("default/one-too-many", "Insufficient cpu")
+        await assert_sound(cluster, moorage)

@@ -1,6 +1,7 @@
 """Flags and endpoints that kube-scheduler's users already have."""
 
 import json
+import re
 import ssl
 
 import aiohttp
@@ -9,6 +10,7 @@ import yaml
 
 from moorage.cli import main
 from moorage.framework.settings import read_settings
+from moorage.lifetime import Lifetime
 from moorage.sandbox.control_plane import free_port
 from moorage.web.tls import self_signed_pem
 from tests.live.tools import settings
@@ -89,6 +91,20 @@ async def test_the_secure_port_admits_only_whom_the_api_server_allows(cluster, t
     assert "[+]sync ok" in (await moorage.get("/readyz?verbose"))[1]
     lines = [line for line in moorage.process.log().splitlines() if "no effect" not in line]
     assert all(json.loads(line)["level"] == "info" for line in lines)
+
+
+async def test_every_flag_of_the_real_kube_scheduler_is_taken(control_plane, tmp_path, capsys):
+    async with Lifetime() as lifetime:
+        process = await control_plane.start_program(lifetime, "kube-scheduler", ["--help"])
+        await process.wait()
+    theirs = set(re.findall(r"^ {2,6}(?:-\w, )?(--[\w-]+)", process.log(), re.MULTILINE))
+    assert len(theirs) > 50
+
+    for flag in sorted(theirs - {"--help", "--version"}):
+        run(f"{flag}=1", "--config", tmp_path / "absent")
+        assert "No such option" not in capsys.readouterr().err, flag
+    run("--made-up=1")
+    assert "No such option" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
