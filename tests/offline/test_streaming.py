@@ -1,6 +1,7 @@
 """However a file is cut into blocks and objects, it reads as the general parser reads it whole."""
 
 import json
+import textwrap
 
 import pytest
 import yaml
@@ -129,3 +130,18 @@ def test_stray_carriage_returns_are_line_breaks(text):
 def test_a_second_list_of_items_never_hides_the_first():
     with pytest.raises(InputError, match="a second `items`"):
         load_documents("items: [{a: 1}]\napiVersion: v1\nitems: [{a: 2}]\n", "f")
+
+
+@given(st.lists(objects, min_size=1, max_size=4), st.integers(1, 4), st.integers(1, 200))
+def test_indented_items_come_one_by_one_too(items, indent, size):
+    unshared = json.loads(json.dumps(items))
+    body = textwrap.indent(yaml.dump(unshared, width=40), " " * indent)
+    text = f"apiVersion: v1\nitems:\n{body}kind: List\n"
+    found = list(split_yaml(blocks(text, size), "f"))
+    assert flatten(found) == flatten(load_documents(text, "f"))
+    assert len(found) == len(items) + 1 or "&" in text
+
+
+def test_comments_above_the_first_item_cause_no_backtracking():
+    text = "items:\r\n" + "# a note\r\n" * 200 + "- a: 1\r\n"
+    assert flatten(split_yaml(blocks(text, 10_000), "f")) == [{"a": 1}]

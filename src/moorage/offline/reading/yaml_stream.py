@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from itertools import chain
 from typing import Any
 
@@ -12,7 +13,10 @@ from moorage.offline.reading.block_yaml import BlockParser, NotPlain
 from moorage.offline.reading.manifest import MAX_PIECE_BYTES, Manifest, parse_rest, too_long
 
 _ENTRY_END = re.compile(rb"\n(?=[^\s#])")
-_ITEMS = re.compile(rb"items: *\r?\n(?: *(?:#.*)?\r?\n)*")
+_ITEMS = re.compile(rb"items: *\r?\n(?: *(?:#[^\r\n]*)?\r?\n)*+")
+_MAX_INDENT = 8
+_INDENTED_ITEMS = re.compile(_ITEMS.pattern + rb"( {1,%d})- " % _MAX_INDENT)
+_ITEM = re.compile(rb" *- ")
 _SEPARATOR = re.compile(rb"--- *(?: #.*)?\r?\n")
 _ANCHOR = re.compile(r"(?<![\w&>])&[\w-]")
 
@@ -31,7 +35,7 @@ def split_yaml(blocks: Iterator[bytes], source: str) -> Iterator[Manifest]:
             if not entry or (separator := _SEPARATOR.match(entry)):
                 yield from _parse(parser, b"".join(document))
                 document = [entry[separator.end() :]] if entry and separator else []
-            elif entry.startswith(b"- ") and document and _ITEMS.fullmatch(document[-1]):
+            elif _ITEM.match(entry) and document and _ITEMS.fullmatch(document[-1]):
                 for items in _parse(parser, entry):
                     yield from items
             elif entry.startswith(b"apiVersion:") and _is_whole_list(document):
@@ -52,20 +56,32 @@ def _is_whole_list(document: list[bytes]) -> bool:
 
 
 def _entries(blocks: Iterator[bytes], source: str) -> Iterator[bytes]:
-    """Each line that starts in the first column, with the indented lines below it."""
-    held, line = bytearray(), 1
-    for block in blocks:
-        start, searched = 0, max(len(held) - 1, 0)
+    """Each line that starts in the first column, or starts an item, with the lines below it."""
+    held, line, entry_end = bytearray(), 1, _ENTRY_END
+    for block in filter(None, blocks):
+        start, searched = 0, max(len(held) - _MAX_INDENT - 3, 0)
         held += block
-        for end in [match.end() for match in _ENTRY_END.finditer(held, searched)]:
-            yield bytes(held[start:end])
-            start = end
+        while True:
+            if held[start] != ord(" "):
+                indented = _INDENTED_ITEMS.match(held, start)
+                entry_end = _item_end(len(indented[1])) if indented else _ENTRY_END
+            end = entry_end.search(held, max(start, searched))
+            if end is None:
+                break
+            yield bytes(held[start : end.end()])
+            start = end.end()
         line += held.count(b"\n", 0, start)
         del held[:start]
         if len(held) > MAX_PIECE_BYTES:
             raise too_long(source, line)
     if held:
         yield bytes(held)
+
+
+@cache
+def _item_end(indent: int) -> re.Pattern[bytes]:
+    """kubectl does not indent a List's items, but yq and most editors do."""
+    return re.compile(rb"\n(?=[^\s#]| {%d}- )" % indent)
 
 
 def _parse(parser: BlockParser, piece: bytes) -> list[Any]:
