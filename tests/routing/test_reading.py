@@ -7,7 +7,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
-from moorage.routing.bodies import read_body
+from moorage.routing.bodies import edit_body, read_body
 from moorage.routing.gauges import ENGINES, Metric, Reading
 from moorage.routing.refusal import Refusal
 from moorage.routing.replies import ReplyReader
@@ -64,6 +64,13 @@ def test_a_bad_body_is_a_bad_request(body):
     with pytest.raises(Refusal) as raised:
         read(body)
     assert raised.value.status == 400
+
+
+def test_a_byte_order_mark_and_half_an_emoji_are_read_as_servers_read_them():
+    body = rb'{"model": "m", "user": "\udc00", "prompt": "\ud83d\ude00 \\ud83d \uD83D"}'
+    for data in (body, b"\xef\xbb\xbf" + body):
+        assert read(data).prompt.decode() == "\U0001f600 \\ud83d \ufffd"
+        assert json.loads(edit_body(data, {"model": "n"}))["prompt"] == read(data).prompt.decode()
 
 
 def test_a_million_tiny_values_are_not_built():

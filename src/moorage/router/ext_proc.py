@@ -23,7 +23,8 @@ _BALANCER = "envoy.lb"
 _SUBSET_HINT = "envoy.lb.subset_hint"
 _OVERWRITE = 2  # HeaderValueOption.OVERWRITE_IF_EXISTS_OR_ADD
 _DUPLEX = ProcessingMode.FULL_DUPLEX_STREAMED
-_BUFFERED = ProcessingMode.BUFFERED, ProcessingMode.BUFFERED_PARTIAL
+_WHOLE = ProcessingMode.BUFFERED
+_BUFFERED = _WHOLE, ProcessingMode.BUFFERED_PARTIAL
 _CONTINUE = {
     part: ProcessingResponse(**{part: {} if "trailers" in part else {"response": {}}})
     for side in ("request", "response")
@@ -48,14 +49,15 @@ class Stream:
         self._ticket: Ticket | None = None
         self._decided: asyncio.Future[None] | None = None
         self._refusal: Refusal | None = None
-        self._listening = False
+        self._listening = self._replied = False
         self._interruption: asyncio.Task[None] | None = None
         self._heard = monotonic()
 
     async def run(self) -> None:
         context, error = self._context, "Cancelled"
         try:
-            while self._refusal is None:
+            # Once the reply has ended, the gateway's goodbye is not worth a read.
+            while self._refusal is None and not self._replied:
                 self._listening = True
                 message = await context.read()
                 self._listening = False
@@ -110,7 +112,8 @@ class Stream:
         part = message.WhichOneof("request")
         if part == "response_body":
             body = message.response_body
-            return self._on_response_body(body.body, end=body.end_of_stream)
+            self._replied = body.end_of_stream
+            return self._on_response_body(body.body, end=self._replied)
         if message.HasField("protocol_config"):
             self._request_mode = message.protocol_config.request_body_mode
             self._response_mode = message.protocol_config.response_body_mode
@@ -240,7 +243,7 @@ class Stream:
         if ticket is not None and not ticket.ended:
             reply, now = ticket.reply or ticket.open_reply(200, ""), monotonic()
             piece, changed = ticket.see(piece, now) if piece else b"", reply.rewrites
-            if end or self._response_mode == ProcessingMode.BUFFERED:
+            if end or self._response_mode == _WHOLE:
                 piece += reply.flush()
                 self._service.dispatcher.end(ticket, now)
         if self._response_mode == _DUPLEX:

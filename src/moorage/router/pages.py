@@ -52,8 +52,8 @@ class Pages:
 
     def has(self, path: str) -> bool:
         # These are never passed on, even if served elsewhere: one server's metrics would mislead.
-        ours = _MODELS, "/metrics", _ENDPOINTS, *_LIVE, *_READY
-        return path in ours or path.startswith(_DECISIONS)
+        ours = _MODELS, "/metrics", _ENDPOINTS, _DECISIONS, *_LIVE, *_READY
+        return path in ours or path.startswith(f"{_DECISIONS}/")
 
     async def get(self, path: str, headers: Mapping[str, str]) -> Page:
         try:

@@ -13,7 +13,7 @@ from aiohttp import web
 
 from moorage.lifetime import Lifetime
 from moorage.routing.batching import Hardware, Job, ModelServer
-from moorage.routing.bodies import read_body
+from moorage.routing.bodies import edit_body, read_body
 from moorage.routing.refusal import Refusal
 from moorage.routing.request import Request
 from moorage.web.server import Address, serve
@@ -83,7 +83,7 @@ class PretendServer:
         request = Request(path=http.path, body=await http.read())
         try:
             read_body(request)
-            wishes = msgspec.json.decode(request.body, type=_Wishes)
+            wishes = msgspec.json.decode(edit_body(request.body, {}), type=_Wishes)
             job = Job(request.prompt, request.max_tokens or _OUTPUT_TOKENS, request.model)
             if not self.model.fits(request.prompt_tokens, job.output_tokens):
                 raise ValueError("the prompt and the output do not fit in the cache")

@@ -6,7 +6,8 @@ say.
 
 import re
 from array import array
-from collections.abc import Iterable, Mapping, Sequence
+from codecs import BOM_UTF8
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -27,6 +28,9 @@ _MAX_MODEL_LENGTH = 1024
 _MAX_VALUES = 500_000
 _TEXT_KEYS = "role", "content", "text", "arguments", "output"
 _MEDIA_TYPE = re.compile("image|audio|video|file|document")
+_HALF_PAIR = re.compile(
+    rb"\\u[dD](?:[89abAB]\w\w(?!\\u[dD][c-fC-F])|(?<!\\u[dD][89abAB]\w\w\\u[dD])[c-fC-F]\w\w)"
+)
 # What one picture counts as: a typical encoder's 256 tokens.
 _MEDIA_BYTES = 256 * BYTES_PER_TOKEN
 _ABSENT: Any = None
@@ -62,7 +66,7 @@ def read_body(request: Request) -> None:
         if not data.isascii():
             data.decode()  # the decoder checks only the fields that it keeps
         crowded = len(data) > _MAX_VALUES and sum(map(data.count, b",[{")) > _MAX_VALUES
-        body: _Body[Any] = (_decode_raw_body if crowded else _decode_body)(data)
+        body: _Body[Any] = _leniently(_decode_raw_body if crowded else _decode_body, data)
         _read_prompt(request, body)
     except (ValueError, RecursionError) as error:
         cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
@@ -77,6 +81,18 @@ def read_body(request: Request) -> None:
     limit = body.max_completion_tokens or body.max_output_tokens or body.max_tokens
     if isinstance(limit, float) and 0 < limit < 2**31:
         request.max_tokens = int(limit)
+
+
+def _leniently(decode: Callable[[bytes], T], data: bytes) -> T:
+    """Model servers also take a byte order mark, and the half of an emoji that a client cut."""
+    try:
+        return decode(data)
+    except msgspec.DecodeError:
+        if not data.startswith(BOM_UTF8) and not _HALF_PAIR.search(data):
+            raise
+    # With backslashes spelt out, each one that is left begins an escape.
+    data = data.removeprefix(BOM_UTF8).replace(rb"\\", rb"\u005c")
+    return decode(_HALF_PAIR.sub(rb"\\ufffd", data))
 
 
 def _read_prompt(request: Request, body: _Body[Any]) -> None:
@@ -122,7 +138,7 @@ def _gather(values: Iterable[Any], parts: list[bytes], request: Request) -> None
 
 def edit_body(body: bytes, changes: Mapping[str, Any], without: Sequence[str] = ()) -> bytes:
     """`body` with some top-level fields set or removed, and all others as they were."""
-    fields: dict[str, Any] = _decode_fields(body)
+    fields: dict[str, Any] = _leniently(_decode_fields, body)
     for name in without:
         fields.pop(name, None)
     fields.update(changes)
