@@ -32,7 +32,7 @@ from moorage.sandbox.manifests import concurrently
 
 PARTITION = "/ws/v1/partition/default"
 POLLED = (
-    "/api/dashboard/view",
+    "/moorage/dashboard/view",
     f"{PARTITION}/nodes",
     f"{PARTITION}/queues",
     f"{PARTITION}/applications/active",

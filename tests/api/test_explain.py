@@ -5,6 +5,7 @@ import aiohttp
 import pytest
 from aiohttp import web
 
+from moorage.engine.why_trial import why
 from moorage.lifetime import Lifetime
 from moorage.objects.errors import InputError, MoorageError
 from moorage.sandbox.control_plane import free_port
@@ -12,8 +13,9 @@ from moorage.web import explaining
 from moorage.web.asking import ask, read_explanation
 from moorage.web.server import serve
 from tests.support import sandbox
-from tests.support.builders import in_queue, pod
+from tests.support.builders import in_queue, node, pod
 from tests.support.readers import reclaim
+from tests.support.world import World
 
 
 async def test_a_pending_pod_has_a_cause_and_remedies_that_leave_no_trace(world, site):
@@ -64,7 +66,7 @@ async def test_what_goes_wrong_is_named(site):
     with pytest.raises(MoorageError, match="no explanation that we can read"):
         read_explanation({"pods": 1}, "it")
     async with Lifetime() as lifetime:
-        address = await serve(lifetime, "127.0.0.1:0", [web.get("/api/v1/explain", other)])
+        address = await serve(lifetime, "127.0.0.1:0", [web.get("/moorage/v1/explain", other)])
         with pytest.raises(MoorageError, match="is that a Moorage"):
             await ask(str(address), None, [], [])
 
@@ -112,7 +114,7 @@ async def test_against_a_real_moorage(cluster, tmp_path):
     config.write_text("{apiVersion: v1")
 
     async def refused():
-        return (await read("/api/dashboard/view"))["configuration"]["reloads"]
+        return (await read("/moorage/dashboard/view"))["configuration"]["reloads"]
 
     (reload,) = await sandbox.eventually(refused)
     assert reload["source"] == "config" and "config.yaml" in reload["problem"]
@@ -120,3 +122,34 @@ async def test_against_a_real_moorage(cluster, tmp_path):
     assert (len(app["allocations"]), len(app["requests"])) == (1, 1)
     assert app["requests"][0]["triggeredScaleUp"] and "preemptedResource" in app["resourceHistory"]
     assert (await read("/ws/v1/scheduler/healthcheck"))["Healthy"]
+
+
+def remedies_for(world, name):
+    return [each.description for each in why(world.engine, f"uid-{name}").remedies]
+
+
+def test_a_pod_larger_than_any_node_is_cut_to_the_size_of_a_new_one():
+    world = World(node("n", 4), pod("r", 4, on="n"), pod("p", 6)).run()
+    assert remedies_for(world, "p") == ["request at most 4 cpu, and add 1 node like n"]
+
+
+def test_raising_a_quota_is_offered_even_if_it_needs_a_node_too(world):
+    assert remedies_for(world, "tune") == [
+        "request at most 1 nvidia.com/gpu",
+        "raise the maximum of queue root.a to 9 nvidia.com/gpu, and add 1 node like n2",
+    ]
+
+
+def test_a_pod_that_bars_a_zone_is_named_and_new_nodes_go_elsewhere():
+    term = {"topologyKey": "zone", "labelSelector": {"matchLabels": {"app": "x"}}}
+    away = {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}
+    world = World(
+        node("a", labels={"zone": "west"}),
+        node("b", labels={"zone": "east"}, taints=[{"key": "k", "effect": "NoSchedule"}]),
+        pod("hermit", on="a", affinity=away),
+        pod("filler", 4, on="b"),
+        pod("p", labels={"app": "x"}),
+    ).run()
+    reasons = why(world.engine, "uid-p").nearest_miss.reasons
+    assert reasons == ["the anti-affinity of pod default/hermit keeps it off zone=west"]
+    assert remedies_for(world, "p") == ["tolerate the taint k:NoSchedule, and add 1 node like b"]

@@ -1,5 +1,6 @@
 import logging
 
+import aiohttp
 import pytest
 
 from moorage.kube import files
@@ -7,6 +8,7 @@ from moorage.lifetime import Lifetime
 from moorage.live.options import Options
 from moorage.live.serving import _guard
 from moorage.objects.errors import InputError
+from moorage.sandbox.control_plane import free_port
 from moorage.web.server import Address
 from tests.support.readers import serving, two_teams
 from tests.support.sandbox import eventually
@@ -14,8 +16,8 @@ from tests.support.sandbox import eventually
 DATA = [
     "/ws/v1/partitions",
     "/ws/v1/events/batch",
-    "/api/dashboard/view",
-    "/api/v1/explain",
+    "/moorage/dashboard/view",
+    "/moorage/v1/explain",
     "/debug/stack",
     "/metrics",
 ]
@@ -112,3 +114,20 @@ async def test_half_a_cluster_is_never_shown(site):
     site.scheduler.problem = "reading the cluster"
     answer = await site.ask("/ws/v1/partition/default/nodes")
     assert answer.status == 503 and "reading the cluster" in (await answer.json())["message"]
+
+
+async def test_on_the_https_port_being_authenticated_is_not_enough(cluster):
+    """Kubernetes lets every account read some paths, such as /api/*."""
+    metadata = {"name": "stranger", "namespace": "default"}
+    await cluster.apply({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata})
+    stranger, port = await cluster.token("default", "stranger"), free_port()
+    await cluster.run_moorage("--secure-port", port, "--authorization-always-allow-paths=/")
+
+    async def status(path, token):
+        url = f"https://127.0.0.1:{port}{path}"
+        async with aiohttp.ClientSession() as session:
+            return (await session.get(url, ssl=False, **bearer(token))).status
+
+    for path in DATA:
+        assert [await status(path, each) for each in (stranger, cluster.plane.token)] == [403, 200]
+    assert await status("/", "") == 200

@@ -366,5 +366,5 @@ async def test_half_a_surrogate_in_an_annotation_breaks_no_answer(world, site):
     user = "x\ud800"
     world.add(pod("p", labels=in_queue("b"), annotations={USER: json.dumps({"user": user})})).run()
     assert (await site.json(f"{P}/application/b"))["user"] == user
-    for path in ("/debug/fullstatedump", "/ws/v1/events/batch", "/api/dashboard/view"):
+    for path in ("/debug/fullstatedump", "/ws/v1/events/batch", "/moorage/dashboard/view"):
         assert await site.json(path)

@@ -8,6 +8,7 @@ import numpy as np
 
 from moorage.cluster.columns import Ints, Mask
 from moorage.cluster.nodes import Nodes
+from moorage.cluster.state import Cluster
 from moorage.engine.diagnosis import Rejection
 from moorage.engine.engine import Engine
 from moorage.engine.tasks import Task, Want
@@ -24,11 +25,13 @@ from moorage.engine.why_changes import (
 )
 from moorage.framework.profile import FIT
 from moorage.objects.affinity import Toleration
-from moorage.objects.node import Node, Taint
+from moorage.objects.kinds import Namespace
+from moorage.objects.node import HOSTNAME, Node, Taint
 from moorage.objects.pod import Pod
 from moorage.objects.quantity import format_amount
 
 _KINDS_OF_NODE_TRIED = 3
+_REPELLED = "existing pods"  # in InterPodAffinity's reason
 # What a new node does not inherit from its model. Anti-affinity may be by zone; a trial tells.
 _GONE_ON_A_NEW_NODE = (FIT, "NodePorts", "NodeUnschedulable", "NodeResourceTopology")
 
@@ -71,6 +74,7 @@ def survey(engine: Engine, want: Want) -> Survey:
     rows = search.closest_rows()
     proposals = [each for row in rows if (each := search.changes_for(row))]
     proposals[1:1] = list(search.new_nodes())
+    proposals = proposals or list(search.cut_to_a_node())
     if fitting >= want.count:  # each pod has a node, and it is the group that does not fit
         return Survey(fitting, message, proposals=proposals)
     against = search.against(rows[0])
@@ -99,6 +103,8 @@ class _Search:
         for name, amount in self._needs.items():
             self._distance += np.clip(1 - nodes.free(name) / amount, 0, 1)
             self._distance += 1.5 * (nodes.allocatable(name) == 0)
+        repelled = any(_REPELLED in rejection.reason for rejection, _ in self._objections)
+        self._repellers = _repellers(self._cluster, task.pod) if repelled else {}
 
     def against(self, row: int) -> list[Rejection]:
         return [rejection for rejection, mask in self._objections if mask[row]]
@@ -129,6 +135,12 @@ class _Search:
                 details = [f"no label {key}={value}" for key, value in self._unmet(node).items()]
             elif plugin == "NodeUnschedulable":
                 details = ["cordoned"]
+            elif _REPELLED in rejection.reason:
+                details = [
+                    f"the anti-affinity of pod {other} keeps it off {key}={value}"
+                    for (key, value), other in self._repellers.items()
+                    if node.labels.get(key) == value
+                ]
             if plugin != FIT:
                 found += details or [rejection.reason.removeprefix("node(s) ")]
         return list(dict.fromkeys(found))
@@ -153,12 +165,34 @@ class _Search:
         for rejection, mask in self._objections:
             if rejection.step.name not in _GONE_ON_A_NEW_NODE:
                 distance = distance + mask * (0.5 if rejection.evictable.all() else 1)
+        distance = np.where(self._closed_to_new_nodes(), np.inf, distance)
         for name, amount in self._needs.items():
             distance = np.where(nodes.allocatable(name) >= amount, distance, np.inf)
         row = int(distance.argmin())
         changes = self._concessions(row, on_new_node=True) if distance[row] < np.inf else None
         if changes is not None and (each := self._slots_when_new(row)):
             yield (*changes, AddNodes(nodes.names[row], -(-self._missing // each)))
+
+    def cut_to_a_node(self) -> Iterator[tuple[Change, ...]]:
+        """For a pod that is larger than any node, the size of the one that comes nearest."""
+        lacking = self._distance / 100 + self._closed_to_new_nodes()
+        for name, amount in self._needs.items():
+            lacking = lacking + np.clip(1 - self._nodes.allocatable(name) / amount, 0, 1)
+        room = self._room_when_new(int(lacking.argmin()))
+        cuts = [
+            Request.if_useful(name, amount, room[name])
+            for name, amount in self._needs.items()
+            if room[name] < amount
+        ]
+        if cuts and all(cuts):
+            yield tuple(cut for [cut] in cuts)
+
+    def _closed_to_new_nodes(self) -> Mask:
+        """A new node is in its model's zone, so pods that bar the one bar the other."""
+        closed = np.zeros(len(self._nodes), bool)
+        for key in {key for key, _ in self._repellers} - {HOSTNAME}:
+            closed |= self._nodes.has_label(key, *(v for k, v in self._repellers if k == key))
+        return closed
 
     def _node(self, row: int) -> Node:
         return self._nodes[row].node
@@ -201,7 +235,7 @@ class _Search:
                 return [Remove("spec.containers[].ports[].hostPort")]
             case "PodTopologySpread" if self._pod.spec.topology_spread_constraints:
                 return [Remove("spec.topologySpreadConstraints")]
-            case "InterPodAffinity" if "existing pods" not in rejection.reason:
+            case "InterPodAffinity" if _REPELLED not in rejection.reason:
                 if "anti-affinity" in rejection.reason:
                     return [Remove("spec.affinity.podAntiAffinity")]
                 return [Remove("spec.affinity.podAffinity")]
@@ -225,6 +259,10 @@ class _Search:
         return low
 
     def _slots_when_new(self, row: int) -> int:
+        room = self._room_when_new(row)
+        return min((room[name] // amount for name, amount in self._needs.items()), default=1)
+
+    def _room_when_new(self, row: int) -> dict[str, int]:
         node = self._nodes[row]
         daemons = [pod for pod in node.pods if runs_on_every_node(pod)]
 
@@ -232,7 +270,26 @@ class _Search:
             taken = sum(1 if name == "pods" else pod.requests.get(name, 0) for pod in daemons)
             return max(node.allocatable(name) - taken, 0)
 
-        return min((room(name) // amount for name, amount in self._needs.items()), default=1)
+        return {name: room(name) for name in self._needs}
+
+
+def _repellers(cluster: Cluster, pod: Pod) -> dict[tuple[str, str], str]:
+    """By topology key and value, a placed pod whose anti-affinity keeps `pod` out of there."""
+    namespace = cluster.get(Namespace, pod.namespace)
+    found: dict[tuple[str, str], str] = {}
+    for placed in cluster.pods.values():
+        other, affinity = placed.pod, placed.pod.spec.affinity
+        if affinity is None or affinity.pod_anti_affinity is None:
+            continue
+        labels = cluster.table.nodes[cluster.table.rows[placed.node]].labels
+        for term in affinity.pod_anti_affinity.required:
+            selector = term.namespace_selector
+            named = term.namespaces or (() if selector else (other.namespace,))
+            selected = selector and selector.matches(namespace.labels if namespace else {})
+            applies = term.label_selector and term.label_selector.matches(pod.labels)
+            if applies and (pod.namespace in named or selected) and term.topology_key in labels:
+                found.setdefault((term.topology_key, labels[term.topology_key]), other.key)
+    return found
 
 
 def _leaving_affinity(pod: Pod, node: Node) -> list[Change]:

@@ -57,7 +57,8 @@ _Attempt = Generator[Changes, Started | Obstacle, tuple[Changes, Started] | None
 def search(obstacle: Obstacle) -> Search:
     found: dict[frozenset[Change], Remedy] = {}
     for proposal in list(dict.fromkeys(obstacle.proposals))[:_MAX_PROPOSALS]:
-        if result := (yield from _pursue(proposal)):
+        enough = {_subject(change) for own in found if len(own) == 1 for change in own}
+        if result := (yield from _pursue(proposal, enough)):
             changes, started = result
             description = ", and ".join(map(str, changes))
             remedy = Remedy(description, changes, started.verified_by, started.displaces)
@@ -66,8 +67,11 @@ def search(obstacle: Obstacle) -> Search:
     return sorted(smallest, key=lambda remedy: (bool(remedy.displaces), len(remedy.changes)))
 
 
-def _pursue(changes: Changes) -> _Attempt:
-    """Add to the changes until the pods start: one obstacle may hide another."""
+def _pursue(changes: Changes, enough: set[Hashable]) -> _Attempt:
+    """Add to the changes until the pods start: one obstacle may hide another.
+
+    `enough` are the subjects of changes that are remedies by themselves, and so a last resort.
+    """
     too_little: dict[Hashable, tuple[int, int]] = {}  # by subject: a size that failed, and a step
     for tries in range(_MAX_STEPS):
         if any(isinstance(each, AddNodes) and each.count > _MAX_NEW_NODES for each in changes):
@@ -77,9 +81,8 @@ def _pursue(changes: Changes) -> _Attempt:
             return (yield from _shrink(changes, result, too_little))
         known = {_subject(each): each for each in changes}
         # Go on in the same way if possible. Others in the queue may have taken the new room.
-        more = min(
-            result.proposals, key=lambda p: sum(_subject(c) not in known for c in p), default=()
-        )
+        novel = {each: {*map(_subject, each)} - known.keys() for each in result.proposals}
+        more = min(novel, key=lambda p: (len(novel[p] & enough), len(novel[p])), default=())
         for change in more:
             subject = _subject(change)
             old = known.get(subject)

@@ -1,4 +1,4 @@
-"""The client of `/api/v1/explain`."""
+"""The client of `/moorage/v1/explain`."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -55,7 +55,7 @@ async def ask(
     server: str, token_file: Path | None, pods: Sequence[str], jobs: Sequence[str]
 ) -> dict[str, Any]:
     query = [*(("pod", each) for each in pods), *(("job", each) for each in jobs)]
-    url, headers = (_url(server) / "api/v1/explain").with_query(query), {}
+    url, headers = (_url(server) / "moorage/v1/explain").with_query(query), {}
     if token_file is not None:
         headers["Authorization"] = f"Bearer {read_token(read_file(token_file), str(token_file))}"
     timeout, body = aiohttp.ClientTimeout(total=_SECONDS, connect=10), bytearray()

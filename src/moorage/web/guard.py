@@ -99,7 +99,7 @@ class Guard:
             raise refusal(401, message, **{"WWW-Authenticate": "Bearer"})
 
 
-_APIS = ("/ws/", "/api/", "/debug/")
+_APIS = ("/ws/", "/moorage/", "/debug/")
 _PREFLIGHT = {
     "Access-Control-Allow-Methods": "GET, POST, OPTIONS",
     "Access-Control-Allow-Headers": "Accept, Authorization, Content-Type, X-Requested-With",

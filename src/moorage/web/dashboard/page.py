@@ -11,7 +11,7 @@ import msgspec
 
 from moorage.web.dashboard.model import View
 
-_SCRIPTS = ("dom", "format", "heatmap", "panels", "details", "main")
+_SCRIPTS = ("dom", "format", "heatmap", "panels", "nodes", "queues", "jobs", "details", "main")
 
 
 class Page(NamedTuple):

@@ -1,4 +1,8 @@
-"""The page, what it asks for, and `/api/v1/explain`."""
+"""The page, what it asks for, and `/moorage/v1/explain`.
+
+Nothing is under `/api`, which Kubernetes lets every authenticated caller read, and so would our
+HTTPS port.
+"""
 
 from collections.abc import Callable
 from functools import cache
@@ -64,8 +68,8 @@ def dashboard_routes(
 
     return [
         web.get("/", page),
-        serving("/api/dashboard/view", view, "q"),
-        serving("/api/dashboard/node", node, "name"),
-        serving("/api/dashboard/why", why, "pod"),
-        serving("/api/v1/explain", explanation, "pod", "job"),
+        serving("/moorage/dashboard/view", view, "q"),
+        serving("/moorage/dashboard/node", node, "name"),
+        serving("/moorage/dashboard/why", why, "pod"),
+        serving("/moorage/v1/explain", explanation, "pod", "job"),
     ]

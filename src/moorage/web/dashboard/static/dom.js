@@ -69,7 +69,8 @@ function update(node, model) {
   }
   for (const { name, value } of model.attributes) {
     if (node.getAttribute(name) === value) continue;
-    if (name === "style") node.style.cssText = value; // the policy forbids the attribute
+    if (name === "style")
+      node.style.cssText = value; // the policy forbids the attribute
     else node.setAttribute(name, value);
   }
   reconcile(node, model);

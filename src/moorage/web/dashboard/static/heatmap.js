@@ -1,8 +1,20 @@
 // The nodes, drawn on a canvas: a cell for each, in blocks by the value of a label.
 
 const RAMPS = {
-  light: [[232, 241, 244], [169, 219, 222], [79, 184, 192], [16, 130, 156], [20, 62, 110]],
-  dark: [[30, 43, 56], [25, 82, 104], [24, 134, 150], [74, 190, 184], [198, 238, 176]],
+  light: [
+    [232, 241, 244],
+    [169, 219, 222],
+    [79, 184, 192],
+    [16, 130, 156],
+    [20, 62, 110],
+  ],
+  dark: [
+    [30, 43, 56],
+    [25, 82, 104],
+    [24, 134, 150],
+    [74, 190, 184],
+    [198, 238, 176],
+  ],
 };
 const INKS = {
   light: { text: "#15212d", muted: "#586777", line: "#cdd5de", panel: "#fff", bad: "#d93a45" },
@@ -11,7 +23,10 @@ const INKS = {
 const HELD_INK = "#e8a028";
 // Width, height and gap, the largest first. The wide ones have room for text.
 const CELLS = [
-  [148, 66, 6], [118, 58, 6], [92, 50, 5], [76, 44, 4],
+  [148, 66, 6],
+  [118, 58, 6],
+  [92, 50, 5],
+  [76, 44, 4],
   ...[34, 28, 23, 19, 16, 13].map((side) => [side, side, 3]),
   ...[11, 9].map((side) => [side, side, 2]),
   ...[8, 7, 6, 5].map((side) => [side, side, 1]),
@@ -20,6 +35,8 @@ const MARGIN = 4;
 const TITLE_HEIGHT = 22;
 const BLOCK_GAP = 14;
 const NARROWEST_BLOCK = 124;
+// With more blocks than this, as with racks, each is a tile and not a strip.
+const MOST_STRIPS = 12;
 
 function shade(theme, share) {
   const ramp = RAMPS[theme];
@@ -45,8 +62,8 @@ function loadsOf(nodes, resources) {
 function blocksOf(nodes, loads, label, fullestFirst) {
   const grouping = Object.hasOwn(nodes.labels, label) ? nodes.labels[label] : null;
   const blocks = (grouping?.values ?? [null]).map((title) => ({ title, members: [] }));
-  const order = nodes.names.map((_, node) => node);
-  order.sort((a, b) => byName(nodes.names[a], nodes.names[b]));
+  nodes.inOrder ??= [...nodes.names.keys()].sort((a, b) => byName(nodes.names[a], nodes.names[b]));
+  const order = [...nodes.inOrder];
   if (fullestFirst) order.sort((a, b) => loads[b].share - loads[a].share);
   for (const node of order) blocks[grouping ? grouping.of[node] : 0].members.push(node);
   return blocks.sort((a, b) => !a.title - !b.title || byName(a.title, b.title));
@@ -58,7 +75,10 @@ function shelve(blocks, width, cell) {
   const across = Math.max(1, Math.floor((width - 2 * MARGIN + gap) / (w + gap)));
   let [x, y, bottom] = [MARGIN, MARGIN, 0];
   const placed = blocks.map((block) => {
-    const columns = Math.max(1, Math.min(across, block.members.length));
+    const size = block.members.length;
+    const squat = Math.max(Math.floor((NARROWEST_BLOCK + gap) / (w + gap)), Math.sqrt(2 * size));
+    const wanted = blocks.length > MOST_STRIPS ? Math.min(size, Math.ceil(squat)) : size;
+    const columns = Math.max(1, Math.min(across, wanted));
     const wide = Math.max(columns * (w + gap) - gap, NARROWEST_BLOCK);
     if (x > MARGIN && x + wide > width - MARGIN) [x, y] = [MARGIN, bottom + BLOCK_GAP / 2];
     const top = y + (block.title === null ? 0 : TITLE_HEIGHT);
@@ -116,7 +136,8 @@ class HeatMap {
   show({ nodes, loads, label, fullestFirst, lit, theme, height }) {
     const width = this.canvas.clientWidth;
     const blocks = blocksOf(nodes, loads, label, fullestFirst);
-    for (const cell of CELLS) {
+    // Many blocks need scrolling whatever their cells, so those may as well be easy to hit.
+    for (const cell of CELLS.filter(([side]) => side >= 9 || blocks.length <= MOST_STRIPS)) {
       this.layout = shelve(blocks, width, cell);
       if (this.layout.height <= height) break;
     }
@@ -213,7 +234,8 @@ class HeatMap {
     const onDark = this.theme === "light" ? share > 0.66 : share < 0.56;
     const ink = share < 0 ? inks.muted : onDark ? "#fff" : "#0c1a24";
     const inset = h > 55 ? 10 : 7;
-    write(name, x + inset, y + inset + 10, w - 2 * inset, "500 11.5px", ink);
+    const host = /^[\d.]+$/.test(name) ? name : name.split(".")[0];
+    write(host, x + inset, y + inset + 10, w - 2 * inset, "500 11.5px", ink);
     const base = y + h - inset - 1;
     const font = `600 ${h > 55 ? 17 : 14}px`;
     const taken = write(share < 0 ? "–" : percent(share), x + inset, base, w, font, ink) + 5;
@@ -232,9 +254,13 @@ class HeatMap {
     const from = this.current ?? spots[0];
     if (!from) return undefined;
     const vertical = (sign, least) => {
-      const far = (spot) => Math.abs(sign * (spot.y - from.y) - least) * 1e4 + Math.abs(spot.x - from.x);
+      const far = (spot) =>
+        Math.abs(sign * (spot.y - from.y) - least) * 1e4 + Math.abs(spot.x - from.x);
       const beyond = spots.filter((spot) => sign * (spot.y - from.y) > 0);
-      return beyond.reduce((best, spot) => (far(spot) < far(best) ? spot : best), beyond[0] ?? from);
+      return beyond.reduce(
+        (best, spot) => (far(spot) < far(best) ? spot : best),
+        beyond[0] ?? from,
+      );
     };
     const at = spots.indexOf(from);
     const [before, after] = [spots.slice(0, at), spots.slice(at + 1)];

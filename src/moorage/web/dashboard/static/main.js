@@ -4,7 +4,12 @@ const POLL_MS = 2000;
 const TIMEOUT_MS = 120_000;
 // Trying remedies costs the scheduler time, so on a larger cluster it waits for a click.
 const MOST_NODES_TRIED_UNASKED = 500;
-const ROLES = { active: ["Live", "good"], standby: ["Standby", "muted"], shadow: ["Shadow", "borrowed"], plan: ["Plan", "accent"] };
+const ROLES = {
+  active: ["Live", "good"],
+  standby: ["Standby", "muted"],
+  shadow: ["Shadow", "borrowed"],
+  plan: ["Plan", "accent"],
+};
 const PANELS = ["map", "queues", "waiting", "preemptions", "jobs"];
 const ZONE = "topology.kubernetes.io/zone";
 
@@ -58,8 +63,20 @@ function draw() {
   main.classList.toggle("wide", ui.wide);
   const resources = resourcesOf(view);
   if (!resources.includes(ui.resource)) ui.resource = "";
-  const segment = (name) => h("button", { ...does("resource", name), "aria-pressed": ui.resource === name, title: name || "Whichever is tightest" }, name ? nameOf(name) : "Auto");
-  show($("resource"), ["", ...resources.filter((name, n) => n < 5 || name === ui.resource)].map(segment));
+  const segment = (name) =>
+    h(
+      "button",
+      {
+        ...does("resource", name),
+        "aria-pressed": ui.resource === name,
+        title: name || "Whichever is tightest",
+      },
+      name ? nameOf(name) : "Auto",
+    );
+  show(
+    $("resource"),
+    ["", ...resources.filter((name, n) => n < 5 || name === ui.resource)].map(segment),
+  );
   const jobs = jobsMatching(view, ui);
   openFirstWaiting(jobs);
   show($("tiles"), tiles(view));
@@ -76,17 +93,42 @@ function drawStatus() {
   const { trouble } = ui;
   let state = view ? ROLES[view.source.role] : ["Connecting", "muted"];
   if (ui.paused) state = ["Paused", "wait"];
-  if (trouble) state = trouble.status === 401 ? ["Locked", "muted"] : trouble.status === 503 ? ["Not ready", "wait"] : ["Unreachable", "bad"];
+  if (trouble)
+    state =
+      trouble.status === 401
+        ? ["Locked", "muted"]
+        : trouble.status === 503
+          ? ["Not ready", "wait"]
+          : ["Unreachable", "bad"];
   const at = view && ui.live ? ` · ${new Date(view.time * 1000).toLocaleTimeString()}` : "";
   show($("status"), chip(...state), view && h("span.muted.clip", view.source.name, at));
   $("pause").hidden = !ui.live;
   $("pause").ariaPressed = ui.paused;
   document.title = view?.waiting_pods ? `Moorage · ${count(view.waiting_pods)} pending` : "Moorage";
   const refusals = view?.configuration.reloads.filter((each) => each.problem) ?? [];
-  show($("banners"),
-    trouble && trouble.status !== 401 && h("p.banner", h("b", view ? "This is not up to date. " : "There is nothing to show yet. "), trouble.message),
-    refusals.map((each) => h("p.banner", h("b", `The last edit of ${SOURCES[each.source]} was refused, and nothing changed. `), each.problem)));
-  show($("login-note"), ui.token ? "That token was refused." : "It is in the file that moorage run was given as --token-file.");
+  show(
+    $("banners"),
+    trouble &&
+      trouble.status !== 401 &&
+      h(
+        "p.banner",
+        h("b", view ? "This is not up to date. " : "There is nothing to show yet. "),
+        trouble.message,
+      ),
+    refusals.map((each) =>
+      h(
+        "p.banner",
+        h("b", `The last edit of ${SOURCES[each.source]} was refused, and nothing changed. `),
+        each.problem,
+      ),
+    ),
+  );
+  show(
+    $("login-note"),
+    ui.token
+      ? "That token was refused."
+      : "Give the one in moorage run’s --token-file, or on the HTTPS port a Kubernetes token.",
+  );
 }
 
 function drawNodes(resources, jobs) {
@@ -94,7 +136,12 @@ function drawNodes(resources, jobs) {
   const label = ui.label ?? (Object.hasOwn(nodes.labels, ZONE) ? ZONE : "");
   const [loads, lit] = [loadsOf(nodes, resources), nodesMatching(view, ui, jobs)];
   show($("nodes-head"), nodesHead(view, ui, label, lit));
-  show($("nodes-foot"), nodes.names.length ? nodesFoot(view, loads, theme()) : h("p.empty", "The cluster has no nodes."));
+  show(
+    $("nodes-foot"),
+    nodes.names.length
+      ? nodesFoot(view, loads, theme())
+      : h("p.empty", "The cluster has no nodes."),
+  );
   const height = ui.wide ? Math.max(0.7 * innerHeight, 300) : nodes.names.length > 400 ? 400 : 280;
   map.show({ nodes, loads, label, fullestFirst: ui.order === "load", lit, theme: theme(), height });
 }
@@ -103,7 +150,12 @@ function drawDrawer() {
   const [dialog, { drawer }] = [$("drawer"), ui];
   if (!drawer) return dialog.close();
   const content = {
-    node: () => nodeDrawer(view, drawer.value, view.node_details?.[drawer.value] ?? drawer.detail ?? "Loading…"),
+    node: () =>
+      nodeDrawer(
+        view,
+        drawer.value,
+        view.node_details?.[drawer.value] ?? drawer.detail ?? "Loading…",
+      ),
     job: () => jobDrawer(view, ui, jobOf(drawer.value)),
     help: helpDrawer,
   };
@@ -115,11 +167,18 @@ function showTip(spot, box, byKeyboard) {
   const tip = $("tip");
   tip.hidden = !spot || Boolean(ui.drawer);
   if (tip.hidden) return;
-  show(tip, h("p.chips", h("b.clip", spot.name), nodeChips(view, spot.node)), meters(view, spot.node));
+  show(
+    tip,
+    h("p.chips", h("b.clip", spot.name), nodeChips(view, spot.node)),
+    meters(view, spot.node),
+  );
   const below = box.bottom + 8 + tip.offsetHeight < innerHeight;
   tip.style.left = `${Math.max(8, Math.min(box.left, innerWidth - tip.offsetWidth - 24))}px`;
   tip.style.top = `${below ? box.bottom + 8 : box.top - 8 - tip.offsetHeight}px`;
-  const load = spot.share < 0 ? "has none of this resource" : `${percent(spot.share)} ${nameOf(spot.resource)}`;
+  const load =
+    spot.share < 0
+      ? "has none of this resource"
+      : `${percent(spot.share)} ${nameOf(spot.resource)}`;
   if (byKeyboard) show($("readout"), `${spot.name}, ${load}${spot.cordoned ? ", cordoned" : ""}`);
 }
 
@@ -140,12 +199,14 @@ async function get(path, query = {}) {
   let answer;
   try {
     const signal = AbortSignal.timeout(TIMEOUT_MS);
-    answer = await fetch(`api/${path}?${new URLSearchParams(query)}`, { headers, signal });
+    answer = await fetch(`moorage/${path}?${new URLSearchParams(query)}`, { headers, signal });
     const body = await answer.json();
     if (answer.ok) return { body };
     return { trouble: { status: answer.status, message: body.message } };
   } catch {
-    const message = answer ? `The scheduler answered ${answer.status}.` : "The scheduler does not answer.";
+    const message = answer
+      ? `The scheduler answered ${answer.status}.`
+      : "The scheduler does not answer.";
     return { trouble: { status: answer?.status ?? 0, message } };
   }
 }
@@ -236,7 +297,9 @@ const actions = {
     poll();
   },
 };
-const KEYS = new Map(Object.entries({ r: "nextResource", m: "wide", p: "pause", t: "theme", "?": "help" }));
+const KEYS = new Map(
+  Object.entries({ r: "nextResource", m: "wide", p: "pause", t: "theme", "?": "help" }),
+);
 
 function act(action, value) {
   actions[action](value);
@@ -259,7 +322,8 @@ function press({ key, target }) {
   else if (target.matches("input, select")) return false;
   else if (key === "/") $("filter").select();
   else if (/^[1-5]$/.test(key)) moveInList($(PANELS[key - 1]), 0) || $(PANELS[key - 1]).focus();
-  else if (key === "ArrowDown" || key === "ArrowUp") return moveInList(target, key === "ArrowUp" ? -1 : 1);
+  else if (key === "ArrowDown" || key === "ArrowUp")
+    return moveInList(target, key === "ArrowUp" ? -1 : 1);
   else if (KEYS.has(key)) act(KEYS.get(key));
   else return false;
   return true;
