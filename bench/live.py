@@ -171,7 +171,7 @@ class Bench:
         pods = self.options.pods if self.options.pods and case.pods > 1 else case.pods
         await self.store.erase(f"pods/{RESIDENTS}")
         rounds: dict[str, list[Figures]] = {name: [] for name in names}
-        for _ in range(self.options.rounds):
+        for _ in range(self.options.rounds or case.rounds):
             for name in names:
                 print(f"{case.title}: {name}", file=sys.stderr)
                 single = await self.measure(case, name, 1)
@@ -338,7 +338,7 @@ def parse_options() -> argparse.Namespace:
     add("cases", nargs="*", default="all", choices=[*CASES, "all"])
     add("--nodes", type=int, default=5000)
     add("--pods", type=int, help="the backlog; by default 3,000, or 500 for preemption")
-    add("--rounds", type=int, default=1, help="take turns this often, and report medians")
+    add("--rounds", type=int, help="turns, of which medians are shown; by default 1, or 3 if short")
     add("--only", choices=[PEER, MOORAGE, LIMIT], help="skip the others")
     add("--profile", type=lambda text: Path(text).resolve(), help="write py-spy's stacks here")
     add("--json", action="store_true")
@@ -350,7 +350,9 @@ def parse_options() -> argparse.Namespace:
 
 async def main(lifetime: Lifetime) -> None:
     options = parse_options()
-    plane = await start_control_plane(lifetime, use_path=False)
+    # A compaction every five minutes would fall into one scheduler's run and not the other's.
+    flags = ["--etcd-compaction-interval=0"]
+    plane = await start_control_plane(lifetime, flags=flags, use_path=False)
     store = Store(lifetime, plane.folder / "etcd:1")
     bench = Bench(plane, await plane.connect(lifetime), store, options)
     await concurrently(bench.manifests.apply, [*surroundings(), *map(node, range(options.nodes))])

@@ -129,17 +129,18 @@ class Case:
     pods: int = 3000
     resident: Callable[[int, int], Manifest] = _running
     residents_per_node: int = 0
+    rounds: int = 1
 
 
 CASES = {
-    "plain": Case("plain pods", _plain),
+    "plain": Case("plain pods", _plain, rounds=3),
     "sizes": Case("every pod of a different size", _sized),
     "spread": Case("zone spread, in groups of 100", _spread),
     "anti-affinity": Case("host anti-affinity, in groups of 100", _apart),
     "preemption": Case(
         "preemption on a full cluster, two victims each", _preemptor, 500, _victim, 3
     ),
-    "startup": Case("start-up among running pods", _plain, 1, _running, 10),
+    "startup": Case("start-up among running pods", _plain, 1, _running, 10, rounds=3),
 }
 
 
