@@ -17,8 +17,8 @@ from moorage.routing.presets import preset
 from moorage.routing.replay import replay
 from moorage.routing.traces import Trace, read_trace, shared_prefix_trace
 
-RATES = 3, 6, 10, 13, 15, 20, 30, 60
-SPEEDS = 0.5, 1, 1.5, 2, 2.5
+RATES = "3,10,13,15,20,30,60"
+SPEEDS = "0.5,1,1.5,2,2.5"
 REQUESTS = 4000
 
 
@@ -41,16 +41,18 @@ def main() -> None:
     )
     parser.add_argument("trace", nargs="?", type=Path)
     parser.add_argument("--seeds", type=int, default=3, help="for the shared-prefix workload")
+    parser.add_argument("--rates", default=RATES, help="its requests a second, with commas")
+    parser.add_argument("--speeds", default=SPEEDS, help="the trace's, with commas")
     args = parser.parse_args()
     print(f"{'Simulated TTFT, s':22}{'default':^25}{'upstream':^25}")
     print(" " * 22 + "       p90     p99   hits" * 2 + "  p90 ratio")
-    for rate in RATES:
+    for rate in map(float, filter(None, args.rates.split(","))):
         traces = [shared_prefix_trace(rate, REQUESTS, seed=100 + i) for i in range(args.seeds)]
-        compare(f"shared prefixes, {rate}/s", traces)
+        compare(f"shared prefixes, {rate:g}/s", traces)
     if args.trace:
         trace = read_trace(read_file(args.trace), str(args.trace))
-        for speed in SPEEDS:
-            compare(f"trace at {speed}x", [trace], speed)
+        for speed in map(float, args.speeds.split(",")):
+            compare(f"trace at {speed:g}x", [trace], speed)
 
 
 if __name__ == "__main__":

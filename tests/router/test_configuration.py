@@ -109,6 +109,20 @@ def test_a_bad_entry_is_skipped_but_a_bad_file_is_refused(caplog):
         read_catalog(b"kind: Pod", "f")
 
 
+@pytest.mark.parametrize(
+    ("kind", "spec", "message"),
+    [
+        ("InferenceObjective", "priorty: -1", "spec has no field 'priorty'"),
+        ("InferenceModelRewrite", "rules: [{match: []}]", r"spec.rules\[0\] has no field 'match'"),
+        ("InferenceModelRewrite", "rules: [{matches: [{model: {type: Regex}}]}]", "'Regex'"),
+        ("InferenceModel", "criticality: critical", "'critical'"),
+    ],
+)
+def test_a_slip_in_an_objects_file_is_named(kind, spec, message):
+    with pytest.raises(InputError, match=message):
+        read_catalog(f"{{kind: {kind}, metadata: {{name: a}}, spec: {{{spec}}}}}".encode(), "f")
+
+
 async def test_the_pool_follows_a_watched_file(dock, tmp_path, caplog):
     old, new, file = await dock.scripted(reply(b"old")), await dock.scripted(), tmp_path / "e.yaml"
     file.write_text(f"endpoints: [{{name: x, address: 127.0.0.1, port: {old.port}}}]")

@@ -1,6 +1,6 @@
 """The objects of the Gateway API inference extension, in each API group that has served them."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -45,6 +45,7 @@ class OldInferencePool(Object, frozen=True):
 
 class PoolReference(Part, frozen=True):
     group: str = ""
+    kind: str = ""
     name: str = ""
 
 
@@ -67,6 +68,7 @@ class OldInferenceObjective(InferenceObjective, frozen=True):
 
 class ModelName(Part, frozen=True):
     value: str = ""
+    type: Literal["Exact"] = "Exact"
 
 
 class RewriteMatch(Part, frozen=True):
@@ -108,7 +110,7 @@ class TargetModel(Part, frozen=True):
 class InferenceModelSpec(Part, frozen=True):
     pool_ref: PoolReference = PoolReference()
     model_name: str = ""
-    criticality: str = "Standard"
+    criticality: Literal["Critical", "Standard", "Sheddable"] = "Standard"
     target_models: tuple[TargetModel, ...] = ()
 
 

@@ -91,7 +91,22 @@ def read_catalog(data: bytes, source: str) -> Catalog:
             if name is None or name not in _RULES:
                 raise InputError(f"{source}: found kind {name}; expected {', '.join(_RULES)}")
             try:
-                rules.append(msgspec.convert(manifest, _RULES[name]))
-            except msgspec.ValidationError as error:
+                rule: Any = msgspec.convert(manifest, _RULES[name])
+                _check_fields(manifest.get("spec"), rule.spec, "spec")
+            except ValueError as error:
                 raise InputError(f"{source}: {name} {len(rules) + 1}: {error}") from None
+            rules.append(rule)
     return Catalog(rules)
+
+
+def _check_fields(given: Any, read: Any, path: str) -> None:
+    """No API server has vetted a file, and a rule with `match` for `matches` would match all."""
+    if isinstance(given, list):
+        for index, pair in enumerate(zip(given, read, strict=True)):
+            _check_fields(*pair, f"{path}[{index}]")
+    elif isinstance(given, dict):
+        names = {field.encode_name: field.name for field in msgspec.structs.fields(read)}
+        for key, value in given.items():
+            if key not in names:
+                raise ValueError(f"{path} has no field {key!r}; it has {', '.join(names)}")
+            _check_fields(value, getattr(read, names[key]), f"{path}.{key}")

@@ -57,7 +57,7 @@ class Catalog:
                         self._add_split(match.model.value if match else None, rule.name, targets)
             else:
                 spec = rule.spec
-                priority = _PRIORITY_OF_CRITICALITY.get(spec.criticality, -1)
+                priority = _PRIORITY_OF_CRITICALITY[spec.criticality]
                 self._model_priorities.setdefault(spec.model_name, priority)
                 targets = [(target.name, target.weight) for target in spec.target_models]
                 self._add_split(spec.model_name, rule.name, targets)

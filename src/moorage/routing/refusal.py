@@ -6,7 +6,6 @@ SATURATED = "rejected-saturated"
 TTL_EXPIRED = "rejected-ttl-expired"
 EVICTED = "evicted"
 NO_ENDPOINTS = "rejected-no-endpoints"
-CANCELLED = "rejected-context-cancelled"
 SHUTTING_DOWN = "rejected-shutting-down"
 REASON_HEADER = "x-llm-d-request-dropped-reason"
 
