@@ -120,7 +120,7 @@ def test_refused_binds_free_the_node_and_back_off():
             times.append(world.engine.now)
             world.engine.bind_failed(bind, "forbidden")
     assert [time - times[0] for time in times] == [0, 1, 3, 7, 15, 25, 35]
-    assert world.why("p") == 'running Bind plugin "DefaultBinder": forbidden'
+    assert world.why("p") == "forbidden"
     assert not world.engine.ledger.cluster.pods
 
 

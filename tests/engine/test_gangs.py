@@ -139,6 +139,27 @@ def test_a_driver_reserves_room_for_executors_that_do_not_exist_yet():
     assert set(world.finish(*world.placeholders).run().placed) == {"driver", "e1", "e2"}
 
 
+@pytest.mark.parametrize(("failures", "winner"), [(3, "e1"), (9, "other")])
+@pytest.mark.parametrize("plugins", [[], [Waits]], ids=["bind", "permit"])
+def test_an_executor_keeps_its_slot_through_passing_errors_only(plugins, failures, winner):
+    world = World(*nodes(1, cpu=5), driver(), plugins=plugins).run(3)
+    world.add(pod("other", 2), executor("e1"), executor("e2")).run()
+    carry_out, left = world.carry_out, iter(range(failures))
+
+    def failing(action):
+        binds = getattr(action, "binds", [action])
+        first = isinstance(action, actions.Prepare if plugins else actions.Bind)
+        if not first or binds[0].pod.name != "e1" or next(left, None) is None:
+            carry_out(action)
+        elif plugins:
+            world.engine.prepare_failed(action.attempt, Refused("Waits", "not yet"))
+        else:
+            world.engine.bind_failed(action, "a webhook is down")
+
+    world.carry_out = failing
+    assert set(world.finish(*world.placeholders).run(90).placed) == {"driver", "e2", winner}
+
+
 def test_no_placeholder_is_made_when_every_member_is_there():
     world = World(*nodes(2), driver(), executor("e1"), executor("e2")).run(5)
     assert len(world.placed) == 3

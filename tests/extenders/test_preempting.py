@@ -100,3 +100,16 @@ async def test_quota_is_reclaimed_only_for_a_pod_that_may_run_somewhere(
     await cluster.settle()
 
     assert len((await cluster.settle(40)).evicted) == evicted
+
+
+async def test_cleared_room_is_kept_through_a_failed_call(serve, world):
+    extender = await serve(filter=only("n0"))
+    cluster = await world(*FULL, URGENT, extenders=[extender.entry(GPU)])
+    await cluster.settle()
+
+    extender.verbs["filter"] = lambda request: {"Error": "restarting"}
+    await cluster.finish("low-0").add(pod("small")).settle()
+    extender.verbs["filter"] = only("n0")
+
+    assert (await cluster.settle(1)).placed["urgent"] == "n0"
+    assert cluster.evicted == ["low-0"]

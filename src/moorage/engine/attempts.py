@@ -6,17 +6,20 @@ from itertools import count
 
 from msgspec.structs import replace
 
+from moorage.cluster.placed import Placed
 from moorage.engine import topics
 from moorage.engine.actions import Abandon, Bind, DeletePod, Evict, Prepare
 from moorage.engine.backlog import Backlog
-from moorage.engine.ledger import Ledger
+from moorage.engine.ledger import FIRM, Ledger
 from moorage.engine.outbox import Outbox
 from moorage.engine.planner import Planner
-from moorage.engine.tasks import Gang, Task, Unit, Waiting
+from moorage.engine.search import stands
+from moorage.engine.tasks import Gang, Hold, Task, Unit, Waiting
 from moorage.framework.binding import Refused
 from moorage.framework.step import PluginError
 
 _NO_ANNOTATIONS: dict[str, str] = {}
+_ERRORS_WITH_ROOM_KEPT = 8  # about a minute of backoff
 
 
 class Attempts:
@@ -118,15 +121,13 @@ class Attempts:
     def bind_failed(self, task: Task, message: str) -> None:
         gang, bind = task.gang, task.bind
         assert bind is not None
-        error = PluginError("DefaultBinder", "bind", message)
-        error.args = (message,) if message.startswith("running ") else error.args
         if gang is None or gang.started or gang.loose or task.leaving:
-            self._fail(task, [task], error)
+            self._fail(task, [task], message)
             return
         # Its fellows may be bound already, so it keeps its slot and tries again.
         self._backlog.failed(task, error=True)
         self._outbox.attempts["error", bind.profile.name] += 1
-        self._outbox.tell([task], Waiting("error", str(error)))
+        self._outbox.tell([task], Waiting("error", message))
         heapq.heappush(self._rebinds, (task.retry_at, next(self._numbers), task, bind))
 
     def is_retrying(self, task: Task) -> bool:
@@ -216,7 +217,13 @@ class Attempts:
                 self._backlog.activate(unit)
         self._backlog.notify(topics.POD_LEFT)
 
+    def _is_patient_with(self, unit: Unit) -> bool:
+        """Room that cost evictions, or that a running gang counts on, outlasts a passing error."""
+        return self._retries and unit.errors < _ERRORS_WITH_ROOM_KEPT
+
     def errored(self, unit: Unit, tasks: Sequence[Task], message: str) -> None:
+        if not self._is_patient_with(unit):
+            self.drop_holds(unit)
         self._backlog.failed(unit, error=True)
         self._outbox.count("error", tasks)
         self._outbox.tell(tasks, Waiting("error", message))
@@ -263,15 +270,23 @@ class Attempts:
         if isinstance(unit, Task) and unit.gang is None and not unit.leaving and unit.profile:
             self._backlog.activate(unit)
 
-    def _fail(self, unit: Unit, tasks: Sequence[Task], error: PluginError) -> None:
-        step = next((t.bind.profile.steps.get(error.plugin) for t in tasks if t.bind), None)
+    def _fail(self, unit: Unit, tasks: Sequence[Task], error: PluginError | str) -> None:
+        refuser = error.plugin if isinstance(error, Refused) else ""
+        step = next((t.bind.profile.steps.get(refuser) for t in tasks if t.bind), None)
         wanted = {topics.NODE_ADDED, *(topics.of_step(step) if step else ())}
         since = min(self._notices.get(task, self._backlog.notices) for task in tasks)
         missed = self._backlog.notified_since(since, wanted)
+        places = [task.placed for task in tasks]
         self._release(tasks)
         if any(task.leaving or task.profile is None for task in tasks):
             return
-        if not isinstance(error, Refused) or step is None:
+        if kept := _is_missed(tasks[0].gang) and self._is_patient_with(unit):
+            for task, placed in zip(tasks, places, strict=True):
+                assert placed is not None
+                hold = Hold(Placed(placed.pod, placed.node, True), FIRM, False, inherited=True)
+                self._ledger.set_hold(task, hold)
+                self._ledger.settle(task, True)
+        if step is None:
             self.errored(unit, tasks, str(error))
             return
         # Counted as an error so that it waits out its backoff: refused pods wake each other.
@@ -279,10 +294,16 @@ class Attempts:
         self._outbox.count("unschedulable", tasks)
         self._outbox.tell(tasks, Waiting("nodes", str(error), None, (step.name,)))
         hopeful = self._retries or unit.errors < 2
-        if hopeful and missed:
+        if kept or (hopeful and missed):
             self._backlog.back_off(unit)
         else:
             self._backlog.park(unit, wanted if hopeful else ())
+
+
+def _is_missed(gang: Gang | None) -> bool:
+    """Whether the gang has members on nodes, and too few of them."""
+    live = [task for task in gang.members if task.live] if gang else []
+    return bool(gang and live and not stands(gang, live))
 
 
 def _reserve(bind: Bind) -> bool:

@@ -61,7 +61,6 @@ class Decisions:
             if not isinstance(error, PluginError):
                 message = f"internal error: {describe(error)}"
                 self._outbox.defects.append(error)
-            self._attempts.drop_holds(unit)
             self._attempts.errored(unit, unit.pending, message)
 
     def _decide_in_turn(self, unit: Unit) -> None:
