@@ -1,9 +1,27 @@
+import gc
+
 import pytest
 import uvloop
 
-from tests.support.router import dock
+from moorage.router.framing import Incoming
+from moorage.routing.request import Request
+from tests.support.router import MARK, dock
 
 __all__ = ["dock"]
+
+
+@pytest.fixture
+def marked_bodies():
+    """Lists the live requests that hold MARK. Cycles are not collected meanwhile."""
+    gc.freeze()
+    gc.disable()
+    yield lambda: [
+        each
+        for each in gc.get_objects()
+        if type(each) in (Request, Incoming) and MARK.encode() in each.body
+    ]
+    gc.enable()
+    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from moorage.objects.errors import InputError
 from moorage.router.options import Grpc, Limits
 from moorage.web.tls import self_signed_pem
-from tests.support.router import ANY_PORT, CHAT, chat
+from tests.support.router import ANY_PORT, CHAT, MARK, chat
 from tests.support.sandbox import eventually
 
 PLAIN = Grpc(ANY_PORT, ANY_PORT, secure=False)
@@ -181,6 +181,16 @@ async def test_bad_large_and_stalled_requests_are_refused(picker):
     stream = exchange()
     await stream.headers("request", {":path": CHAT})
     assert (await stream.call.read()).immediate_response.status.code == 408
+
+
+@pytest.mark.parametrize("config", ["", "plugins: [{type: prefill-filter}]"])
+async def test_a_request_is_freed_as_its_stream_ends(picker, marked_bodies, config):
+    exchange, _ = await picker(config_text=config)
+    for body in (chat(MARK), [MARK]):
+        stream = exchange()
+        await stream.ask(json.dumps(body).encode())
+        stream.call.cancel()
+    await eventually(lambda: not marked_bodies(), timeout=10)
 
 
 async def test_every_ending_releases_the_endpoint(dock, picker):

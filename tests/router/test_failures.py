@@ -1,17 +1,14 @@
 """Model servers that fail, clients that leave, and a router that stops."""
 
 import asyncio
-import gc
 import json
 import signal
 
 import aiohttp
 import pytest
 
-from moorage.router.framing import Incoming
 from moorage.router.options import Limits
-from moorage.routing.request import Request
-from tests.support.router import STREAM_HEAD, chat, chunk, hang, raw_post, read_message, reply
+from tests.support.router import MARK, STREAM_HEAD, chat, chunk, hang, raw_post, read_message, reply
 from tests.support.sandbox import eventually
 
 ONE_AT_A_TIME = """
@@ -71,18 +68,16 @@ async def test_a_request_that_kills_servers_over_pooled_connections_kills_three_
     assert sum(each.server.is_serving() for each in servers) == 3
 
 
-async def test_a_request_is_freed_as_it_ends_though_its_connection_stays_open(dock):
-    await dock.route(await dock.scripted())
-    gc.collect()
-    gc.disable()
-    try:
-        reader, _ = await dock.connect(raw_post(chat("to be forgotten")))
-        await read_message(reader)
-        await dock.settled()
-        kept = [each for each in gc.get_objects() if isinstance(each, Request | Incoming)]
-        assert not [each for each in kept if b"to be forgotten" in each.body]
-    finally:
-        gc.enable()
+@pytest.mark.parametrize(
+    ("body", "script"), [(chat(MARK), reply()), ([MARK], reply()), (chat(MARK), b"nonsense")]
+)
+async def test_a_request_is_freed_as_it_ends_though_its_connection_stays_open(
+    dock, marked_bodies, body, script
+):
+    await dock.route(await dock.scripted(script))
+    reader, _ = await dock.connect(raw_post(body))
+    await read_message(reader)
+    await eventually(lambda: not marked_bodies(), timeout=10)
 
 
 async def test_any_number_of_dead_servers_is_passed_over_and_one_that_returns_is_used(dock):

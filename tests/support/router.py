@@ -21,6 +21,7 @@ from tests.support.sandbox import eventually
 ANY_PORT = Address("127.0.0.1", 0)
 QUICK = Hardware(prefill_tokens_per_second=1e8, step_seconds=0.001, context_token_seconds=0)
 CHAT = "/v1/chat/completions"
+MARK = "to be forgotten"
 Answer = namedtuple("Answer", "status headers body")
 Seen = namedtuple("Seen", "line headers body")
 

@@ -68,12 +68,14 @@ class Stream:
                     break
                 for answer in await self._handle(message):
                     await context.write(answer)
+                message = answer = None  # they may be large, and the next read long
             if self._refusal is not None:
                 await (self._interruption or self._send_refusal(self._refusal))
         finally:
             self._listening = False
             if self._ticket is not None:
                 self._service.dispatcher.end(self._ticket, monotonic(), error=error)
+            self._ticket, self._body = None, bytearray()  # gRPC leaves this frame in a cycle
 
     def check_time(self, now: float) -> None:
         if self._ticket is None and now - self._heard > self._limits.client_seconds:
@@ -91,10 +93,10 @@ class Stream:
         self._wake()
 
     def refused(self, refusal: Refusal) -> None:
-        self._refusal, self._body = refusal, bytearray()
+        self._refusal, self._body = refusal.bare(), bytearray()
         self._wake()
         if self._listening:  # the gateway may have nothing to say for a long time
-            self._interruption = self._service.in_background(self._send_refusal(refusal))
+            self._interruption = self._service.in_background(self._send_refusal(self._refusal))
 
     def _wake(self) -> None:
         if self._decided is not None and not self._decided.done():

@@ -56,13 +56,13 @@ class RequestReader:
         self.failed = False
         self.partial: Incoming | None = None
         self.body_bytes = 0
-        self.in_body = False
         self.expects_continue = False
         self._max_body_bytes = max_body_bytes
         self._parser = httptools.HttpRequestParser(self)
         self._request = Incoming()
         self._pieces: list[bytes] = []
-        self._head_bytes = self._headers = self._unparsed = 0
+        self._fields: list[bytes] = []
+        self._unparsed = 0
 
     def feed(self, data: bytes) -> None:
         if self.failed:
@@ -77,9 +77,10 @@ class RequestReader:
                 except httptools.HttpParserUpgrade as upgrade:
                     data = self._without_upgrade() + data[upgrade.args[0] :]
         except httptools.HttpParserError as error:
-            cause = error.__context__
-            malformed = Refusal(400, f"the request is not valid HTTP: {error}")
-            self.fail(cause if isinstance(cause, Refusal) else malformed)
+            if isinstance(error.__context__, Refusal):
+                self.fail(error.__context__.bare())
+            else:
+                self.fail(Refusal(400, f"the request is not valid HTTP: {error}"))
         else:
             if self._unparsed > MAX_HEAD_BYTES:
                 self.fail(_head_too_large())
@@ -97,32 +98,26 @@ class RequestReader:
 
     def on_message_begin(self) -> None:
         self.partial = self._request
-        self._head_bytes = self._headers = 0
 
     def on_url(self, piece: bytes) -> None:
         self._request.target += piece
-        self._head_bytes += len(piece)
 
-    def on_header(self, raw_name: bytes, raw_value: bytes) -> None:
-        self._headers += 1
-        self._head_bytes += len(raw_name) + len(raw_value)
-        if self._headers > MAX_HEADERS:
-            raise _head_too_large()
-        if self.in_body:  # a trailer
-            return
-        headers = self._request.headers
-        name, value = raw_name.lower().decode("latin-1"), raw_value.rstrip().decode("latin-1")
-        if name in headers:
-            if name in ("host", "content-length", "transfer-encoding"):
-                raise Refusal(400, f"the {name} header is repeated")
-            value = headers[name] + ("; " if name == "cookie" else ", ") + value
-        headers[name] = value
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._fields += name, value  # trailers come here too, and are never read
 
     def on_headers_complete(self) -> None:
-        request, version = self._request, self._parser.get_http_version()
-        headers = request.headers
-        if self._head_bytes > MAX_HEAD_BYTES:
+        request, fields, version = self._request, self._fields, self._parser.get_http_version()
+        lines = b"\n".join(fields).decode("latin-1")
+        if len(fields) > 2 * MAX_HEADERS or len(lines) + len(request.target) > MAX_HEAD_BYTES:
             raise _head_too_large()
+        headers, words = request.headers, iter(lines.split("\n"))
+        for given, value in zip(words, words, strict=False):
+            name = given.lower()
+            if name in headers:
+                if name in ("host", "content-length", "transfer-encoding"):
+                    raise Refusal(400, f"the {name} header is repeated")
+                value = headers[name] + ("; " if name == "cookie" else ", ") + value
+            headers[name] = value.rstrip(" \t")
         if version not in ("1.0", "1.1"):
             raise Refusal(400, f"HTTP/{version} is not supported; use HTTP/1.1")
         request.method = self._parser.get_method()
@@ -137,7 +132,7 @@ class RequestReader:
         length = headers.get("content-length", "").lstrip("0")
         if length and int(length) > self._max_body_bytes:
             raise self._body_too_large()
-        self.in_body, self._unparsed = True, 0
+        self._unparsed = 0
         self.expects_continue = "expect" in headers and request.chunks_allowed
 
     def on_body(self, piece: bytes) -> None:
@@ -158,8 +153,8 @@ class RequestReader:
 
     def _forget_request(self) -> None:
         """An idle connection must not keep its last body alive."""
-        self._request, self._pieces, self.body_bytes = Incoming(), [], 0
-        self.partial, self.in_body, self.expects_continue = None, False, False
+        self._request, self._fields, self._pieces = Incoming(), [], []
+        self.partial, self.body_bytes, self.expects_continue = None, 0, False
 
     def _without_upgrade(self) -> bytes:
         """The parser skips the body of a request for an upgrade, which Java's client always makes.

@@ -76,6 +76,7 @@ class ExtProcServer:
         receive = self._options.max_receive_bytes or self._limits.body_bytes + 2**20
         settings = {
             "grpc.so_reuseport": 0,  # or a second router would quietly take half of the traffic
+            "grpc.enable_channelz": 0,  # counts each message, for a service that we do not offer
             "grpc.max_receive_message_length": min(receive, 2**31 - 1),
             "grpc.max_send_message_length": min(self._options.max_send_bytes, 2**31 - 1) or -1,
         }

@@ -66,7 +66,7 @@ def run_router(options: Options) -> None:
     async def start(lifetime: Lifetime) -> None:
         await start_router(lifetime, options)
         gc.freeze()  # so that no later collection walks the modules
-        gc.set_threshold(20_000)  # a request leaves no cycles behind
+        gc.set_threshold(10_000)  # no cycle holds a request that has ended
 
     lifetimes.serve(start, deadline=options.drain_seconds + lifetimes.DEADLINE_SECONDS)
 

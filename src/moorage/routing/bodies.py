@@ -69,7 +69,7 @@ def read_body(request: Request) -> None:
         body: _Body[Any] = _leniently(_decode_raw_body if crowded else _decode_body, data)
         _read_prompt(request, body)
     except (ValueError, RecursionError) as error:
-        cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
+        cause = "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
         raise Refusal(400, f"the body is not a valid JSON request: {cause}") from None
     if body.model:
         if len(body.model) > _MAX_MODEL_LENGTH:

@@ -129,9 +129,9 @@ class Policy:
             try:
                 hook(request, endpoint)
             except Refusal as refusal:
-                failure = failure or refusal
+                failure = failure or refusal.bare()
         if failure:
-            raise failure
+            raise failure.bare()
 
     def post_response(self, request: Request, endpoint: Endpoint, response: Response) -> None:
         self.tickets -= 1

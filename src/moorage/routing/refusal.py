@@ -33,6 +33,10 @@ class Refusal(Exception):
         self.reason = reason
         self.code, self._type = _NAMES.get(status, ("BadRequest", "invalid_request_error"))
 
+    def bare(self) -> "Refusal":
+        """A copy to keep: the frames in a traceback hold the request, in a cycle."""
+        return Refusal(self.status, self.message, self.reason)
+
     def as_text(self) -> bytes:
         """The body that the endpoint picker sends."""
         return f"inference error: {self.code} - {self.message}".encode(errors="replace")

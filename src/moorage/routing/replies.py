@@ -77,12 +77,10 @@ class ReplyReader:
             counts = dict(_COUNT.findall(self._first))
             if self._window != self._first:
                 counts.update(_COUNT.findall(self._window))
-            response.prompt_tokens = _count(counts, b"prompt", b"input")
-            response.completion_tokens = _count(counts, b"completion", b"output")
-            response.cached_tokens = _count(counts, b"cached", b"cache_read_input")
+            if digits := counts.get(b"prompt") or counts.get(b"input"):
+                response.prompt_tokens = int(digits)
+            if digits := counts.get(b"completion") or counts.get(b"output"):
+                response.completion_tokens = int(digits)
+            if digits := counts.get(b"cached") or counts.get(b"cache_read_input"):
+                response.cached_tokens = int(digits)
         return response
-
-
-def _count(counts: dict[bytes, bytes], name: bytes, other_name: bytes) -> int | None:
-    digits = counts.get(name) or counts.get(other_name)
-    return int(digits) if digits else None
