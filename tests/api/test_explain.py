@@ -13,7 +13,7 @@ from moorage.web import explaining
 from moorage.web.asking import ask, read_explanation
 from moorage.web.server import serve
 from tests.support import sandbox
-from tests.support.builders import in_queue, node, pod
+from tests.support.builders import in_queue, members, node, pod, pod_group
 from tests.support.readers import reclaim
 from tests.support.world import World
 
@@ -153,3 +153,12 @@ def test_a_pod_that_bars_a_zone_is_named_and_new_nodes_go_elsewhere():
     reasons = why(world.engine, "uid-p").nearest_miss.reasons
     assert reasons == ["the anti-affinity of pod default/hermit keeps it off zone=west"]
     assert remedies_for(world, "p") == ["tolerate the taint k:NoSchedule, and add 1 node like b"]
+
+
+def test_idle_room_that_is_kept_for_a_gang_is_not_called_full():
+    world = World(node("a"), node("b"), pod("r", 4, on="b"))
+    world.add(pod_group("g", 2), *members("g", 2, cpu=4)).run(5).add(pod("p", at=15)).run()
+    found = why(world.engine, "uid-p")
+    assert found.cause.kind == "order" and "reserved for gang default/g" in found.cause.message
+    assert remedies_for(world, "p") == ["add 1 node like a"]
+    assert why(world.engine, "uid-g-0").cause.kind == "gang"

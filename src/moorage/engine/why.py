@@ -77,8 +77,9 @@ def find_obstacle(engine: Engine, tasks: Sequence[Task]) -> Obstacle:
         return Obstacle(Cause("preemption", message))
     if waiting is not None and (held := _held_back(engine, task, waiting)):
         return held
-    if found := try_to_start(engine, want_of(tasks)):
-        return found
+    want = want_of(tasks)
+    if found := try_to_start(engine, want):
+        return _behind_reservations(engine, want, found)
     # A trial runs neither Reserve nor Permit, and asks no extender.
     refused = (task.gang or task).errors or (waiting and Extenders.name in waiting.plugins)
     if waiting is not None and waiting.kind == "nodes" and refused:
@@ -111,6 +112,20 @@ def try_to_start(engine: Engine, want: Want, own: Sequence[Task] = ()) -> Obstac
             return _no_room(engine, want)
     except (PluginError, ValueError) as error:
         return Obstacle(Cause("error", str(error)))
+
+
+def _behind_reservations(engine: Engine, want: Want, found: Obstacle) -> Obstacle:
+    """A tally of full nodes would mislead if they are idle, and only kept for a gang."""
+    own = want.tasks[0].gang
+    others = [t for t, hold in engine.ledger.holders() if hold.reservation and t.gang is not own]
+    if found.cause.kind not in ("nodes", "gang") or not others:
+        return found
+    if try_to_start(engine, want, own=[*want.tasks, *others]) is not None:
+        return found
+    first, *rest = dict.fromkeys(task.gang.name if task.gang else task.pod.key for task in others)
+    more = f" and {len(rest):,} more" if rest else ""
+    cause = Cause("order", f"there is room for it, but that is reserved for gang {first}{more}")
+    return Obstacle(cause, None, found.proposals)
 
 
 def _held_back(engine: Engine, task: Task, waiting: Waiting) -> Obstacle | None:

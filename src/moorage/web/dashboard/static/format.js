@@ -33,7 +33,13 @@ function scaleOf(resource, largest) {
   const size = isBytes(resource) ? 1024 ** power : resource === "cpu" ? 1000 : 1;
   const write = (amount) => {
     const value = amount / size;
-    return (value >= 100 ? WHOLE : value >= 1 ? TENTHS : THOUSANDTHS).format(value);
+    return (
+      value >= 100
+        ? WHOLE
+        : value >= 1 || (value >= 0.1 && resource !== "cpu")
+          ? TENTHS
+          : THOUSANDTHS
+    ).format(value);
   };
   const word = resource === "pods" ? "pods" : nameOf(resource);
   return { unit: isBytes(resource) ? BYTE_UNITS[power] : word, write };
@@ -59,6 +65,9 @@ function span(seconds) {
 
 /** Without what kube-scheduler's wording adds for every pod alike. */
 const brief = (message) => message.replace(/ no new claims to deallocate,?/, "");
+
+/** For a row that already names the gang. */
+const summary = (message) => brief(message).replace(/^gang \S+ (?=needs )/, "");
 
 /** Devices first, since they are what is scarce, then the usual three, then the rest. */
 function resourcesOf(view) {

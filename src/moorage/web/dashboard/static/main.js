@@ -1,6 +1,7 @@
 // The page's state, its controls, and its conversation with the scheduler.
 
 const POLL_MS = 2000;
+const WHY_SECONDS = 15;
 const TIMEOUT_MS = 120_000;
 // Trying remedies costs the scheduler time, so on a larger cluster it waits for a click.
 const MOST_NODES_TRIED_UNASKED = 500;
@@ -214,8 +215,13 @@ async function get(path, query = {}) {
 async function askWhy(job, again = false) {
   const [id, about] = [keyOf(job), `${job.pod} ${job.cause.message}`];
   const last = ui.whys.get(id);
-  if (!ui.live || last?.busy || (last?.about === about && !again)) return;
-  const asked = { about, busy: true, why: again ? undefined : last?.why };
+  if (!ui.live || last?.busy || (last?.about === about && view.time < last.until && !again)) return;
+  const asked = {
+    about,
+    until: view.time + WHY_SECONDS,
+    busy: true,
+    why: again ? undefined : last?.why,
+  };
   ui.whys.set(id, asked);
   const { body, trouble } = await get("dashboard/why", { pod: job.pod });
   Object.assign(asked, { busy: false, why: body, problem: trouble?.message });

@@ -122,6 +122,7 @@ function waitingPanel(view, ui, jobs) {
   const [rows, more] = paged(ui, "waiting", waiting, unsent);
   const row = (job) => {
     const open = keyOf(job) === ui.opened;
+    const { cause } = (open && ui.whys.get(keyOf(job))?.why) || job;
     const age = view.source.role === "plan" ? "" : ` · ${span(view.time - job.waiting_since)}`;
     return h(
       "li.job",
@@ -130,9 +131,9 @@ function waitingPanel(view, ui, jobs) {
         "button",
         { ...does("why", keyOf(job)), "aria-expanded": open, "data-row": "" },
         chevron(),
-        causeChip(job.cause),
+        causeChip(cause),
         h("span.clip", fullName(job)),
-        h("span.muted.small.clip", open ? job.queue : brief(job.cause.message)),
+        h("span.muted.small.clip", open ? job.queue : summary(cause.message)),
         h("span.small.number", counted(job.waiting, "pod"), h("span.muted", age)),
       ),
       open && whyOf(ui, job),
