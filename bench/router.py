@@ -6,7 +6,8 @@ cpu       CPU per request, beside sglang-router's cache_aware: 32 connections, t
           answer at once. Half of each prompt is one of 16 prefixes, and the rest is new.
           A stream is 32 events 5 ms apart. Eight turns each, taken alternately.
 hits      cached over all prompt tokens, as four pretend servers count them: 48 prefixes of which
-          each server can hold a third, asked evenly and with a Zipf skew, by 16 clients
+          each server can hold a third, asked by 16 clients: evenly, with a Zipf skew, and evenly
+          after a preamble of half their length that all share
 idle      the share of a core that 100 idle endpoints with 35 KB of metrics each cost
 ext-proc  CPU per stream of four messages, beside a bare grpc.aio echo
 
@@ -16,6 +17,7 @@ sglang-router is installed into the user's cache on first use.
 import argparse
 import asyncio
 import json
+import logging
 import random
 import sys
 import time
@@ -193,9 +195,13 @@ async def hit_ratio(bench: Bench, name: str, requests: list[bytes]) -> str:
 
 async def hits(bench: Bench) -> None:
     prefixes, draw = [prose(8000, seed) for seed in range(48)], random.Random(1)
-    for label, weights in (("even", None), ("skewed", [1 / rank for rank in range(1, 49)])):
+    # sglang-router tries gRPC on each server first, which aiohttp would log at length.
+    logging.getLogger("aiohttp.server").disabled = True
+    zipf, preamble = [1 / rank for rank in range(1, 49)], prose(4000, 99)
+    cases = ("even", None, ""), ("skewed", zipf, ""), ("after a preamble", None, preamble)
+    for label, weights, start in cases:
         chosen = enumerate(draw.choices(prefixes, weights, k=1500))
-        requests = [chat(prefix, prose(400, 100 + i), max_tokens=8) for i, prefix in chosen]
+        requests = [chat(start + each, prose(400, 100 + i), max_tokens=8) for i, each in chosen]
         results = [await hit_ratio(bench, name, requests) for name in ("moorage", "sglang-router")]
         print(f"prefix hits on pretend servers, {label}: {', '.join(results)}", flush=True)
 
