@@ -224,6 +224,13 @@ class Engine:
         task = Task(pod, self._intake.profile_for(pod) or self.profiles.default, self.now)
         return judge(task, self.ledger, self.planner, self.failures, self.preemption)
 
+    def node_supposed(self, old: Node | None, new: Node | None) -> None:
+        """A question has changed a node in the columns, or changed it back. This wakes nobody."""
+        self._listeners.object_changed(old, new)
+        for pipeline in self.planner.pipelines.values():
+            pipeline.changed(Node)
+        self.failures.forget()
+
     def waiting(self, uid: str) -> Waiting | None:
         task = self.ledger.tasks.get(uid)
         return (task.verdict or task.waiting) if task else None

@@ -101,8 +101,7 @@ def try_changes(engine: Engine, tasks: Sequence[Task], changes: Changes) -> Star
             elif isinstance(change, AddNodes):
                 restore.enter_context(_more_nodes(engine, change))
             elif isinstance(change, Uncordon) and (node := cluster.node(change.node)):
-                _put_node(engine, uncordoned(node))
-                restore.callback(_put_node, engine, node)
+                restore.enter_context(_supposing(engine, node, uncordoned(node)))
         found = try_to_start(engine, Want(stand_ins, want.count, want.roles), own=want.tasks)
     return found or Started("trial")
 
@@ -139,32 +138,33 @@ def _raised(tasks: Sequence[Task], change: RaiseLimit) -> Iterator[None]:
 
 @contextmanager
 def _more_nodes(engine: Engine, change: AddNodes) -> Iterator[None]:
-    """Straight into the columns: as events, they would wake every parked pod for nothing."""
     cluster = engine.ledger.cluster
     model = cluster.node(change.like)
     assert model is not None
     on_model = [each.pod for each in cluster.pods_on.get(model.name, {}).values() if not each.held]
     daemons = list(filter(runs_on_every_node, on_model))
     with ExitStack() as restore:
-        restore.callback(_forget_nodes, engine)
         for number in range(change.count):
             name = f"{model.name} (new {number + 1})"  # which no real node can be called
-            cluster.put_node(node_like(model, name))
-            restore.callback(cluster.remove_node, name)
+            restore.enter_context(_supposing(engine, None, node_like(model, name)))
             for pod in daemons:
                 placed = Placed(daemon_like(pod, name), name)
                 cluster.add(placed)
                 restore.callback(cluster.remove, placed)
-        _forget_nodes(engine)
         yield
 
 
-def _put_node(engine: Engine, node: Node) -> None:
-    engine.ledger.cluster.put_node(node)
-    _forget_nodes(engine)
-
-
-def _forget_nodes(engine: Engine) -> None:
-    for pipeline in engine.planner.pipelines.values():
-        pipeline.changed(Node)
-    engine.failures.forget()
+@contextmanager
+def _supposing(engine: Engine, old: Node | None, new: Node) -> Iterator[None]:
+    """Straight into the columns: as an event, it would wake every parked pod for nothing."""
+    cluster = engine.ledger.cluster
+    cluster.put_node(new)
+    try:
+        engine.node_supposed(old, new)
+        yield
+    finally:
+        if old is None:
+            cluster.remove_node(new.name)
+        else:
+            cluster.put_node(old)
+        engine.node_supposed(new, old)
