@@ -208,3 +208,15 @@ def test_input_with_nothing_to_plan_cannot_pass_a_ci_job(moorage, tmp_path):
     refusal = {"apiVersion": "v1", "kind": "Status", "status": "Failure", "code": 403}
     result = moorage("plan", write(tmp_path / "in.yaml", refusal), "--fail-on", "pending")
     assert result.code == 2 and "no node or pod" in result.err
+
+
+def test_a_wrong_plugin_argument_names_its_file(moorage, tmp_path):
+    arguments = {"name": "NodeResourcesFit", "args": {"scoringStrategy": {"type": "Most"}}}
+    config = {
+        "apiVersion": "kubescheduler.config.k8s.io/v1",
+        "kind": "KubeSchedulerConfiguration",
+        "profiles": [{"pluginConfig": [arguments]}],
+    }
+    flags = "--try-config", write(tmp_path / "new.yaml", config)
+    result = moorage("plan", write(tmp_path / "in.yaml", node("n")), *flags)
+    assert result.code == 2 and "new.yaml: profile" in result.err

@@ -32,6 +32,8 @@ class Policy:
     queues: QueueConfig | None = None
     """From a file. It beats the queue document of a ConfigMap in the input."""
     seed: int = 0
+    config: Path | None = None
+    """The file of `settings`, for messages."""
 
     @classmethod
     def read(
@@ -43,12 +45,18 @@ class Policy:
         return replace(
             self,
             settings=read_settings(read_file(config), str(config)) if config else self.settings,
+            config=config or self.config,
             queues=_read_queue_file(queues) if queues else self.queues,
         )
 
     async def start_profiles(self, lifetime: Lifetime) -> Profiles:
         """Plugins hold state, so each engine needs a set of its own."""
-        return await build_profiles(lifetime, self.settings, self.registry)
+        try:
+            return await build_profiles(lifetime, self.settings, self.registry)
+        except InputError as error:
+            if self.config is None:
+                raise
+            raise InputError(*(f"{self.config}: {each}" for each in error.problems)) from None
 
     def queues_for(self, dump: Dump) -> QueueConfig | None:
         """The queue configuration in force, or None for kube-scheduler's single queue."""
