@@ -1,11 +1,14 @@
 """Put the same questions to Moorage's engine, and list where its answers differ."""
 
+import io
 import json
-import subprocess
-import sys
+from contextlib import redirect_stdout
+from unittest.mock import patch
 
 import msgspec
+import pytest
 
+from moorage.cli import main
 from moorage.engine.actions import Bind, Evict, SetCondition
 from moorage.engine.engine import Engine
 from moorage.framework.profile import create_profiles
@@ -57,10 +60,15 @@ def disagreements_of_explain(case, verdicts, folder):
     items = {"apiVersion": "v1", "kind": "List", "items": [*case.objects, *case.probes]}
     (folder / "cluster.json").write_text(json.dumps(items))
     (folder / "config.json").write_text(_configuration(case.profiles))
-    command = [sys.executable, "-m", "moorage", "explain", "cluster.json", "--config=config.json"]
-    done = subprocess.run([*command, "-o", "json"], cwd=folder, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    pods = json.loads(done.stdout)["pods"]
+    args = ["explain", f"{folder}/cluster.json", f"--config={folder}/config.json", "-o", "json"]
+    with (
+        patch("moorage.offline.explaining.MAX_JOBS_REMEDIED", 0),  # slow, and not compared
+        redirect_stdout(io.TextIOWrapper(io.BytesIO())) as output,
+        pytest.raises(SystemExit) as raised,
+    ):
+        main(args)
+    assert raised.value.code == 0
+    pods = json.loads(output.buffer.getvalue())["pods"]
     for key, theirs in verdicts.items():
         ours = pods[key]
         judged = _judged(ours["feasible"], ours["scores"], ours["message"], theirs)

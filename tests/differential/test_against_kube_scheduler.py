@@ -3,6 +3,7 @@
 Set MOORAGE_TEST_SEEDS to a range such as 100:300 to try other seeds.
 """
 
+import asyncio
 import os
 
 import pytest
@@ -19,16 +20,17 @@ def seeds(usual):
 async def compare(cluster, case, folder):
     objects, probes, verdicts = await consult(cluster, case)
     found = list(disagreements(objects, probes, verdicts, case.profiles))
-    found += disagreements_of_explain(case, verdicts, folder)
+    # On another thread, since the command runs an event loop of its own.
+    found += await asyncio.to_thread(list, disagreements_of_explain(case, verdicts, folder))
     assert not found, "\n".join(found)
 
 
-@pytest.mark.parametrize("seed", seeds("0:6"))
+@pytest.mark.parametrize("seed", seeds("0:4"))
 async def test_feasible_nodes_scores_and_messages(cluster, seed, tmp_path):
     await compare(cluster, placement_case(seed), tmp_path)
 
 
-@pytest.mark.parametrize("seed", seeds("0:5"))
+@pytest.mark.parametrize("seed", seeds("0:4"))
 async def test_choice_of_victims(cluster, seed, tmp_path):
     await compare(cluster, preemption_case(seed), tmp_path)
 

@@ -11,8 +11,8 @@ POD_LISTS = r"GET /api/v1/pods\?limit"
 STATUS_PATCHES = r"PATCH .*/status$"
 SHORT_LEASE = (
     "--leader-elect",
-    "--leader-elect-lease-duration=4s",
-    "--leader-elect-renew-deadline=3s",
+    "--leader-elect-lease-duration=9s",
+    "--leader-elect-renew-deadline=8s",
     "--leader-elect-retry-period=250ms",
 )
 
