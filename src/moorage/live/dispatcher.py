@@ -39,6 +39,8 @@ log = logging.getLogger(__name__)
 
 # Deciding further ahead gains nothing, and would make an urgent pod wait behind old decisions.
 MAX_OPEN_BINDS = 256
+# Decisions made in a row find the CPU's caches warm, so deciding resumes only with room for many.
+_RESUME_AT_OPEN_BINDS = 192
 CONCURRENT_WRITES = 32
 DRAIN_SECONDS = 5.0
 _VOID_SECONDS = 3.0
@@ -54,6 +56,7 @@ class Dispatcher:
         self.recorder = recorder
         self._conditions = ConditionWriter(client)
         self._open_binds = self._open_writes = 0
+        self._full = False
         self._driver = driver
         self._engine = driver.engine
         self._client = client
@@ -73,7 +76,7 @@ class Dispatcher:
 
     @property
     def full(self) -> bool:
-        return self._open_binds >= MAX_OPEN_BINDS
+        return self._full
 
     @property
     def backlog(self) -> dict[str, int]:
@@ -117,9 +120,12 @@ class Dispatcher:
                 case _:
                     self._open_writes += 1
                     self._start(self._write(action), None)
-        self._pace_events()
+        self._pace()
 
-    def _pace_events(self) -> None:
+    def _pace(self) -> None:
+        """Hold back decisions and Events according to how much is under way."""
+        most = _RESUME_AT_OPEN_BINDS if self._full else MAX_OPEN_BINDS
+        self._full = self._open_binds >= most
         self.recorder.give_way(bool(self._open_binds or self._open_writes))
 
     def _start(
@@ -165,7 +171,7 @@ class Dispatcher:
             raise
         finally:
             self._open_binds -= 1
-            self._pace_events()
+            self._pace()
         if failure:
             log.warning("cannot bind pod %s to %s: %s", pod.key, bind.node, failure)
             self._driver.post(self._engine.bind_failed, bind, failure)
@@ -201,7 +207,7 @@ class Dispatcher:
             return
         finally:
             self._open_writes -= 1
-            self._pace_events()
+            self._pace()
         if isinstance(action, Evict) and changed:
             log.info("evicted pod %s: %s", action.pod.key, action.note)
             self.recorder.record(

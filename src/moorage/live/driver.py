@@ -102,9 +102,9 @@ class Driver:
                 return True
         if self._hands is None and engine.tree is not None:
             engine.tree.tick(engine.now)  # or a standby would remember every application
-        # A user's plugin may take seconds over each pod.
-        ours_only = all(step.trusted for step in engine.profiles.steps)
         while (hands := self._hands) is not None and not hands.full:
+            # A user's plugin may take seconds over each pod.
+            ours_only = all(step.trusted for step in engine.profiles.steps)
             began = time.monotonic()
             actions = engine.step(_DECISIONS_PER_STEP if ours_only else 1)
             ended = time.monotonic()
