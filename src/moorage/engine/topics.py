@@ -5,7 +5,7 @@ A topic is one of the names here, the name of a node's field, or a kind of objec
 
 from collections.abc import Hashable, Iterable, Iterator
 
-from moorage.engine.diagnosis import Diagnosis
+from moorage.engine.diagnosis import Diagnosis, Rejection
 from moorage.framework.step import Step
 from moorage.objects.node import Node
 
@@ -41,8 +41,22 @@ def of_gate(step: Step) -> Iterable[Hashable]:
 def of_diagnosis(diagnosis: Diagnosis) -> set[Hashable]:
     topics: set[Hashable] = {NODE_ADDED}
     for each in diagnosis.rejections:
-        topics.update(of_step(each.step, bool(each.evictable.all())))
+        wanted = set(of_step(each.step, bool(each.evictable.all())))
+        if POD_LEFT in wanted and _outlasts_departures(each, each is diagnosis.whole):
+            wanted.remove(POD_LEFT)
+        topics |= wanted
     return topics
+
+
+def _outlasts_departures(rejection: Rejection, whole: bool) -> bool:
+    """Such as a pod larger than the node, or one whose claim is missing.
+
+    A user's plugin may not have set `evictable`, and one that allocates may get something back.
+    """
+    step = rejection.step
+    if not step.trusted or step.allocate or step.reads is None or "pods" in step.reads.node:
+        return False
+    return (whole or step.reads.node_local) and not rejection.evictable.any()
 
 
 def of_node(old: Node, new: Node) -> Iterable[str]:
