@@ -274,6 +274,26 @@ def test_a_waiting_gang_keeps_nodes_as_they_empty():
     assert world.evicted == []
 
 
+@pytest.mark.parametrize("size", [4, 2], ids=["whole nodes", "halves"])
+def test_two_gangs_do_not_each_sit_on_half_of_what_either_needs(size):
+    running = [pod(f"r{n}", size, on=f"n{n % 4}") for n in range(16 // size)]
+    world, count = World(*nodes(4), *running), 8 // size
+    for name in ("old", "young"):
+        world.add(pod_group(name, count), *members(name, count, cpu=size)).run(5)
+    world.add(pod("small"))
+    reserved = {hold.placed.node: t.gang.name for t, hold in world.engine.ledger.holders()}
+    first_of_each = {gang: name for name, gang in reserved.items()}.values()
+    half = running[:4] if size == 2 else [p for p in running if p.spec.node_name in first_of_each]
+
+    world.finish(*(each.name for each in half)).run(15)
+    assert {name for name in world.placed if name[0] != "r"} == {f"old-{n}" for n in range(count)}
+
+    for each in running:
+        if each not in half:
+            world.finish(each.name).run(15)
+    assert set(world.pods) - set(world.placed) == {"small"}
+
+
 def test_pods_sure_to_end_in_time_backfill_the_reserved_room():
     blocker = pod("blocker", 4, on="n0", activeDeadlineSeconds=600)
     world = World(*nodes(2), blocker, pod_group("g", 2), *members("g", 2, cpu=4)).run()

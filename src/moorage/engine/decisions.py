@@ -13,7 +13,7 @@ from moorage.engine.outbox import Outbox
 from moorage.engine.placeholders import Placeholders
 from moorage.engine.planner import Plan, Planner
 from moorage.engine.preemption import Preemption
-from moorage.engine.room import Retry, Room, cheapest, trial_for
+from moorage.engine.room import Retry, Room, cheapest
 from moorage.engine.rules import ByPriority
 from moorage.engine.tasks import Gang, Task, Unit, Waiting, Want
 from moorage.framework.plugin import describe
@@ -123,13 +123,7 @@ class Decisions:
         plan = Plan()
         if isinstance(unit, Gang) and self._waits_for_declared_total(unit):
             return
-        passed = [
-            task.gang
-            for node in dict.fromkeys(task.nominated for task in want.tasks)
-            for task, hold in ledger.holders_on(node)
-            if hold.reservation
-        ]
-        with trial_for(ledger, want) as trial:
+        with self._room.trial(want) as trial:
             blocked = None if paid else self._preemption.blocked(cheapest(want))
             if blocked is None:
                 if self._consultations.turn:
@@ -147,9 +141,6 @@ class Decisions:
             if any(not task.placed or task.placed.node != node for task, node in held.items()):
                 self._backlog.notify(topics.POD_LEFT)
             self._attempts.start(unit, plan.placed)
-            for gang in dict.fromkeys(passed):  # to reserve afresh before its room is taken
-                if gang and gang is not unit and gang.stage is not None:
-                    self._backlog.activate(gang)
         elif self._room.victims_remain(unit, want, blocked is not None):
             self._room.wait_for_victims(unit)
         elif blocked is not None:
@@ -166,7 +157,7 @@ class Decisions:
             own = sum(task.pod.requests.get(name, 0) for task in gang.pending)
             if name == "pods" or total <= own:
                 continue
-            with trial_for(self._ledger, gang.want):
+            with self._room.trial(gang.want):
                 free = Nodes(self._ledger.cluster).free(name).clip(0).sum(dtype=float)
             if total > free:
                 amount = f"{format_amount(name, total)} {name}"
@@ -199,7 +190,7 @@ class Decisions:
         task = plan.stuck
         assert task is not None
         if self._consultations.turn:
-            with trial_for(self._ledger, want):
+            with self._room.trial(want):
                 self._consultations.after_failing(want)
         diagnosis = plan.diagnosis or self._diagnose(task, want)
         self._consultations.before_making_room(want)
@@ -231,7 +222,7 @@ class Decisions:
             if failure is None:
                 return
             notes += [f"preemption: {failure}"] if failure else []
-        if not (isinstance(unit, Gang) and self._room.reserve(unit, retry)):
+        if not (isinstance(unit, Gang) and self._room.reserve(unit, plan.fitting, retry)):
             self._attempts.drop_holds(unit)
         if task.gang is None:
             waiting = waiting._replace(message=diagnosis.message(notes))
@@ -240,5 +231,5 @@ class Decisions:
         self._backlog.park(unit, retry.topics, retry.at)
 
     def _diagnose(self, task: Task, want: Want) -> Diagnosis:
-        with trial_for(self._ledger, want):
+        with self._room.trial(want):
             return self._failures.diagnose(task)

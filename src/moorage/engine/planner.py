@@ -30,6 +30,8 @@ class Plan:
     """If the plan failed, the first pod that found no node."""
     diagnosis: Diagnosis | None = None
     """Of that pod, with the others in place, whatever the topology."""
+    fitting: int = 0
+    """If the plan failed, how many pods had found a node."""
 
 
 class Planner:
@@ -168,7 +170,8 @@ class Planner:
                     break
             stuck = plan.stuck or next(task for task in tasks if not task.placed)
             explain = make_room is None and bool(plan.placed)
-            return Plan([], stuck, self.pipeline(stuck).diagnose(stuck.pod) if explain else None)
+            diagnosis = self.pipeline(stuck).diagnose(stuck.pod) if explain else None
+            return Plan([], stuck, diagnosis, len(plan.placed))
 
     def _find(
         self, task: Task, within: Mask | None, promised: str | None, snug: bool

@@ -1,9 +1,11 @@
 """Getting room for a unit that does not fit: by eviction, by reservation, or by backfill."""
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cache
 
+from moorage.cluster.nodes import NodeInfo
 from moorage.cluster.placed import Placed
 from moorage.cluster.undo import Trial
 from moorage.engine import standing, topics
@@ -51,6 +53,57 @@ class Room:
         self._attempts = attempts
         self._consultations = consultations
 
+    @contextmanager
+    def trial(self, want: Want) -> Iterator[Trial]:
+        """A trial in which a unit's own holds, and the reservations that it may pass, are gone."""
+        ledger, passed = self._ledger, self._passable(want)
+        with ledger.undo.trial() as trial:
+            for holder in passed:
+                ledger.set_hold(holder, None)
+            for task in want.tasks:
+                if task.hold is not None:
+                    ledger.set_hold(task, None)
+                    ledger.charge(task, False)
+            yield trial
+        if trial.kept and passed:
+            taken = {task.placed.node for task in want.tasks if task.placed}
+            for holder, hold in passed.items():
+                if hold.placed.node not in taken:
+                    ledger.set_hold(holder, hold)
+            for gang in dict.fromkeys(holder.gang for holder in passed if holder.hold is None):
+                if gang and gang.stage is not None:
+                    self._backlog.activate(gang, urgent=True)  # to reserve afresh
+
+    def _passable(self, want: Want) -> dict[Task, Hold]:
+        """A reservation on a node cleared for the unit only claims room that comes later."""
+        gang = want.tasks[0].gang
+        cleared = dict.fromkeys(task.nominated for task in want.tasks)
+        holds = [each for node in cleared for each in self._ledger.holders_on(node)]
+        if gang is not None and want is gang.want:
+            holds += self._idle_for_younger(gang)
+        return {task: hold for task, hold in holds if hold.reservation and task.gang is not gang}
+
+    def _idle_for_younger(self, gang: Gang) -> Iterator[tuple[Task, Hold]]:
+        """Or two gangs could each sit on half of the room that either needs."""
+        ledger, priority = self._ledger, min(task.pod.priority for task in gang.pending)
+
+        @cache
+        def yields(other: Gang) -> bool:
+            if other.order <= gang.order or not other.pending:
+                return False
+            return not _guarantor(cheapest(other.want)) or bool(_guarantor(cheapest(gang.want)))
+
+        by_node: dict[str, list[tuple[Task, Hold]]] = {}
+        for task, hold in ledger.holders():
+            if hold.reservation and hold.rank == priority and task.gang and yields(task.gang):
+                by_node.setdefault(hold.placed.node, []).append((task, hold))
+        sizes = {task.pod.size for task in gang.pending} if by_node else ()
+        for name, holds in by_node.items():
+            if (row := ledger.cluster.table.rows.get(name)) is not None:
+                node = NodeInfo(ledger.cluster, row)
+                if any(_fits_without(node, size.requests, holds) for size in sizes):
+                    yield from holds
+
     def outrank(
         self, unit: Unit, want: Want, rules: Rules, diagnosis: Diagnosis, waiting: Waiting
     ) -> str | None:
@@ -59,7 +112,7 @@ class Room:
             return ""
         self._outbox.preemption_attempts += 1
         first: Candidate | str | None = None
-        with trial_for(self._ledger, want):
+        with self.trial(want):
             if isinstance(unit, Task) and unit.gang is None:
                 first = self._preemption.for_pod(unit, rules, diagnosis)
             if isinstance(first, str):
@@ -73,7 +126,7 @@ class Room:
     def preempt(self, unit: Unit, want: Want, retry: Retry, waiting: Waiting) -> bool:
         """The queues' kinds of preemption. If none works, `retry` learns when one might."""
         ledger = self._ledger
-        with trial_for(ledger, want):
+        with self.trial(want):
             clearance = None
             rules: Rules = ByWaiting(ledger.now)
             if self._pass_borrowers(want):
@@ -89,16 +142,22 @@ class Room:
             self._clear(unit, clearance, rules, waiting)
         return clearance is not None
 
-    def reserve(self, gang: Gang, retry: Retry) -> bool:
+    def reserve(self, gang: Gang, fitting: int, retry: Retry) -> bool:
         """Keep nodes for a gang as they empty, so that smaller pods cannot starve it."""
         ledger, want = self._ledger, gang.want
         due = min(task.pod.created or task.seen_at for task in want.tasks) + RESERVE_AFTER_SECONDS
         retry.topics |= {topics.NODE_REMOVED, "taints", "unschedulable", "allocatable"}
         reserved = [task for task in want.tasks if task.hold and task.hold.reservation]
-        if len(reserved) == want.count and gang.awaited and gang.reserved_at == ledger.node_version:
-            return True  # moving a reservation would throw away the wait so far
-        with trial_for(ledger, want):
+        sound = len(reserved) == want.count and gang.reserved_at == ledger.node_version
+        left = len(gang.awaited or ()) if sound else 0
+        # Moving a reservation throws away the wait so far, so it moves only for a shorter one.
+        more_room, gang.fitting = fitting > gang.fitting, fitting
+        if left and not more_room:
+            return True
+        with self.trial(want):
             clearance = self._preemption.plan(want, ByWaiting(ledger.now))
+        if left and (clearance is None or len(clearance.victims + clearance.departing) >= left):
+            return True
         if ledger.tree is not None:
             ledger.tree.set_hopeless([t.ask for t in want.tasks if t.ask], clearance is None)
         if clearance is None:
@@ -218,22 +277,13 @@ class Room:
         self.wait_for_victims(unit)
 
 
-@contextmanager
-def trial_for(ledger: Ledger, want: Want) -> Iterator[Trial]:
-    """A trial in which a unit's own holds are not in its way.
-
-    Nor is a reservation on a node cleared for it, which only claims room that comes later.
-    """
-    with ledger.undo.trial() as trial:
-        for node in dict.fromkeys(task.nominated for task in want.tasks):
-            for holder, hold in ledger.holders_on(node):
-                if hold.reservation:
-                    ledger.set_hold(holder, None)
-        for task in want.tasks:
-            if task.hold is not None:
-                ledger.set_hold(task, None)
-                ledger.charge(task, False)
-        yield trial
+def _fits_without(
+    node: NodeInfo, requests: Mapping[str, int], holds: Sequence[tuple[Task, Hold]]
+) -> bool:
+    return all(
+        node.free(name) + sum(task.pod.requests.get(name, 0) for task, _ in holds) >= amount
+        for name, amount in requests.items()
+    )
 
 
 def cheapest(want: Want) -> Sequence[Task]:

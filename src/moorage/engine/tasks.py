@@ -204,6 +204,8 @@ class Gang(Unit):
         """The placeholders asked for and not yet seen: by name, the role and when to give up."""
         self.reserved_at = -1
         """The version of the nodes on which its reservation was planned."""
+        self.fitting = 0
+        """How many members had room when it was last tried."""
         self.status: object = None
 
     def __repr__(self) -> str:
