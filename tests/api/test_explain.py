@@ -8,12 +8,13 @@ from aiohttp import web
 from moorage.engine.why_trial import why
 from moorage.lifetime import Lifetime
 from moorage.objects.errors import InputError, MoorageError
+from moorage.objects.podgroup import CoschedulingPodGroup
 from moorage.sandbox.control_plane import free_port
 from moorage.web import explaining
 from moorage.web.asking import ask, read_explanation
 from moorage.web.server import serve
 from tests.support import sandbox
-from tests.support.builders import in_queue, members, node, pod, pod_group
+from tests.support.builders import in_queue, make, members, node, pod, pod_group
 from tests.support.readers import reclaim
 from tests.support.world import World
 
@@ -162,3 +163,9 @@ def test_idle_room_that_is_kept_for_a_gang_is_not_called_full():
     assert found.cause.kind == "order" and "reserved for gang default/g" in found.cause.message
     assert remedies_for(world, "p") == ["add 1 node like a"]
     assert why(world.engine, "uid-g-0").cause.kind == "gang"
+
+
+def test_a_gang_that_waits_for_its_declared_total_says_so():
+    group = make(CoschedulingPodGroup, "g", spec={"minMember": 1, "minResources": {"cpu": "9"}})
+    cause = why(World(node("a"), group, *members("g", 1)).run().engine, "uid-g-0").cause
+    assert cause.kind == "gang" and "minResources" in cause.message

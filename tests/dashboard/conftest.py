@@ -1,6 +1,5 @@
 import shutil
 
-import pytest
 import pytest_asyncio
 from playwright.async_api import async_playwright, expect
 
@@ -11,9 +10,8 @@ expect.set_options(timeout=TIMEOUT_SECONDS * 1000)
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def browser():
+    """The system's Chromium, or else the one that `playwright install chromium` fetched."""
     program = next(filter(None, map(shutil.which, ["chromium", "chromium-browser"])), None)
-    if program is None:
-        pytest.fail("these tests need Chromium on PATH; on Debian: apt-get install chromium")
     async with async_playwright() as playwright:
         browser = await playwright.chromium.launch(executable_path=program)
         yield browser

@@ -84,6 +84,8 @@ def find_obstacle(engine: Engine, tasks: Sequence[Task]) -> Obstacle:
     refused = (task.gang or task).errors or (waiting and Extenders.name in waiting.plugins)
     if waiting is not None and waiting.kind == "nodes" and refused:
         return Obstacle(Cause("nodes", waiting.message))
+    if waiting is not None and waiting.kind == "gang":  # such as a PodGroup's minResources
+        return Obstacle(Cause("gang", waiting.message))
     return Obstacle(Cause("order", "nothing stops it but the pods ahead of it in the queue"))
 
 

@@ -32,9 +32,11 @@ from moorage.queues import is_placeholder
 
 MAX_JOBS_REMEDIED = 50
 REPLAN_BUDGET = 200_000
-"""How many nodes and pods all the plans that try remedies may hold together."""
+"""What all the plans that try remedies may cost together, where loading a node or a pod is 1."""
 
-_LEAST_COST = 200  # of a plan, in the same unit: building an engine is not free
+_LEAST_COST = 200  # building an engine is not free
+_ATTEMPT_COST = 10
+_PREEMPTION_COST = 50
 _PLANS_PER_JOB = 8
 
 
@@ -131,6 +133,8 @@ class _Remedies:
         self._policy = policy
         self._outcome = outcome
         cost = _LEAST_COST + len(plan.dump.of(Node)) + len(plan.dump.of(Pod))
+        done = plan.engine.outbox
+        cost += _ATTEMPT_COST * done.attempts.total() + _PREEMPTION_COST * done.preemption_attempts
         self._plans_left = REPLAN_BUDGET // cost
 
     async def find(self, tasks: Sequence[Task], obstacle: Obstacle) -> list[Remedy]:

@@ -216,7 +216,7 @@ class HeatMap {
       }
     }
     const side = w > h ? 12 : h;
-    const [left, top] = w > h ? [x + w - 20, y + h - 20] : [x, y];
+    const [left, top] = w > h ? [x + w - 19, y + 6] : [x, y];
     if (cordoned) {
       pen.beginPath();
       pen.rect(left + 0.75, top + 0.75, side - 1.5, side - 1.5);
@@ -235,12 +235,13 @@ class HeatMap {
     const ink = share < 0 ? inks.muted : onDark ? "#fff" : "#0c1a24";
     const inset = h > 55 ? 10 : 7;
     const host = /^[\d.]+$/.test(name) ? name : name.split(".")[0];
-    write(host, x + inset, y + inset + 10, w - 2 * inset, "500 11.5px", ink);
+    const marked = cordoned || held ? 14 : 0;
+    write(host, x + inset, y + inset + 10, w - 2 * inset - marked, "500 11.5px", ink);
     const base = y + h - inset - 1;
     const font = `600 ${h > 55 ? 17 : 14}px`;
     const taken = write(share < 0 ? "–" : percent(share), x + inset, base, w, font, ink) + 5;
-    const room = w - 2 * inset - taken - (cordoned || held ? 16 : 0);
-    if (share > 0 && room > 22) write(nameOf(resource), x + inset + taken, base, room, "11px", ink);
+    const fits = 7 * nameOf(resource).length <= w - inset - taken - 3;
+    if (share > 0 && fits) write(nameOf(resource), x + inset + taken, base, w, "11px", ink);
   }
 
   spotAt({ offsetX, offsetY }) {

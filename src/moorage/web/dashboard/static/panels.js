@@ -16,7 +16,7 @@ const CAUSES = new Map([
   ["error", ["Error", "bad"]],
 ]);
 const SOURCES = { config: "--config", queues: "--queues", configmap: "the ConfigMap" };
-const PAGE = { queues: 200, waiting: 6, preemptions: 3, jobs: 20 };
+const PAGE = { queues: 200, waiting: 5, preemptions: 3, jobs: 20 };
 
 const keyOf = (job) => JSON.stringify([job.kind, job.namespace, job.name, job.queue]);
 const fullName = (job) => [h("span.muted", `${job.namespace}/`), h("b", job.name)];
@@ -149,12 +149,13 @@ function waitingPanel(view, ui, jobs) {
 // Preemptions and configuration
 
 function preemptionsPanel(view, ui) {
+  const taker = ({ by }) => by.split(" of gang ").pop();
   const groups = [];
   for (const each of view.preemptions.filter((p) =>
     mentions(ui, `${p.pod} ${p.by} ${p.node} ${p.reason}`),
   )) {
     const last = groups.at(-1);
-    const together = last && last[0].by === each.by && last[0].reason === each.reason;
+    const together = last && taker(last[0]) === taker(each) && last[0].reason === each.reason;
     if (together && last[0].time - each.time < 5) last.push(each);
     else groups.push([each]);
   }
