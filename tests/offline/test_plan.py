@@ -161,7 +161,7 @@ def test_a_policy_runs_up_to_permit_and_is_closed_once(plan, tmp_path, monkeypat
 @pytest.mark.parametrize("command", ["plan", "explain"])
 def test_text_from_the_input_cannot_drive_the_terminal(moorage, tmp_path, command):
     taint = {"taints": [{"key": "\x1b]0;title\x07", "effect": "NoSchedule"}]}
-    given = node("n", spec=taint), pod("[bold]\x1b[2J"), manifest("\x1b[31m", "x")
+    given = node("n", spec=taint), pod("[bold]\x1b[2J"), manifest("Pod", "x", "\x1b[31m/v1")
     result = moorage(command, write(tmp_path / "in.yaml", *given))
     assert r"[bold]\x1b[2J" in result.out
     assert "\x1b" not in result.out + result.err

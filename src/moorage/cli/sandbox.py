@@ -78,5 +78,5 @@ def _directions(sandbox: "Sandbox") -> list[str]:
         lines += [f"  {shlex.quote(kubectl)} get nodes", "  moorage run", ""]
     else:
         lines += [f"  {shlex.quote(kubectl)} get pods --all-namespaces -o wide --watch", ""]
-        lines += [f"Moorage is scheduling the demo's jobs, and serves at {sandbox.moorage}"]
+        lines += [f"Moorage is scheduling the demo's jobs. Its dashboard: {sandbox.moorage}"]
     return [*lines, f"Logs are in {sandbox.logs}. Ctrl-C stops and removes everything."]
