@@ -9,26 +9,35 @@ come back under the same name, and each second one of the crowd is replaced. The
 - every pod that fits is bound;
 - totals equal a recount: each node then takes a pod of exactly the room that the server says it
   has left, and after that not one millicore more.
+
+The crowd is written straight to etcd, with the conditions that it would have by now. So are the
+pods that first fill the REST API's history, whose 100,000 events would otherwise pass for a leak.
 """
 
 import argparse
 import asyncio
+import json
 import os
 import random
 import statistics
+import subprocess
 import sys
 import time
+import uuid
 from collections import Counter, deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from itertools import count, pairwise
 from pathlib import Path
 
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
+from bench.live_store import Store
 from moorage.kube.client import Client, Manifest
 from moorage.kube.informer import Informer
+from moorage.kube.times import second_time
 from moorage.lifetime import Lifetime, run
 from moorage.objects.errors import MoorageError
 from moorage.objects.node import HOSTNAME
@@ -37,12 +46,16 @@ from moorage.sandbox.control_plane import free_port, start_control_plane
 from moorage.sandbox.manifests import Manifests, concurrently
 from moorage.sandbox.nodes import pretend_node
 from moorage.sandbox.processes import Process
+from moorage.web.yunikorn.events import Limits
 
-CROWD, FLOW = "crowd", "flow"
+CROWD, FLOW, PAST = "crowd", "flow", "past"
+FULL_NODE = "node-0"
 NODE_CPU_MILLI = 8000
 STAY_SECONDS = 30
 PATIENCE_SECONDS = 900
 FLAT = 1.02
+_EVENTS_OF_A_POD = 6
+_PAST_PODS_AT_ONCE = 500
 
 
 def pod(namespace: str, name: str, cpu_milli: int, **spec: object) -> Manifest:
@@ -57,14 +70,37 @@ def pod(namespace: str, name: str, cpu_milli: int, **spec: object) -> Manifest:
 
 
 def unschedulable(number: int) -> Manifest:
-    """Half of them lack CPU, so that every pod that goes might have made room for them."""
+    """A quarter wait for room on a full node, and are tried again whenever any pod goes."""
     name, variant = f"stuck-{number}", number // 4 % 100
-    if number % 4 < 2:
+    if number % 4 == 0:
+        return pod(CROWD, name, 100 + variant, nodeSelector={HOSTNAME: FULL_NODE})
+    if number % 4 == 1:
         return pod(CROWD, name, NODE_CPU_MILLI + 1 + variant)
     if number % 4 == 2:
         return pod(CROWD, name, 100, nodeSelector={"pool": f"missing-{variant}"})
     volume = {"name": "data", "persistentVolumeClaim": {"claimName": f"missing-{number}"}}
     return pod(CROWD, name, 100, volumes=[volume])
+
+
+async def stage(store: Store, pods: Iterable[Manifest]) -> None:
+    values = {}
+    for each in pods:
+        metadata = each["metadata"]
+        metadata |= {"uid": str(uuid.uuid4()), "creationTimestamp": second_time(time.time())}
+        values["pods/{namespace}/{name}".format_map(metadata)] = json.dumps(each).encode()
+    await store.put(values)
+
+
+def with_conditions(crowd: list[Manifest], cluster: list[Manifest]) -> list[Manifest]:
+    items = json.dumps({"apiVersion": "v1", "kind": "List", "items": cluster + crowd})
+    command = [sys.executable, "-m", "moorage", "plan", "-", "-o", "json"]
+    done = subprocess.run(command, input=items.encode(), capture_output=True, check=True)
+    pending = json.loads(done.stdout)["pending"]
+    for each in crowd:
+        condition = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}
+        condition["message"] = pending[f"{CROWD}/{each['metadata']['name']}"]
+        each["status"] = {"phase": "Pending", "conditions": [condition]}
+    return crowd
 
 
 @dataclass(frozen=True)
@@ -114,12 +150,23 @@ class Churn:
                     return
             except aiohttp.ClientConnectionError:
                 pass  # it is not listening yet
-            await asyncio.sleep(1)
+            await asyncio.sleep(0.3)
         raise MoorageError(f"waited {PATIENCE_SECONDS} s until {what}")
 
     async def crowd_is_told(self) -> bool:
         failed = await self.metric("scheduler_schedule_attempts_total", result="unschedulable")
         return failed >= len(self.crowd) and not await self.metric("moorage_backlog")
+
+    async def fill_history(self, store: Store) -> None:
+        async def counts(pods: int) -> bool:
+            return await self.metric("scheduler_cache_size", type="pods") == pods
+
+        for _ in range(Limits().capacity // (_EVENTS_OF_A_POD * _PAST_PODS_AT_ONCE)):
+            sizes = enumerate(self._random.randint(1, 1500) for _ in range(_PAST_PODS_AT_ONCE))
+            await stage(store, (pod(PAST, f"p{n}", cpu, nodeName=FULL_NODE) for n, cpu in sizes))
+            await self.until("past pods have come", partial(counts, 1 + _PAST_PODS_AT_ONCE))
+            await store.erase(f"pods/{PAST}")
+            await self.until("past pods have gone", partial(counts, 1))
 
     async def all_bound(self) -> bool:
         return not self.unbound
@@ -225,8 +272,12 @@ async def main(lifetime: Lifetime) -> None:
     for name in (CROWD, FLOW):
         await manifests.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}})
     room = {"cpu": f"{NODE_CPU_MILLI}m", "memory": "32Gi"}
-    await concurrently(manifests.apply, (pretend_node(name, room) for name in names))
-    await concurrently(manifests.apply, map(unschedulable, range(options.unschedulable)))
+    cluster = [pretend_node(name, room) for name in names]
+    cluster.append(pod(FLOW, "resident", NODE_CPU_MILLI, nodeName=FULL_NODE))
+    await concurrently(manifests.apply, cluster)
+    store = Store(lifetime, plane.folder / "etcd:1")
+    crowd = [unschedulable(number) for number in range(options.unschedulable)]
+    await stage(store, await asyncio.to_thread(with_conditions, crowd, cluster))
 
     address = f"127.0.0.1:{free_port()}"
     flags = ["--kubeconfig", plane.kubeconfig, "--listen", address]
@@ -234,6 +285,7 @@ async def main(lifetime: Lifetime) -> None:
     scheduler = plane.processes.start(lifetime, "moorage", command)
     churn = Churn(client, scheduler, f"http://{address}", options.unschedulable)
     await churn.until("each unschedulable pod is told why", churn.crowd_is_told)
+    await churn.fill_history(store)
     await churn.flow.start(lifetime).synced.wait()
 
     print(f"churning for {options.minutes:g} minutes", file=sys.stderr)
