@@ -158,8 +158,8 @@ async def main(lifetime: Lifetime) -> None:
     idle: dict[str, tuple[float, int]] = {}
     for number in range(options.rounds):
         for polled in (False, True)[:: -1 if number % 2 else 1]:
-            print(f"round {number + 1}, {'with' if polled else 'without'} readers", file=sys.stderr)
             runs[polled].append(await measure(bench, polled, idle))
+            print(f"{'with' if polled else 'without'} readers: {runs[polled][-1]}", file=sys.stderr)
     running = options.nodes * options.residents
     print(f"\n{options.pods:,} pods, {options.nodes:,} nodes, {running:,} pods running")
     report(runs, idle)
