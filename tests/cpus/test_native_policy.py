@@ -31,6 +31,16 @@ CASES = {
     "a whole NUMA node": (native(), [8], ["4-7,12-15"]),
     "packing is not alignment": (native(), [7], ["1-4,9-11"]),
     "too many": (native(), [15, 14, 1], [OTHER, "1-7,9-15", OTHER]),
+    "spreading whole cores splits none on a hybrid part": (
+        native(HYBRID, "full-pcpus-only", "distribute-cpus-across-numa", reserved=1),
+        [3],
+        ["0-1,5"],
+    ),
+    "nor does aligning by cache": (
+        native(HYBRID, "full-pcpus-only", "prefer-align-cpus-by-uncorecache", reserved=1),
+        [1],
+        ["5"],
+    ),
     "fractions share": (native(), [[1.5, 2]], ["- 1,9"]),
     "best effort aligns if it can": (
         native(align="best-effort"),

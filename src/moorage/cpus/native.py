@@ -31,7 +31,10 @@ def _take(topology: Topology, options: frozenset[Option], available: Cpus, count
     whole_cores = Option.WHOLE_CORES in options
     if Option.ACROSS_NUMA in options:
         group = topology.threads_per_core if whole_cores else 1
-        return take_distributed(topology, available, count, group)
+        cpus = take_distributed(topology, available, count, group)
+        if not whole_cores or topology.whole_cores(cpus) == cpus:
+            return cpus
+        # On a hybrid part, spreading may use up the small cores and then split a large one.
     return take_packed(
         topology,
         available,

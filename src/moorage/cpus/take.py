@@ -83,7 +83,7 @@ class _Taking:
             self.take_whole(self.caches())
             cores = self.topology.cores_in(cache & self.available)[: -(-self.needed // threads)]
             cpus = sum(cores) & self.available
-            if self.needed % 2 and cpus.bit_count() > self.needed:
+            if threads > 1 and self.needed % 2 and cpus.bit_count() > self.needed:
                 cpus &= ~(1 << cpus.bit_length() - 1)
             if cpus.bit_count() == self.needed:
                 self.take(cpus)
