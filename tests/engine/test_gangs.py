@@ -294,6 +294,31 @@ def test_two_gangs_do_not_each_sit_on_half_of_what_either_needs(size):
     assert set(world.pods) - set(world.placed) == {"small"}
 
 
+def test_a_spare_member_does_not_start_alone_once_its_gang_is_evicted():
+    world = World(
+        node("n", 6), pod_group("g", 2), *members("g", 3, cpu=2), pod("x", 2, on="n", priority=9)
+    )
+    assert len(world.run(30).placed) == 3
+
+    world.add(pod("urgent", 1, priority=9, at=40)).run().finish("x").run(1)
+    assert world.evicted == ["g-0", "g-1"] and "g-2" not in world.placed
+    assert set(world.finish("g-0").run(1).finish("g-1").run(30).placed) == {"urgent"}
+
+
+@pytest.mark.parametrize(("config", "starts"), [(queues({"name": "q"}), True), (None, False)])
+def test_under_queues_small_pods_do_not_starve_a_large_one(config, starts):
+    def job(name, cpu, **keywords):
+        return pod(name, cpu, labels=in_queue("q", name), **keywords)
+
+    old = [job(f"old{n}", 1, on=f"n{n % 2}") for n in range(8)]
+    world = World(*nodes(2), *old, job("large", 4), job("next", 4, at=1), queues=config).run(5)
+    for index, each in enumerate(old):
+        world.add(job(f"small{index}", 1, at=20)).finish(each.name).run(15)
+
+    assert ("large" in world.placed) is starts
+    assert sum(name.startswith("small") for name in world.placed) == (4 if starts else 8)
+
+
 def test_pods_sure_to_end_in_time_backfill_the_reserved_room():
     blocker = pod("blocker", 4, on="n0", activeDeadlineSeconds=600)
     world = World(*nodes(2), blocker, pod_group("g", 2), *members("g", 2, cpu=4)).run()

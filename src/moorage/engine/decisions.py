@@ -222,7 +222,11 @@ class Decisions:
             if failure is None:
                 return
             notes += [f"preemption: {failure}"] if failure else []
-        if not (isinstance(unit, Gang) and self._room.reserve(unit, plan.fitting, retry)):
+        if isinstance(unit, Gang):
+            reserved = self._room.reserve(unit, plan.fitting, retry)
+        else:
+            reserved = self._room.reserve_for_pod(task, diagnosis, retry)
+        if not reserved:
             self._attempts.drop_holds(unit)
         if task.gang is None:
             waiting = waiting._replace(message=diagnosis.message(notes))

@@ -168,7 +168,8 @@ class Gangs:
         return True
 
     def _note_start(self, gang: Gang, spec: GangSpec, live: Sequence[Task]) -> None:
-        if gang.started and not live and gang.broken:
+        going = (t for t in gang.members if t.leaving and t.placed and not is_placeholder(t.pod))
+        if gang.started and not live and (gang.broken or any(going)):
             gang.started, gang.since = False, None  # evicted or deleted whole: it starts over
         if not live:
             gang.broken = False
@@ -252,6 +253,7 @@ class Gangs:
         elif not pending or not self._paused(gang):
             self._stand_down(gang)
             for task in pending:
+                self._backlog.remove(task)  # it was on its own while the gang ran
                 task.waiting = Waiting("gang", f"waiting for the rest of gang {gang.name}")
         elif missing <= succeeded:
             self._offer(gang, Want(pending, len(pending)))  # the others have done their part

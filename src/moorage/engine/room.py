@@ -24,6 +24,9 @@ from moorage.queues import Queue, guarantor
 
 # A gang that is younger holds no nodes idle yet. YuniKorn waits as long before it reserves.
 RESERVE_AFTER_SECONDS = 2.0
+# A long backlog of large pods must not hold the whole cluster idle, nor fix the queues' order.
+_NODES_PER_LONE_HOLD = 10
+_NODE_CHANGES = frozenset((topics.NODE_REMOVED, "taints", "unschedulable", "allocatable"))
 
 
 class Retry:
@@ -70,32 +73,37 @@ class Room:
             for holder, hold in passed.items():
                 if hold.placed.node not in taken:
                     ledger.set_hold(holder, hold)
-            for gang in dict.fromkeys(holder.gang for holder in passed if holder.hold is None):
-                if gang and gang.stage is not None:
-                    self._backlog.activate(gang, urgent=True)  # to reserve afresh
+            for unit in dict.fromkeys(holder.unit for holder in passed if holder.hold is None):
+                if unit.stage is not None:
+                    self._backlog.activate(unit, urgent=True)  # to reserve afresh
 
     def _passable(self, want: Want) -> dict[Task, Hold]:
         """A reservation on a node cleared for the unit only claims room that comes later."""
-        gang = want.tasks[0].gang
+        own, gang = want.tasks[0].unit, want.tasks[0].gang
         cleared = dict.fromkeys(task.nominated for task in want.tasks)
         holds = [each for node in cleared for each in self._ledger.holders_on(node)]
         if gang is not None and want is gang.want:
-            holds += self._idle_for_younger(gang)
-        return {task: hold for task, hold in holds if hold.reservation and task.gang is not gang}
+            holds += self._held_by_younger(gang)
+        return {task: hold for task, hold in holds if hold.reservation and task.unit is not own}
 
-    def _idle_for_younger(self, gang: Gang) -> Iterator[tuple[Task, Hold]]:
+    def _held_by_younger(self, gang: Gang) -> Iterator[tuple[Task, Hold]]:
         """Or two gangs could each sit on half of the room that either needs."""
         ledger, priority = self._ledger, min(task.pod.priority for task in gang.pending)
+        arrival = _arrival(gang)
 
         @cache
-        def yields(other: Gang) -> bool:
-            if other.order <= gang.order or not other.pending:
+        def yields(other: Unit) -> bool:
+            if not other.pending or _arrival(other) <= arrival:
                 return False
-            return not _guarantor(cheapest(other.want)) or bool(_guarantor(cheapest(gang.want)))
+            return not _guarantor(_want_of(other)) or bool(_guarantor(gang.want))
 
         by_node: dict[str, list[tuple[Task, Hold]]] = {}
         for task, hold in ledger.holders():
-            if hold.reservation and hold.rank == priority and task.gang and yields(task.gang):
+            if not (hold.reservation and hold.rank == priority and yields(task.unit)):
+                continue
+            if task.gang is None:  # even on a full node, or large pods in turn could starve it
+                yield task, hold
+            else:
                 by_node.setdefault(hold.placed.node, []).append((task, hold))
         sizes = {task.pod.size for task in gang.pending} if by_node else ()
         for name, holds in by_node.items():
@@ -146,7 +154,7 @@ class Room:
         """Keep nodes for a gang as they empty, so that smaller pods cannot starve it."""
         ledger, want = self._ledger, gang.want
         due = min(task.pod.created or task.seen_at for task in want.tasks) + RESERVE_AFTER_SECONDS
-        retry.topics |= {topics.NODE_REMOVED, "taints", "unschedulable", "allocatable"}
+        retry.topics |= _NODE_CHANGES
         reserved = [task for task in want.tasks if task.hold and task.hold.reservation]
         sound = len(reserved) == want.count and gang.reserved_at == ledger.node_version
         left = len(gang.awaited or ()) if sound else 0
@@ -165,15 +173,47 @@ class Room:
         if due > ledger.now:
             retry.at = min(retry.at, due)
             return False
-        self._attempts.drop_holds(gang)
+        self._hold_reserved(gang, clearance)
+        gang.reserved_at = ledger.node_version
+        return True
+
+    def reserve_for_pod(self, task: Task, diagnosis: Diagnosis, retry: Retry) -> bool:
+        """Under queues, keep a node for a pod so large that no one pod's end makes room for it."""
+        ledger, want = self._ledger, Want((task,))
+        # In a plan no pod ends by itself, and no stream of others arrives.
+        if ledger.tree is None or task.gang or not self._backlog.sweeps:
+            return False
+        if task.hold and task.hold.reservation and task.awaited:
+            row = ledger.cluster.table.rows.get(task.hold.placed.node)
+            if row is not None and diagnosis.evictable()[row]:
+                retry.topics |= _NODE_CHANGES
+                return True
+        if ByWaiting in diagnosis.futile or not diagnosis.evictable().any():
+            return False
+        clearance = None
+        with self.trial(want):
+            held = sum(hold.reservation and not each.gang for each, hold in ledger.holders())
+            if held * _NODES_PER_LONE_HOLD < diagnosis.node_count:
+                clearance = self._preemption.plan(want, ByWaiting(ledger.now))
+        if clearance is None or len(clearance.victims + clearance.departing) < 2:
+            diagnosis.futile[ByWaiting] = ""
+            return False
+        if (due := task.seen_at + RESERVE_AFTER_SECONDS) > ledger.now:
+            retry.at = min(retry.at, due)
+            return False
+        self._hold_reserved(task, clearance)
+        retry.topics |= _NODE_CHANGES
+        return True
+
+    def _hold_reserved(self, unit: Unit, clearance: Clearance) -> None:
+        ledger = self._ledger
+        self._attempts.drop_holds(unit)
         ends = [standing.ends(task, ledger.now) for task in clearance.victims]
         until = max((end for end in ends if end < standing.NEVER), default=0.0)
         for task, placed in clearance.places.items():
             hold = Hold(Placed(placed.pod, placed.node, True), task.pod.priority, True, until)
             ledger.set_hold(task, hold)
-        ledger.set_awaited(gang, clearance.victims + clearance.departing)
-        gang.reserved_at = ledger.node_version
-        return True
+        ledger.set_awaited(unit, clearance.victims + clearance.departing)
 
     def backfill(self, task: Task) -> bool:
         """Place a pod in reserved room if it is sure to be gone before that room is needed."""
@@ -222,20 +262,19 @@ class Room:
         )
 
     def _pass_borrowers(self, want: Want) -> bool:
-        """In a trial: pods within a guarantee pass the reservations of gangs beyond one."""
-        queue = _guarantor(cheapest(want))
+        """In a trial: pods within a guarantee pass the reservations of those beyond one."""
+        queue = _guarantor(want)
         reserving = [t for t, hold in self._ledger.holders() if hold.reservation] if queue else []
         borrowers = {
-            gang
-            for gang in {task.gang for task in reserving}
-            if gang
-            and gang.pending
-            and (ask := gang.pending[0].ask)
+            unit
+            for unit in {task.unit for task in reserving}
+            if unit.pending
+            and (ask := unit.pending[0].ask)
             and queue not in ask.application.queue.lineage
-            and not _guarantor(cheapest(gang.want))
+            and not _guarantor(_want_of(unit))
         }
         for task in reserving:
-            if task.gang in borrowers:
+            if task.unit in borrowers:
                 self._ledger.set_hold(task, None)
         return bool(borrowers)
 
@@ -303,6 +342,14 @@ def cheapest(want: Want) -> Sequence[Task]:
     return chosen
 
 
-def _guarantor(tasks: Sequence[Task]) -> Queue | None:
-    asks = [task.ask for task in tasks if task.ask]
+def _want_of(unit: Unit) -> Want:
+    return unit.want if isinstance(unit, Gang) else Want(unit.pending)
+
+
+def _arrival(unit: Unit) -> tuple[float, int]:
+    return min(task.seen_at for task in unit.pending), unit.order
+
+
+def _guarantor(want: Want) -> Queue | None:
+    asks = [task.ask for task in cheapest(want) if task.ask]
     return guarantor(asks) if asks else None

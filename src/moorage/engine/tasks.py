@@ -147,6 +147,11 @@ class Task(Unit):
         return self.verdict is not None or (self.hold is not None and bool(self.nominated))
 
     @property
+    def unit(self) -> Unit:
+        """Its gang, or else itself."""
+        return self.gang or self
+
+    @property
     def nominated(self) -> str:
         """The node on which pods are making way for it, if any."""
         hold = self.hold

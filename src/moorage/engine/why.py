@@ -117,16 +117,16 @@ def try_to_start(engine: Engine, want: Want, own: Sequence[Task] = ()) -> Obstac
 
 
 def _behind_reservations(engine: Engine, want: Want, found: Obstacle) -> Obstacle:
-    """A tally of full nodes would mislead if they are idle, and only kept for a gang."""
-    own = want.tasks[0].gang
-    others = [t for t, hold in engine.ledger.holders() if hold.reservation and t.gang is not own]
+    """A tally of full nodes would mislead if they are idle, and only kept for others."""
+    own = want.tasks[0].unit
+    others = [t for t, hold in engine.ledger.holders() if hold.reservation and t.unit is not own]
     if found.cause.kind not in ("nodes", "gang") or not others:
         return found
     if try_to_start(engine, want, own=[*want.tasks, *others]) is not None:
         return found
-    first, *rest = dict.fromkeys(task.gang.name if task.gang else task.pod.key for task in others)
+    first, *rest = dict.fromkeys(f"gang {t.gang.name}" if t.gang else t.pod.key for t in others)
     more = f" and {len(rest):,} more" if rest else ""
-    cause = Cause("order", f"there is room for it, but that is reserved for gang {first}{more}")
+    cause = Cause("order", f"there is room for it, but that is reserved for {first}{more}")
     return Obstacle(cause, None, found.proposals)
 
 
