@@ -300,9 +300,9 @@ def test_a_spare_member_does_not_start_alone_once_its_gang_is_evicted():
     )
     assert len(world.run(30).placed) == 3
 
-    world.add(pod("urgent", 1, priority=9, at=40)).run().finish("x").run(1)
-    assert world.evicted == ["g-0", "g-1"] and "g-2" not in world.placed
-    assert set(world.finish("g-0").run(1).finish("g-1").run(30).placed) == {"urgent"}
+    evictions = world.add(pod("urgent", 1, priority=9, at=40)).engine.step(1)
+    assert sum(isinstance(each, actions.Evict) for each in evictions) == 2
+    assert set(world.finish("g-0", "g-1").run(30).placed) == {"x", "urgent"}
 
 
 @pytest.mark.parametrize(("config", "starts"), [(queues({"name": "q"}), True), (None, False)])
