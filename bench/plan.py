@@ -8,10 +8,10 @@ Cases:
   spread        plain, each app spread over three zones
   affinity      plain, each app with at most one pod on a host
   queues        plain, in 20 queues that take turns
-  deployments   plain, given as Deployments, so with default spreading over hosts and zones
   whatif        a drain and 100 new pods, on kubectl's JSON and YAML for 500 nodes and 20,000
                 running pods
 Only when named:
+  deployments   plain, given as Deployments, so with default spreading over hosts and zones
   unique        plain, every pod of another size
   dump          kubectl's JSON for 5,000 nodes and 150,000 running pods (1.4 GB)
 """
@@ -29,9 +29,9 @@ from typing import NamedTuple
 
 from bench import dumps
 
-BACKLOGS = ("plain", "mixed", "spread", "affinity", "queues", "deployments")
+BACKLOGS = ("plain", "mixed", "spread", "affinity", "queues")
 USUAL = ("start", *BACKLOGS, "whatif")
-CASES = (*USUAL, "unique", "dump")
+CASES = (*USUAL, "deployments", "unique", "dump")
 EXAMPLE = files("moorage") / "examples/cluster.yaml"
 
 

@@ -145,3 +145,8 @@ def test_indented_items_come_one_by_one_too(items, indent, size):
 def test_comments_above_the_first_item_cause_no_backtracking():
     text = "items:\r\n" + "# a note\r\n" * 200 + "- a: 1\r\n"
     assert flatten(split_yaml(blocks(text, 10_000), "f")) == [{"a": 1}]
+
+
+def test_items_inside_a_quoted_string_are_text():
+    text = 'note: "one\nitems:\n- kind: Pod\n- two"\n'
+    assert list(split_yaml(blocks(text, 4), "f")) == load_documents(text, "f")

@@ -69,7 +69,7 @@ class SelectorIndex(Generic[T]):
         if last is not None and last[0] == meta.namespace and last[1] == meta.labels:
             return last[2]
         found: list[T] = []
-        for key, value in (("", ""), *meta.labels.items()):
+        for key, value in (("", ""), *[each for each in meta.labels.items() if each[0]]):
             for anchor in ((meta.namespace, key, value), (None, key, value)):
                 if anchor in filed:
                     found += [item for item, each in filed[anchor].items() if each.matches(pod)]

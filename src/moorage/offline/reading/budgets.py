@@ -17,7 +17,7 @@ def fill_in_budgets(dump: Dump) -> None:
     index: dict[tuple[str, str, str], list[Pod]] = defaultdict(list)
     for pod in dump.of(Pod).values():
         if not pod.finished:
-            for key, value in [("", ""), *pod.labels.items()]:
+            for key, value in {("", ""), *pod.labels.items()}:
                 index[pod.namespace, key, value].append(pod)
     for budget in budgets:
         selected = []

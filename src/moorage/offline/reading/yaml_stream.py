@@ -29,13 +29,16 @@ def split_yaml(blocks: Iterator[bytes], source: str) -> Iterator[Manifest]:
     parser = BlockParser()
     entries = _entries(blocks, source)
     document: list[bytes] = []  # the current document so far, less the items already yielded
-    line = 1
+    line, head = 1, None
     for entry in chain(entries, [b""]):
         try:
             if not entry or (separator := _SEPARATOR.match(entry)):
                 yield from _parse(parser, b"".join(document))
                 document = [entry[separator.end() :]] if entry and separator else []
             elif _ITEM.match(entry) and document and _ITEMS.fullmatch(document[-1]):
+                if head is not document[-1]:  # the line `items:` may lie inside a quoted string
+                    _parse(parser, b"".join(document))
+                    head = document[-1]
                 for items in _parse(parser, entry):
                     yield from items
             elif entry.startswith(b"apiVersion:") and _is_whole_list(document):
