@@ -189,11 +189,11 @@ async def test_a_plugin_that_hangs_or_raises_fails_one_pod(cluster, journal):
 async def test_a_hang_that_cannot_be_interrupted_gives_up_the_lease(cluster, journal):
     stubborn = """
 import moorage.live.leadership
-moorage.live.leadership.STUCK_SECONDS = 1.5
 
 class Stubborn(moorage.PodPlugin):
     def filter(self, pod, nodes):
         import signal
+        moorage.live.leadership.STUCK_SECONDS = 1.5
         signal.setitimer(signal.ITIMER_REAL, 0)
         time.sleep(600)
 """
