@@ -68,9 +68,8 @@ class Readers:
 
     def _source(self) -> Source:
         scheduler = self._scheduler
-        standby = scheduler.dispatcher is None
-        role = "shadow" if scheduler.shadow else "standby" if standby else "active"
-        return Source(role, ", ".join(self._engine.profiles.by_name))
+        standby, names = scheduler.dispatcher is None, ", ".join(self._engine.profiles.by_name)
+        return Source("shadow" if scheduler.shadow else "standby" if standby else "active", names)
 
     async def _check(self, work: Callable[[], Json]) -> Json:
         async with self._checking:

@@ -1,5 +1,5 @@
 import math
-from typing import Any, Literal, NamedTuple, TypeVar, cast
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -214,7 +214,7 @@ def _included(
 
 
 def _only(values: NDArray[S], mask: Mask | None) -> NDArray[S]:
-    return values if mask is None else cast(NDArray[S], values * mask)
+    return values if mask is None else values * mask
 
 
 def _first_time(mask: Mask, earlier: list[Reject]) -> Mask:

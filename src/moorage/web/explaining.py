@@ -77,7 +77,8 @@ def _select(
 ) -> Work[list[Pod]]:
     names = {pod_key(each).partition("/")[2] for each in pods}
     known = {}  # a pod that is there hides an evicted one of its name
-    for each in [*gone, *engine.ledger.tasks.values()]:
+    everyone: list[Pod | Task] = [*gone, *engine.ledger.tasks.values()]
+    for each in everyone:
         pod = each.pod if isinstance(each, Task) else each
         if pods or jobs:
             wanted = pod.metadata.name in names or any(is_of_job(pod, job) for job in jobs)

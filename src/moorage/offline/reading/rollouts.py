@@ -82,7 +82,7 @@ def _is(pod: Pod | PodTemplate, template: PodTemplate, pinned: bool = False) -> 
 
 
 def _claims(spec: PodSpec) -> set[object]:
-    return {volume.persistent_volume_claim for volume in spec.volumes} - {None}
+    return {claim for volume in spec.volumes if (claim := volume.persistent_volume_claim)}
 
 
 def _unpinned(spec: PodSpec) -> PodSpec:

@@ -51,7 +51,8 @@ def build_view(
     for task in list(engine.ledger.tasks.values()):
         tally.count(task)
         yield
-    waiting, others = [], []
+    waiting: list[tuple[bool, float, int, Job]] = []
+    others: list[tuple[bool, float, int, Job]] = []
     for job in tally.jobs.values():
         hidden = bool(text) and not _mentions(job, text.lower())
         if job.waiting:

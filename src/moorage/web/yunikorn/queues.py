@@ -100,7 +100,7 @@ def maximum(queue: Queue, census: Census) -> Resources:
 
 
 def queue_tree(queue: Queue, census: Census, *, subtree: bool, partition: str = "") -> Work[Json]:
-    fields = _queue(queue, census) | {"partition": partition}
+    fields: Json = {**_queue(queue, census), "partition": partition}
     yield
     for child in list(queue.children.values()) if subtree else ():
         below = yield from queue_tree(child, census, subtree=True)

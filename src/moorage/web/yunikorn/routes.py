@@ -66,7 +66,7 @@ class RestApi:
 
     def routes(self) -> list[web.RouteDef]:
         records = self._records
-        within = {
+        within: dict[str, Callable[[web.Request], Body]] = {
             "queues": self._root_queue,
             "queue/{queue}": self._one_queue,
             "queue/{queue}/applications": self._queue_applications,
@@ -106,11 +106,12 @@ class RestApi:
         ]
 
     def _serving(self, body: Callable[[web.Request], Body], content_type: str = JSON) -> Handler:
-        parameters = {
+        known: dict[object, list[str]] = {
             self._one_queue: ["subtree"],
             self._queue_applications: ["status"],
             self._applications: ["status"],
-        }.get(body, [])
+        }
+        parameters = known.get(body, [])
 
         async def handle(request: web.Request) -> web.StreamResponse:
             send = self._answers.send
