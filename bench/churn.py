@@ -161,11 +161,16 @@ class Churn:
         async def counts(pods: int) -> bool:
             return await self.metric("scheduler_cache_size", type="pods") == pods
 
+        # One revision each: a watch that resumes in the middle of one misses the rest of it.
+        async def put(namespace: str) -> None:
+            cpu_milli = self._random.randint(1, 1500)
+            await stage(store, [pod(namespace, "past", cpu_milli, nodeName=FULL_NODE)])
+
+        namespaces = [f"{PAST}-{number}" for number in range(_PAST_PODS_AT_ONCE)]
         for _ in range(Limits().capacity // (_EVENTS_OF_A_POD * _PAST_PODS_AT_ONCE)):
-            sizes = enumerate(self._random.randint(1, 1500) for _ in range(_PAST_PODS_AT_ONCE))
-            await stage(store, (pod(PAST, f"p{n}", cpu, nodeName=FULL_NODE) for n, cpu in sizes))
+            await concurrently(put, namespaces)
             await self.until("past pods have come", partial(counts, 1 + _PAST_PODS_AT_ONCE))
-            await store.erase(f"pods/{PAST}")
+            await concurrently(store.erase, (f"pods/{each}" for each in namespaces))
             await self.until("past pods have gone", partial(counts, 1))
 
     async def all_bound(self) -> bool:
