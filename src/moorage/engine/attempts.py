@@ -227,6 +227,8 @@ class Attempts:
         self._backlog.failed(unit, error=True)
         self._outbox.count("error", tasks)
         self._outbox.tell(tasks, Waiting("error", message))
+        if not unit.pending:
+            return  # a gang that stood down for Permit: its review offers it again
         if self._retries:
             self._backlog.back_off(unit)
         else:
@@ -293,6 +295,8 @@ class Attempts:
         self._backlog.failed(unit, error=True)
         self._outbox.count("unschedulable", tasks)
         self._outbox.tell(tasks, Waiting("nodes", str(error), None, (step.name,)))
+        if not unit.pending:
+            return  # as in `errored`
         hopeful = self._retries or unit.errors < 2
         if kept or (hopeful and missed):
             self._backlog.back_off(unit)

@@ -302,8 +302,9 @@ class Gangs:
     def _offer(self, gang: Gang, want: Want) -> None:
         if want == gang.want and gang.stage is not None:
             return
+        wanted = set(want.tasks)
         for task in gang.want.tasks:
-            if task.hold and task not in want.tasks:
+            if task.hold and task not in wanted:
                 self._attempts.drop_holds(task)
         self._backlog.remove(gang)
         for task in want.tasks:
@@ -311,7 +312,13 @@ class Gangs:
         gang.want, gang.problem = want, ""
         gang.order = gang.order or min(task.order for task in want.tasks)
         self._set_hopeless(want.tasks, False)
-        self._backlog.wake(gang)
+        # A bind fails for one member, whose backoff the gang must not cut short.
+        due = max((task.retry_at for task in want.tasks if task.errors), default=0.0)
+        if due > self._ledger.now:
+            gang.retry_at = max(gang.retry_at, due)
+            self._backlog.back_off(gang)
+        else:
+            self._backlog.wake(gang)
 
     def _stand_down(self, gang: Gang) -> None:
         self._attempts.withdraw(gang)

@@ -98,10 +98,12 @@ class Room:
             return not _guarantor(_want_of(other)) or bool(_guarantor(gang.want))
 
         by_node: dict[str, list[tuple[Task, Hold]]] = {}
+        lifted = {task for task in gang.pending if task.hold}  # these leave the trial anyway
         for task, hold in ledger.holders():
             if not (hold.reservation and hold.rank == priority and yields(task.unit)):
                 continue
             if task.gang is None:  # even on a full node, or large pods in turn could starve it
+                lifted.add(task)
                 yield task, hold
             else:
                 by_node.setdefault(hold.placed.node, []).append((task, hold))
@@ -109,7 +111,8 @@ class Room:
         for name, holds in by_node.items():
             if (row := ledger.cluster.table.rows.get(name)) is not None:
                 node = NodeInfo(ledger.cluster, row)
-                if any(_fits_without(node, size.requests, holds) for size in sizes):
+                gone = holds + [each for each in ledger.holders_on(name) if each[0] in lifted]
+                if any(_fits_without(node, size.requests, gone) for size in sizes):
                     yield from holds
 
     def outrank(
