@@ -6,7 +6,7 @@ import ssl
 import pytest
 from aiohttp import web
 
-from moorage.engine.actions import Bind
+from moorage.engine.actions import Bind, Consult
 from moorage.engine.why_trial import why
 from moorage.objects.errors import InputError
 from moorage.sandbox.certificates import write_certificate
@@ -232,3 +232,16 @@ async def test_a_pod_that_left_while_the_extender_was_answering_is_not_missed(se
     extender.verbs["filter"] = only("a")
 
     assert (await cluster.settle(1)).placed == {"p": "a"}
+
+
+async def test_a_pod_that_arrives_with_an_answer_does_not_jump_the_line(serve, world):
+    extender = await serve(filter=only("a"))
+    cluster = await world(node("a", cpu=2), pod("first"), extenders=[extender.entry()])
+    cluster.run().add(pod("important", priority=9, preemptionPolicy="Never")).run()
+
+    (consult,) = cluster.of(Consult)
+    cluster.open.clear()
+    cluster.engine.consulted(consult.attempt, await consult.extenders.answer(consult.questions))
+    await cluster.add(pod("latecomer")).settle()
+
+    assert cluster.placed.keys() == {"first", "important"}

@@ -99,6 +99,8 @@ class Consultations:
             raise
         finally:
             self.turn = None
+            if lane.inquiry is None:
+                lane.call_next()  # now, or a newcomer in this slice would take their turn
             for task in tasks:
                 _extenders(task).rulings.clear()
 
