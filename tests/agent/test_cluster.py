@@ -113,7 +113,8 @@ async def test_200_pods_at_once_are_all_accepted(cluster, join):
     assert sum(sum(cpusets).bit_count() for cpusets in given) == sum(sizes)
 
 
-async def test_a_pod_that_vanishes_is_released_after_ten_checks(cluster, join):
+async def test_a_pod_that_vanishes_is_released_after_ten_checks(cluster, join, monkeypatch):
+    monkeypatch.setattr("moorage.agent.program.RESIDUE_PERIOD_SECONDS", 3600)  # we do the checking
     machine = await join("n")
     uid = await run(cluster, machine, guaranteed("db", 4, nodeName="n"), 4)
     await machine.runtime.exit("db/main")

@@ -64,9 +64,10 @@ def outline(request):
 @pytest.mark.parametrize("cache", [True, False])
 async def test_it_hears_from_us_what_it_hears_from_kube_scheduler(cluster, serve, config, cache):
     def filter_(request):
-        passed = [name for name in names(request) if name != "a"]
-        whole = [{"metadata": {"name": name}} for name in passed]
-        return {"NodeNames": passed} if cache else {"Nodes": {"items": whole}}
+        if cache:
+            return {"NodeNames": [name for name in names(request) if name != "a"]}
+        items = request["Nodes"]["items"]
+        return {"Nodes": {"items": [each for each in items if each["metadata"]["name"] != "a"]}}
 
     async def preempt(request):
         uid = (await cluster.pods())["default/first"].uid

@@ -95,7 +95,10 @@ class Recorder:
         other = _reference(related) if related is not None else None
         subject = _Subject(controller, _reference(regarding), other, type_, reason, action, note)
         now = self._last_ns = max(time.time_ns(), self._last_ns + 1)  # it makes the name unique
-        if (series := self._recent.get(subject)) is not None:
+        if reason == "Scheduled":  # a pod is bound once, so this begins no series
+            series = _Series(subject, now, now)
+        elif (known := self._recent.get(subject)) is not None:
+            series = known
             series.count += 1
             series.last_ns = now
         else:
