@@ -56,3 +56,15 @@ def test_a_gangs_backoff_may_end_before_the_next_step(error):
     world.engine.set_time(world.engine.now + 5)
     world.answering = True
     assert world.add(node("b")).run().placed.keys() == {"g-0", "g-1"}
+
+
+@pytest.mark.parametrize("running", [0, 1])
+def test_a_plan_gives_up_on_a_gang_that_permit_keeps_refusing(running):
+    gang = members("g", 2, on=["a" * running, ""])
+    world = World(node("a"), pod_group("g", 2), *gang, plugins=[Waits], timeouts=False)
+    world.answering = False
+    for _ in range(5):
+        prepare = world.run(60).of(actions.Prepare)[-1]
+        world.engine.prepare_failed(prepare.attempt, Refused("Waits", "no"))
+
+    assert len(world.of(actions.Prepare)) <= 2

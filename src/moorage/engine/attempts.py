@@ -84,6 +84,10 @@ class Attempts:
     def is_preparing(self, task: Task) -> bool:
         return task.bind is not None and task.bind.attempt in self._preparing
 
+    def is_preparing_gang(self, gang: Gang) -> bool:
+        attempts = (self._preparing.get(task.bind.attempt) for task in gang.pending if task.bind)
+        return any(each is not None and each[0] is gang for each in attempts)
+
     def edited(self, task: Task) -> None:
         """If Permit now refuses the pod, it will have judged an old copy."""
         if task in self._notices:
@@ -227,8 +231,6 @@ class Attempts:
         self._backlog.failed(unit, error=True)
         self._outbox.count("error", tasks)
         self._outbox.tell(tasks, Waiting("error", message))
-        if not unit.pending:
-            return  # a gang that stood down for Permit: its review offers it again
         if self._retries:
             self._backlog.back_off(unit)
         else:
@@ -295,8 +297,6 @@ class Attempts:
         self._backlog.failed(unit, error=True)
         self._outbox.count("unschedulable", tasks)
         self._outbox.tell(tasks, Waiting("nodes", str(error), None, (step.name,)))
-        if not unit.pending:
-            return  # as in `errored`
         hopeful = self._retries or unit.errors < 2
         if kept or (hopeful and missed):
             self._backlog.back_off(unit)

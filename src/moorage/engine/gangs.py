@@ -321,6 +321,8 @@ class Gangs:
             self._backlog.wake(gang)
 
     def _stand_down(self, gang: Gang) -> None:
+        if self._attempts.is_preparing_gang(gang):
+            return  # if Permit refuses, the same members must not look like a new offer
         self._attempts.withdraw(gang)
         gang.want = Want((), 0)
 
