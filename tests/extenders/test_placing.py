@@ -2,6 +2,7 @@
 
 import asyncio
 import ssl
+from types import SimpleNamespace
 
 import pytest
 from aiohttp import web
@@ -9,6 +10,7 @@ from aiohttp import web
 from moorage.engine.actions import Bind, Consult
 from moorage.engine.why_trial import why
 from moorage.objects.errors import InputError
+from moorage.objects.pod import with_allocations
 from moorage.sandbox.certificates import write_certificate
 from tests.extenders.stand_in import names, only
 from tests.support.builders import GPU, in_queue, members, node, pod, pod_group, queues
@@ -245,3 +247,22 @@ async def test_a_pod_that_arrives_with_an_answer_does_not_jump_the_line(serve, w
     await cluster.add(pod("latecomer")).settle()
 
     assert cluster.placed.keys() == {"first", "important"}
+
+
+async def test_a_second_bind_replaces_what_was_allocated_for_the_first(serve, world):
+    stored = {"example.com/theirs": "new"}
+
+    class Api:
+        async def request(self, method, path, body=None, **options):
+            stored.update(body["metadata"]["annotations"] if body else {})
+            return {"metadata": {"uid": "uid-p", "annotations": dict(stored)}}
+
+    extender = await serve(bind=lambda request: {})
+    cluster = await world(extenders=[extender.entry()])
+    plugin = cluster.engine.profiles.default.extenders
+    plugin.cluster = SimpleNamespace(api=Api())
+    pending = pod("p", annotations={"example.com/theirs": "old"})
+    for card in "03":
+        await plugin.bind(with_allocations(pending, {"example.com/card": card}, {"Cards": 1}), "a")
+
+    assert stored == {"example.com/theirs": "new", "example.com/card": "3"}

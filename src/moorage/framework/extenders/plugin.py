@@ -46,6 +46,7 @@ class Extenders(PodPlugin):
         self._callers = [Caller(each) for each in sorted(extenders, key=lambda e: e.ignorable)]
         self.rulings: dict[str, Ruling] = {}
         """By pod UID."""
+        self._allocated_keys: set[str] = set()
 
     async def start(self) -> None:
         for caller in self._callers:
@@ -106,8 +107,10 @@ class Extenders(PodPlugin):
         """An extender's Binding cannot carry what plugins allocated to the pod."""
         if pod.allocations and (api := self.cluster.api):
             (stored,) = await self._manifests.pods([pod])
-            present = stored["metadata"].get("annotations") or {}
-            added = {key: text for key, text in pod.annotations.items() if key not in present}
+            # Others' annotations may be newer than our copy. Ours may be from a failed attempt.
+            theirs = (stored["metadata"].get("annotations") or {}).keys() - self._allocated_keys
+            added = {key: text for key, text in pod.annotations.items() if key not in theirs}
+            self._allocated_keys.update(added)
             patch = {"metadata": {"uid": pod.uid, "annotations": added}}
             merge = "application/merge-patch+json"
             await api.request("PATCH", f"{path_of(pod)}/status", patch, content_type=merge)
