@@ -10,8 +10,8 @@ come back under the same name, and each second one of the crowd is replaced. The
 - totals equal a recount: each node then takes a pod of exactly the room that the server says it
   has left, and after that not one millicore more.
 
-The crowd is written straight to etcd, with the conditions that it would have by now. So are the
-pods that first fill the REST API's history, whose 100,000 events would otherwise pass for a leak.
+The crowd is written straight to etcd, with the conditions that it would have by now. Before the
+run, enough pods come and go to fill the REST API's history of 100,000 events, which is no leak.
 """
 
 import argparse
@@ -48,7 +48,7 @@ from moorage.sandbox.nodes import pretend_node
 from moorage.sandbox.processes import Process
 from moorage.web.yunikorn.events import Limits
 
-CROWD, FLOW, PAST = "crowd", "flow", "past"
+CROWD, FLOW = "crowd", "flow"
 FULL_NODE = "node-0"
 NODE_CPU_MILLI = 8000
 STAY_SECONDS = 30
@@ -157,21 +157,17 @@ class Churn:
         failed = await self.metric("scheduler_schedule_attempts_total", result="unschedulable")
         return failed >= len(self.crowd) and not await self.metric("moorage_backlog")
 
-    async def fill_history(self, store: Store) -> None:
-        async def counts(pods: int) -> bool:
-            return await self.metric("scheduler_cache_size", type="pods") == pods
+    async def warm_up(self) -> None:
+        async def submit(name: str) -> None:
+            await self.submit(name, self._random.randint(1, 1500))
 
-        # One revision each: a watch that resumes in the middle of one misses the rest of it.
-        async def put(namespace: str) -> None:
-            cpu_milli = self._random.randint(1, 1500)
-            await stage(store, [pod(namespace, "past", cpu_milli, nodeName=FULL_NODE)])
-
-        namespaces = [f"{PAST}-{number}" for number in range(_PAST_PODS_AT_ONCE)]
-        for _ in range(Limits().capacity // (_EVENTS_OF_A_POD * _PAST_PODS_AT_ONCE)):
-            await concurrently(put, namespaces)
-            await self.until("past pods have come", partial(counts, 1 + _PAST_PODS_AT_ONCE))
-            await concurrently(store.erase, (f"pods/{each}" for each in namespaces))
-            await self.until("past pods have gone", partial(counts, 1))
+        for first in range(0, Limits().capacity // _EVENTS_OF_A_POD, _PAST_PODS_AT_ONCE):
+            names = [f"past-{first + number}" for number in range(_PAST_PODS_AT_ONCE)]
+            await concurrently(submit, names)
+            await self.until("past pods are bound", self.all_bound)
+            await concurrently(partial(self.delete, FLOW), names)
+        await self.until("past Events are written", self.crowd_is_told)
+        self.waits.clear()
 
     async def all_bound(self) -> bool:
         return not self.unbound
@@ -290,8 +286,8 @@ async def main(lifetime: Lifetime) -> None:
     scheduler = plane.processes.start(lifetime, "moorage", command)
     churn = Churn(client, scheduler, f"http://{address}", options.unschedulable)
     await churn.until("each unschedulable pod is told why", churn.crowd_is_told)
-    await churn.fill_history(store)
     await churn.flow.start(lifetime).synced.wait()
+    await churn.warm_up()
 
     print(f"churning for {options.minutes:g} minutes", file=sys.stderr)
     patches = await churn.metric("rest_client_requests_total", method="PATCH")
