@@ -49,17 +49,21 @@ async def test_long_names_long_notes_and_nodes_are_all_accepted(cluster):
     assert await eventually(both) == ["node", "x" + "é" * 509 + " ..."]
 
 
-async def test_the_backlog_is_bounded_and_gives_way_to_binds(cluster, proxy, monkeypatch):
+async def test_the_backlog_is_bounded_and_gives_way_until_half_full(cluster, proxy, monkeypatch):
     monkeypatch.setattr(events, "BACKLOG", 30)
     gate = asyncio.Event()
     proxy.inject("POST", hold(gate))
     recorder = await started(cluster, await proxy.client())
     recorder.give_way(True)
 
-    for number in range(100):
+    for number in range(11):
         note_on(recorder, f"p{number}")
-
     await eventually(lambda: proxy.calls)
-    assert (len(proxy.calls), len(recorder), recorder.dropped) == (1, 30, 70)
+    assert (len(proxy.calls), len(recorder)) == (1, 11)
+
+    for number in range(11, 100):
+        note_on(recorder, f"p{number}")
+    await eventually(lambda: len(proxy.calls) == events.WRITERS)
+    assert (len(recorder), recorder.dropped) == (31, 69)
     gate.set()
-    await eventually(lambda: len(proxy.calls) == 30)
+    await eventually(lambda: len(proxy.calls) == 31)

@@ -65,7 +65,7 @@ class Recorder:
         self._host = socket.gethostname()
         self._backlog: deque[_Series] = deque()
         self._writers: set[Any] = set()
-        self._max_writers = WRITERS
+        self._giving_way = False
         self._recent: OrderedDict[_Subject, _Series] = OrderedDict()
         self._last_ns = 0
         self._last_problem = ""
@@ -78,9 +78,14 @@ class Recorder:
         lifetime.defer("Events", self._flush)
 
     def give_way(self, wanted: bool) -> None:
-        before, self._max_writers = self._max_writers, 1 if wanted else WRITERS
-        if self._max_writers > before:
+        before, self._giving_way = self._giving_way, wanted
+        if before and not wanted:
             self._staff()
+
+    @property
+    def _max_writers(self) -> int:
+        """A burst long enough to fill the backlog slows down, rather than lose Events."""
+        return 1 if self._giving_way and len(self._backlog) < BACKLOG // 2 else WRITERS
 
     def record(
         self,
