@@ -21,6 +21,7 @@ from moorage.kube.credentials import Credentials, load_credentials
 from moorage.kube.errors import KubeError
 from moorage.kube.lease import Election
 from moorage.lifetime import Lifetime
+from moorage.live.collecting import collect_now_and_then
 from moorage.live.dispatcher import Dispatcher
 from moorage.live.driver import Driver
 from moorage.live.events import Recorder
@@ -67,8 +68,7 @@ class Scheduler:
 
     async def start(self, lifetime: Lifetime) -> None:
         self._lifetime = lifetime
-        # Objects come by the hundred thousand and hold no cycles, so frequent passes find nothing.
-        gc.set_threshold(50_000, 20, 100)
+        lifetime.spawn("garbage collection", collect_now_and_then())
         registry = Registry(BUILT_IN, files=self.options.plugin)
         reader = await self._connect()
         writer, event_writer = await self._connect_writer(), await self._connect_writer()
