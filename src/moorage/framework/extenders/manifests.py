@@ -3,11 +3,11 @@
 import asyncio
 import time
 from collections.abc import Sequence
-from urllib.parse import quote
 
 import msgspec
 
 from moorage.framework.extenders.protocol import CallFailed, Manifest
+from moorage.framework.requests import NOT_FOUND, path_of, status_code
 from moorage.framework.view import Api
 from moorage.objects.errors import MoorageError
 from moorage.objects.meta import Object
@@ -17,11 +17,6 @@ from moorage.objects.pod import Pod
 # The engine ignores changes to fields that it does not keep, such as a node's conditions.
 _NODE_FRESH_SECONDS = 60.0
 _READS_AT_ONCE = 16
-
-
-def path_of(obj: Object) -> str:
-    scope = f"/namespaces/{quote(obj.namespace, '')}" if obj.NAMESPACED else ""
-    return f"/api/v1{scope}/{obj.PLURAL}/{quote(obj.name, '')}"
 
 
 def as_kept(obj: Object) -> Manifest:
@@ -65,7 +60,7 @@ class Manifests:
             async with self._turn:
                 manifest: Manifest = await api.request("GET", path_of(obj))
         except MoorageError as error:
-            if getattr(error, "code", 0) != 404:
+            if status_code(error) != NOT_FOUND:
                 raise CallFailed(f"cannot read {obj.KIND} {obj.key}: {error}") from None
             return as_kept(obj)  # the engine will hear that it has gone
         manifest["metadata"].pop("managedFields", None)

@@ -11,9 +11,10 @@ import numpy as np
 from moorage.cluster.columns import Ints, Mask
 from moorage.cluster.nodes import Nodes
 from moorage.framework.extenders.advice import Advice, Question
-from moorage.framework.extenders.manifests import Manifests, as_kept, path_of
+from moorage.framework.extenders.manifests import Manifests, as_kept
 from moorage.framework.extenders.protocol import Caller, CallFailed, Manifest
 from moorage.framework.pod_plugin import PodPlugin, Reject
+from moorage.framework.requests import path_of
 from moorage.framework.settings import Extender
 from moorage.framework.step import PluginError
 from moorage.objects.node import Node

@@ -13,11 +13,11 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import msgspec
 
+from moorage.framework.requests import CONFLICT, NOT_FOUND, Outdated, patch, read, status_code
 from moorage.framework.view import Api, ClusterView
 from moorage.objects.errors import MoorageError
 from moorage.objects.pod import Pod
 from moorage.objects.resource_claims import AllocationResult, ResourceClaim
-from moorage.plugins._requests import CONFLICT, NOT_FOUND, Outdated, patch, read, status_code
 from moorage.plugins.dynamic_resources.inventory import Grant
 
 log = logging.getLogger("moorage")

@@ -8,12 +8,12 @@ import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
 
+from moorage.framework.requests import CONFLICT, patch, read, status_code
 from moorage.framework.view import Api, ClusterView
 from moorage.objects.errors import MoorageError
 from moorage.objects.meta import ObjectMeta
 from moorage.objects.node import Node
 from moorage.objects.storage import SELECTED_NODE, PersistentVolume, PersistentVolumeClaim
-from moorage.plugins._requests import CONFLICT, patch, read, status_code
 from moorage.plugins.volume_binding.stock import Choice
 
 _BOUND_BY_CONTROLLER = "pv.kubernetes.io/bound-by-controller"
