@@ -69,7 +69,7 @@ def args(name, text):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("percentageOfNodeToScore: 5", "c.yaml: contains unknown field 'percentageOfNodeToScore'"),
+        ("percentageOfNodeToScore: 5", "c.yaml: unknown field 'percentageOfNodeToScore'"),
         ("percentageOfNodesToScore: 101", "percentageOfNodesToScore: expected 'int' <= 100"),
         ("parallelism: 1\nparallelism: 2", "parallelism"),
         ("podInitialBackoffSeconds: 11", "at least podInitialBackoffSeconds"),

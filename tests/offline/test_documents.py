@@ -3,6 +3,7 @@ import pytest
 from moorage.objects import documents
 from moorage.objects.documents import compose_documents, load_documents, read_file
 from moorage.objects.errors import InputError
+from moorage.objects.text import decode_blocks, decode_text
 
 CLEAN = "# café\n---\n---\na: [1, 0.5, '2', yes, null, 0644, 1e3, 2024-01-01, 1:30]\n---\n80: x\n"
 VALUES = [{"a": [1, 0.5, "2", True, None, 420, 1000.0, "2024-01-01", "1:30"]}, {"80": "x"}]
@@ -11,7 +12,9 @@ TOWER = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in rang
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+)
 def test_a_file_reads_the_same_however_it_was_saved(encoding, newline):
     assert load_documents(CLEAN.replace("\n", newline).encode(encoding), "f") == VALUES
 
@@ -47,8 +50,8 @@ def test_documents(text, expected):
         ("a:\n\tb: 1", "line 2.*indent with spaces"),
         ("a: {{ .Values.x }}", "render it first"),
         ('{"a": 1,\n "b" 2 "c"}', "line 2"),
-        (b"a: 1\nb: \xff", "line 2 is not UTF-8"),
-        (b"a: \x01", "not YAML text"),
+        (b"\x89PNG\r\n\x1a\n\0\0", "binary file"),
+        ("a: \x01", "not YAML text"),
     ],
 )
 def test_bad_text_is_refused_with_its_cause(read, data, message):
@@ -81,3 +84,23 @@ def test_missing_and_oversized_files(tmp_path):
     (tmp_path / "big").write_bytes(b"x" * 11)
     with pytest.raises(InputError, match="larger than the limit"):
         read_file(tmp_path / "big", limit=10)
+
+
+@pytest.mark.parametrize("word", ["é", "Müller", "naïve “x” €", "£5", "16\xa0384"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+@pytest.mark.parametrize("before", [0, 300_000])
+def test_one_word_decides_the_encoding_wherever_it_stands(word, encoding, before):
+    text = "a,1\n" * before + f"{word},1\n"
+    assert decode_text(text.encode(encoding), "f") == text
+
+
+@pytest.mark.parametrize("encoding", ["cp932", "cp1250", "cp1251"])
+def test_other_code_pages_keep_their_ascii(encoding):
+    data = "name,cpu\n、Ťť ЃЌ,1\n".encode(encoding, "ignore")
+    assert decode_text(data, "f").endswith(",1\n")
+
+
+def test_a_file_may_leave_ascii_after_its_first_block():
+    assert "".join(decode_blocks([b"a: 1\n" * 99, b"b: \xc3", b"\xa9"], "f")).endswith("b: é")
+    with pytest.raises(InputError, match="f: not all UTF-8 text"):
+        list(decode_blocks([b"a: 1\n" * 99, b"b: \xff\n"], "f"))

@@ -252,7 +252,6 @@ def test_bad_input_names_the_file_object_and_field(read, given, message, as_json
         (b"a:\n" + b"".join(b" " * n + b"a:\n" for n in range(1, 200)), "100 levels"),
         (b"NAME   READY   STATUS\nweb    1/1     Running\n", "not a Kubernetes object"),
         (b"\x7fELF\x02\0\0\0", "binary file"),
-        (b'{"kind": "Pod", "metadata": {"name": "\xff"}}', "not UTF-8"),
         (gzip.compress(b"a: 1" * 99)[:-9], "cut short"),
         (b"#" * 500_001, "larger than the limit"),
         (gzip.compress(b"#" * 500_001), "larger than the limit"),

@@ -16,15 +16,15 @@ PLUGIN_DOCS = Path(__file__).parents[2] / "docs/routing-plugins.md"
     [
         ("kind: Pod", "kind is 'Pod'"),
         ("apiVersion: v1", "use llm-d.ai/v1alpha1 or"),
-        ("plugin: []", "unknown field `plugin`"),
+        ("plugin: []", "unknown field 'plugin'"),
         ("plugins: []\nplugins: []", "repeated"),
-        ("plugins: [{name: x}]", "plugins[0]: lacks the required field `type`"),
+        ("plugins: [{name: x}]", "plugins[0]: lacks the required field 'type'"),
         ("featureGates: [flowcontrol]", "'flowcontrol' is unknown"),
         ("plugins: [{type: queue-scorrer}]", "did you mean queue-scorer?"),
         ("plugins: [{type: latency-scorer}]", "latency-scorer is not supported"),
         ("plugins: [{type: multicluster-x}]", "multicluster-x is not supported"),
-        ("plugins: [{type: queue-scorer, parameters: {x: 1}}]", "queue-scorer: unknown field `x`"),
-        ("plugins: [{type: load-aware-scorer, parameters: {threshold: 0}}]", "threshold: Expected"),
+        ("plugins: [{type: queue-scorer, parameters: {x: 1}}]", "queue-scorer: unknown field 'x'"),
+        ("plugins: [{type: load-aware-scorer, parameters: {threshold: 0}}]", "threshold: expected"),
         ("plugins: [{type: queue-scorer}, {type: queue-scorer}]", "two plugins are named"),
         ("schedulingProfiles: [{name: p, plugins: [{pluginRef: q}]}]", "no plugin is named 'q'"),
         ("schedulingProfiles: [{name: p}, {name: p}]", "two profiles have this name"),
@@ -47,7 +47,7 @@ PLUGIN_DOCS = Path(__file__).parents[2] / "docs/routing-plugins.md"
         ),
         ("plugins: [{type: token-producer, parameters: {vllm: {url: x}}}]", "is not a URL"),
         ("", "found 0 documents"),
-        ("[1]", "Expected `object`"),
+        ("[1]", "must be a map, not a list"),
     ],
 )
 def test_a_mistake_is_named(config, problem):

@@ -10,8 +10,9 @@ from types import ModuleType
 from typing import TypeVar
 
 from moorage.framework.plugin import Plugin, describe
-from moorage.objects.documents import decode_text, read_file
+from moorage.objects.documents import read_file
 from moorage.objects.errors import InputError
+from moorage.objects.text import decode_text
 
 log = logging.getLogger("moorage")
 

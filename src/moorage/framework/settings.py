@@ -7,7 +7,8 @@ from urllib.parse import urlsplit
 
 from msgspec import Meta, field
 
-from moorage.framework.args import Strict, convert
+from moorage.framework.args import Strict
+from moorage.objects.conversion import convert
 from moorage.objects.documents import load_documents
 from moorage.objects.duration import parse_duration
 from moorage.objects.errors import InputError

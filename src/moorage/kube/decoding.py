@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 from moorage.kube.errors import TransportError, api_error
+from moorage.objects.conversion import without_nulls
 from moorage.objects.meta import Object
 
 T = TypeVar("T", bound=Object)
@@ -66,7 +67,7 @@ class Decoder(Generic[T]):
 
     def object(self, data: bytes | msgspec.Raw) -> T | Undecodable:
         try:
-            return msgspec.convert(_without_nulls(msgspec.json.decode(data)), self._kind)
+            return msgspec.convert(without_nulls(msgspec.json.decode(data)), self._kind)
         except (msgspec.ValidationError, UnicodeDecodeError, RecursionError) as error:
             meta = parse(data, _Stub).metadata
             key = f"{meta.namespace}/{meta.name}" if meta.namespace else meta.name
@@ -138,10 +139,3 @@ def parse(data: bytes | msgspec.Raw, type_: type[_Item]) -> _Item:
         return msgspec.json.decode(data, type=type_)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise TransportError(f"the answer is garbled: {error}") from None
-
-
-def _without_nulls(value: Any) -> Any:
-    """Go writes some empty lists and maps as null."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value

@@ -4,7 +4,6 @@ PyYAML's C composer recurses without a limit, so a deeply nested file would cras
 Values are therefore built here from the parser's events, which is also several times faster.
 """
 
-import codecs
 import json
 import re
 import sys
@@ -16,6 +15,7 @@ from typing import Any, BinaryIO
 import yaml
 
 from moorage.objects.errors import InputError
+from moorage.objects.text import decode_text
 
 MAX_FILE_BYTES = 64 * 2**20
 MAX_DEPTH = 100
@@ -24,13 +24,6 @@ MAX_ALIASED_VALUES = 2_000_000
 ONCE_IN_A_DOCUMENT = ("kind", "items")
 """Keys that are repeated only where two objects have run together."""
 
-_ENCODINGS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
 _WORDS: dict[str, bool | None] = {
     spell(word): value
     for value, words in ((True, "true yes on"), (False, "false no off"), (None, "null ~"))
@@ -68,29 +61,6 @@ def read_file(path: Path | str, limit: int = MAX_FILE_BYTES) -> bytes:
     if len(data) > limit:
         raise InputError(f"{path}: larger than the limit of {limit / 2**20:g} MiB")
     return data
-
-
-def encoding_of(start: bytes) -> str:
-    """The encoding of a text that starts with these bytes."""
-    for mark, encoding in _ENCODINGS:
-        if start.startswith(mark):
-            return encoding
-    if len(start) >= 2 and (start[0] == 0) != (start[1] == 0):
-        return "utf-16-be" if start[0] == 0 else "utf-16-le"
-    return "utf-8"
-
-
-def decode_text(data: bytes | str, source: str) -> str:
-    """Decode UTF-8, UTF-16 or UTF-32, dropping any byte order mark."""
-    if isinstance(data, str):
-        return data.removeprefix("\ufeff")
-    encoding = encoding_of(data[:4])
-    try:
-        return data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        name = encoding.removesuffix("-sig").upper()
-        raise InputError(f"{source}: line {line} is not {name} text; save it as UTF-8") from None
 
 
 def load_documents(

@@ -8,11 +8,12 @@ from moorage.framework.profile import Profiles, build_profiles
 from moorage.framework.registry import Registry
 from moorage.framework.settings import Settings, read_settings
 from moorage.lifetime import Lifetime
+from moorage.objects.conversion import FieldError
 from moorage.objects.documents import load_documents, read_file
 from moorage.objects.errors import InputError
 from moorage.objects.kinds import ConfigMap
 from moorage.offline.dump import Dump
-from moorage.offline.reading.decoding import FieldError, decode
+from moorage.offline.reading.decoding import decode
 from moorage.plugins import BUILT_IN
 from moorage.queues import (
     CONFIG_MAP_NAMES,

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from moorage.framework.profile import Profiles
 from moorage.lifetime import Lifetime
+from moorage.objects.conversion import FieldError
 from moorage.objects.errors import InputError
 from moorage.objects.kinds import ConfigMap
 from moorage.objects.meta import Object, ObjectMeta
@@ -15,7 +16,6 @@ from moorage.objects.node import Node
 from moorage.objects.pod import Pod
 from moorage.objects.podgroup import POD_GROUP_KINDS
 from moorage.offline.progress import Progress
-from moorage.offline.reading.decoding import FieldError
 from moorage.offline.reading.files import list_files, source_name
 from moorage.offline.reading.kinds import Snapshot
 from moorage.offline.reading.reader import Reader

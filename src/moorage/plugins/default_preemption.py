@@ -2,8 +2,9 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from moorage.framework.args import Strict, convert
+from moorage.framework.args import Strict
 from moorage.framework.pod_plugin import PodPlugin, Preempt, Reads
+from moorage.objects.conversion import convert
 from moorage.objects.errors import InputError
 from moorage.objects.kinds import PodDisruptionBudget
 from moorage.objects.pod import Pod

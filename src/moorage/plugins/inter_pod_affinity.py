@@ -10,9 +10,10 @@ from moorage.cluster.columns import Ints, Mask
 from moorage.cluster.counter import NodeCounter
 from moorage.cluster.matching import PodSelector, SelectorIndex
 from moorage.cluster.nodes import Nodes
-from moorage.framework.args import Strict, convert
+from moorage.framework.args import Strict
 from moorage.framework.pod_plugin import PodPlugin, Reads, Reject
 from moorage.objects.affinity import PodAffinity, PodAffinityTerm
+from moorage.objects.conversion import convert
 from moorage.objects.kinds import Namespace
 from moorage.objects.pod import Pod
 from moorage.objects.selectors import Requirement, meets

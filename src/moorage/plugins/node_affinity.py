@@ -4,9 +4,10 @@ import numpy as np
 
 from moorage.cluster.columns import Ints, Mask
 from moorage.cluster.nodes import Nodes
-from moorage.framework.args import Strict, convert
+from moorage.framework.args import Strict
 from moorage.framework.pod_plugin import PodPlugin, Reads, Reject
 from moorage.objects import affinity
+from moorage.objects.conversion import convert
 from moorage.objects.errors import InputError
 from moorage.objects.pod import Pod
 from moorage.plugins._scaling import scale

@@ -20,8 +20,9 @@ from moorage.cpus.request import (
 )
 from moorage.cpus.scoring import Strategy, StrategyName
 from moorage.cpus.zones import demand_of
-from moorage.framework.args import Strict, convert
+from moorage.framework.args import Strict
 from moorage.framework.pod_plugin import Allocation, PodPlugin, Reads, Reject
+from moorage.objects.conversion import convert
 from moorage.objects.pod import Pod
 from moorage.objects.topology import NodeResourceTopology
 from moorage.plugins._resources import ResourceSpec

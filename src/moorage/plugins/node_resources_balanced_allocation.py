@@ -5,8 +5,9 @@ import numpy as np
 
 from moorage.cluster.columns import Ints, NodeTable
 from moorage.cluster.nodes import Nodes
-from moorage.framework.args import Strict, convert
+from moorage.framework.args import Strict
 from moorage.framework.pod_plugin import PodPlugin, Reads
+from moorage.objects.conversion import convert
 from moorage.objects.errors import InputError
 from moorage.objects.pod import Pod
 from moorage.plugins._resources import DEFAULT_RESOURCES, ResourceSpec, RowWise, scored

@@ -7,8 +7,9 @@ from msgspec import Meta
 
 from moorage.cluster.columns import Ints, NodeTable
 from moorage.cluster.nodes import Nodes
-from moorage.framework.args import Strict, convert
+from moorage.framework.args import Strict
 from moorage.framework.pod_plugin import PodPlugin, Reads, Reject
+from moorage.objects.conversion import convert
 from moorage.objects.errors import InputError
 from moorage.objects.pod import Pod
 from moorage.objects.size import is_extended

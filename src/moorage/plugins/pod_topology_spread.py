@@ -7,9 +7,10 @@ from numpy.typing import NDArray
 from moorage.cluster.columns import Ints, Mask
 from moorage.cluster.matching import PodSelector, SelectorIndex
 from moorage.cluster.nodes import Nodes
-from moorage.framework.args import Strict, convert
+from moorage.framework.args import Strict
 from moorage.framework.pod_plugin import PodPlugin, Reads, Reject
 from moorage.objects.affinity import TopologySpreadConstraint
+from moorage.objects.conversion import convert
 from moorage.objects.errors import InputError
 from moorage.objects.kinds import ReplicaSet, ReplicationController, Service, StatefulSet
 from moorage.objects.meta import Object

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from moorage.objects.documents import decode_text
 from moorage.objects.duration import parse_duration
 from moorage.objects.errors import InputError
 from moorage.objects.kinds import ConfigMap
+from moorage.objects.text import decode_text
 from moorage.queues.config import QueueConfig, ServiceSettings
 from moorage.queues.document import MAX_DOCUMENT_BYTES, read_queues
 from moorage.queues.fields import printable

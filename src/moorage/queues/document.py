@@ -4,8 +4,9 @@ import hashlib
 import re
 from dataclasses import replace
 
-from moorage.objects.documents import compose_documents, decode_text
+from moorage.objects.documents import compose_documents
 from moorage.objects.errors import InputError
+from moorage.objects.text import decode_text
 from moorage.queues.access import EVERYONE, GROUP_NAME, USER_NAME, Acl, Filter, Names, parse_acl
 from moorage.queues.config import (
     DEFAULT_PARTITION,

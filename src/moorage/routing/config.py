@@ -1,10 +1,10 @@
 """The EndpointPickerConfig file, in its old and new spellings."""
 
-import re
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 
+from moorage.objects import conversion
 from moorage.objects.documents import load_documents
 from moorage.objects.duration import parse_duration
 from moorage.objects.errors import InputError
@@ -135,21 +135,7 @@ def read_config(data: bytes | str, source: str) -> Config:
 
 def convert(value: Any, kind: type[T]) -> T:
     """Check a part of the file against its type. As in Go, a null field is an absent one."""
-    try:
-        return msgspec.convert(_without_nulls(value), kind, dec_hook=_decode)
-    except msgspec.ValidationError as error:
-        what, _, where = str(error).partition(" - at `$")
-        what = re.sub("^Object (contains|missing) ", lambda m: _PLAINER[m[1]], what)
-        raise InputError(f"{where.strip('.`')}: {what}" if where else what) from None
-
-
-_PLAINER = {"contains": "", "missing": "lacks the "}
-
-
-def _without_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
-    return [_without_nulls(each) for each in value] if isinstance(value, list) else value
+    return conversion.convert(value, kind, _decode)
 
 
 def _decode(kind: type, value: Any) -> Any:

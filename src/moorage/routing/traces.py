@@ -6,8 +6,8 @@ from typing import Annotated
 
 import msgspec
 
-from moorage.objects.documents import decode_text
 from moorage.objects.errors import InputError
+from moorage.objects.text import decode_text
 from moorage.routing.request import BYTES_PER_TOKEN
 
 MOONCAKE_BLOCK_TOKENS = 512

@@ -7,12 +7,12 @@ from msgspec.structs import replace
 
 from moorage.objects.affinity import PodAffinity, PodAffinityTerm, Toleration
 from moorage.objects.container import Container, ResourceRequirements
+from moorage.objects.conversion import FieldError
 from moorage.objects.kinds import PriorityClass
 from moorage.objects.node import Taint
 from moorage.objects.pod import Pod, PodSpec
 from moorage.objects.selectors import Requirement
 from moorage.offline.dump import Dump
-from moorage.offline.reading.decoding import FieldError
 from moorage.offline.reading.kinds import LimitRange, LimitRangeItem, RuntimeClass
 
 _MAY_PREEMPT = "PreemptLowerPriority"

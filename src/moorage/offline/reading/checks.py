@@ -13,6 +13,7 @@ from moorage.objects.affinity import (
     TopologySpreadConstraint,
 )
 from moorage.objects.container import Container, ResourceRequirements
+from moorage.objects.conversion import FieldError
 from moorage.objects.kinds import PodDisruptionBudget, PriorityClass
 from moorage.objects.meta import Object, ObjectMeta
 from moorage.objects.node import Node
@@ -20,7 +21,7 @@ from moorage.objects.pod import PodSpec, PodStatus
 from moorage.objects.quantity import NANO, ResourceList, parse_nanos
 from moorage.objects.selectors import LabelSelector, NodeSelectorTerm, Requirement
 from moorage.objects.size import is_extended, is_tracked
-from moorage.offline.reading.decoding import FieldError, decode
+from moorage.offline.reading.decoding import decode
 from moorage.offline.reading.kinds import (
     DaemonSet,
     Deployment,

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
+from moorage.objects.conversion import FieldError
 from moorage.objects.meta import ObjectMeta, OwnerReference
 from moorage.objects.pod import Pod
 from moorage.objects.resource_claims import ResourceClaim
@@ -11,7 +12,7 @@ from moorage.objects.storage import PersistentVolume, PersistentVolumeClaim, Sto
 from moorage.objects.storage_binding import bind_immediately
 from moorage.objects.volume import PodResourceClaim
 from moorage.offline.dump import Dump
-from moorage.offline.reading.decoding import FieldError, decode
+from moorage.offline.reading.decoding import decode
 from moorage.offline.reading.kinds import ClaimTemplate, ResourceClaimTemplate
 
 

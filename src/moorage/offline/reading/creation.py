@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 
 from msgspec.structs import force_setattr, replace
 
+from moorage.objects.conversion import FieldError
 from moorage.objects.errors import InputError
 from moorage.objects.kinds import Namespace
 from moorage.objects.meta import Object, ObjectMeta
@@ -19,7 +20,6 @@ from moorage.offline.reading.claims import (
     create_device_claims,
     create_volume_claims,
 )
-from moorage.offline.reading.decoding import FieldError
 from moorage.offline.reading.defaults import default_object
 from moorage.offline.reading.kinds import Workload
 from moorage.offline.reading.reader import Reader

@@ -1,6 +1,5 @@
 """Streams the manifests in files, folders and standard input."""
 
-import codecs
 import gzip
 import re
 import zlib
@@ -10,8 +9,9 @@ from itertools import chain
 from pathlib import Path
 from typing import cast
 
-from moorage.objects.documents import encoding_of, open_file
+from moorage.objects.documents import open_file
 from moorage.objects.errors import InputError
+from moorage.objects.text import decode_blocks
 from moorage.offline.reading.json_stream import split_json
 from moorage.offline.reading.manifest import Manifest
 from moorage.offline.reading.yaml_stream import split_yaml
@@ -49,7 +49,7 @@ def source_name(path: Path) -> str:
 def read_manifests(path: Path, on_bytes: Callable[[int], None]) -> Iterator[Manifest]:
     """The manifests in a file. `on_bytes` is told how much has been read so far."""
     source = source_name(path)
-    blocks = _as_utf8(_read_blocks(path, source, on_bytes), source)
+    blocks = map(str.encode, decode_blocks(_read_blocks(path, source, on_bytes), source))
     first = next(blocks, b"")
     split = split_json if _JSON_START.match(first) else split_yaml
     return split(chain([first], blocks), source)
@@ -72,19 +72,3 @@ def _read_blocks(path: Path, source: str, on_bytes: Callable[[int], None]) -> It
                 yield block
         except (EOFError, zlib.error):
             raise InputError(f"{source}: the gzip data is damaged or cut short") from None
-
-
-def _as_utf8(blocks: Iterator[bytes], source: str) -> Iterator[bytes]:
-    first = next(blocks, b"")
-    encoding = encoding_of(first)
-    if encoding.startswith("utf-8"):
-        if b"\0" in first:
-            raise InputError(f"{source}: this is a binary file, not YAML or JSON")
-        yield first.removeprefix(codecs.BOM_UTF8)
-        yield from blocks
-        return
-    try:
-        for text in codecs.iterdecode(chain([first], blocks), encoding):
-            yield text.encode()
-    except UnicodeError:
-        raise InputError(f"{source}: not {encoding.upper()} text; save it as UTF-8") from None

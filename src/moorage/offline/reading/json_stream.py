@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 
 import msgspec
 
-from moorage.objects.documents import MAX_FILE_BYTES, too_deep
+from moorage.objects.documents import MAX_DEPTH, MAX_FILE_BYTES, too_deep
 from moorage.offline.reading.manifest import Manifest, parse_rest
 
 _LIST_START = re.compile(
@@ -13,7 +14,11 @@ _LIST_START = re.compile(
 )
 _SPACE = re.compile(rb"\s*")
 _LOOKAHEAD = 2**16
-_TRAILING = "JSON is malformed: trailing characters (byte "
+_OPENING = re.compile(rb"\s*?(\n[ \t]{0,64})?[{\[](\r?\n)?")
+_LONGEST_GUESS = 2**16
+_FLAT = rb'[^][{}"]*+(?:"[^"\\]*+(?:\\.[^"\\]*+)*+"[^][{}"]*+)*+'
+_TO_BRACKET = re.compile(rb"%b(?:[{\[]%b[}\]]%b)*+[][{}]" % (_FLAT, _FLAT, _FLAT), re.DOTALL)
+"""Up to and including the next bracket, passing over strings and pairs with no more inside."""
 _skip = msgspec.json.Decoder(msgspec.Raw).decode
 
 
@@ -30,6 +35,11 @@ def split_json(blocks: Iterator[bytes], source: str) -> Iterator[Manifest]:
             yield from stream.take_rest()
         else:
             yield value
+
+
+@lru_cache(maxsize=16)
+def _closing(line_start: bytes) -> re.Pattern[bytes]:
+    return re.compile(rb"\}(?<=%b\})" % line_start)  # braces are rarer than spaces
 
 
 class _Stream:
@@ -60,7 +70,9 @@ class _Stream:
         """Stops before the closing bracket, or before an item that is not plain JSON."""
         while (item := self.take_value()) is not None:
             yield item
-            if self._data[self._at : self._at + 1] != b",":
+            if self._data[self._at : self._at + 1] != b"," and not (
+                self.has_more() and self._data[self._at] == ord(",")
+            ):
                 return
             self._at += 1
 
@@ -76,35 +88,55 @@ class _Stream:
             self._at = start
 
     def take_value(self) -> bytes | None:
-        """The next value, or None if what comes next is not one."""
+        """The next map or list, or None if what comes next is not one."""
         while True:
-            try:
-                _skip(self._view[self._at :])
-                end = len(self._data)
-            except RecursionError:
-                raise too_deep(f"{self._source}: line {self._line()}") from None
-            except msgspec.DecodeError as error:
-                # The decoder has no call for "where does this value end", but its error tells.
-                message = error.args[0]
-                if message.startswith(_TRAILING):
-                    end = self._at + int(message[len(_TRAILING) : -1]) - 1
-                elif self._may_be_cut_short(message) and self._refill():
-                    continue
-                else:
-                    return None
-            if end < len(self._data) or not self._refill():
-                value, self._at = self._view[self._at : end].tobytes(), end
-                return value
+            if opening := _OPENING.match(self._data, self._at):
+                end = self._end_by_layout(opening)
+                if (value := self._take_until(end)) is not None:
+                    return value
+                if end := self._end_by_brackets(opening.end()):
+                    return self._take_until(end)
+            elif not _SPACE.fullmatch(self._data, self._at):
+                return None
+            if len(self._data) - self._at >= MAX_FILE_BYTES or not self._refill():
+                return None
+
+    def _end_by_layout(self, opening: re.Match[bytes]) -> int:
+        """A quick guess: where the indentation closes, or before the next that starts alike."""
+        data, start = self._data, opening.end()
+        if opening[2]:
+            closing = _closing(bytes(opening[1] or b"\n")).search(
+                data, start, start + _LONGEST_GUESS
+            )
+            return closing.end() if closing else 0
+        twin = data.find(data[start - 1 : start + 19], start, start + _LONGEST_GUESS)
+        return data.rfind(b"}", start, max(twin, start)) + 1
+
+    def _end_by_brackets(self, at: int) -> int:
+        """0 if the value goes on past what has been read."""
+        depth = 1
+        while match := _TO_BRACKET.match(self._data, at):
+            at = match.end()
+            depth += 1 if self._data[at - 1] in b"{[" else -1
+            if not depth:
+                return at
+            if depth > MAX_DEPTH:
+                raise too_deep(f"{self._source}: line {self._line()}")
+        return 0
+
+    def _take_until(self, end: int) -> bytes | None:
+        """None unless that is exactly one valid value."""
+        try:
+            _skip(self._view[self._at : end])
+        except (msgspec.DecodeError, RecursionError):
+            return None
+        value, self._at = self._view[self._at : end].tobytes(), end
+        return value
 
     def take_rest(self) -> Iterator[Manifest]:
         rest, line = self._view[self._at :].tobytes(), self._line()
         self._hold(b"")
         return parse_rest(rest, self._blocks, self._source, line)
-
-    def _may_be_cut_short(self, message: str) -> bool:
-        held = len(self._data) - self._at
-        position = re.search(r"\(byte (\d+)\)", message)
-        return held < MAX_FILE_BYTES and (position is None or int(position[1]) >= held - 16)
 
     def _line(self) -> int:
         return self._lines_dropped + self._data.count(b"\n", 0, self._at) + 1

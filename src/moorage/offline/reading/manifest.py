@@ -10,7 +10,7 @@ MAX_PIECE_BYTES = 4 * MAX_FILE_BYTES
 """The most that is parsed in one piece: an object, or text that cannot be split into objects."""
 
 Manifest = Any
-"""One object: its JSON as bytes, or whatever value its YAML stands for.
+"""One object: its JSON in UTF-8, or whatever value its YAML stands for.
 
 The items of a List come one by one, followed by the List itself without them.
 """
@@ -27,7 +27,7 @@ def parse_rest(
         data += block
     if len(data) > MAX_PIECE_BYTES:
         raise too_long(source, first_line)
-    yield from load_documents(bytes(data), source, first_line=first_line)
+    yield from load_documents(data.decode(), source, first_line=first_line)
 
 
 def too_long(source: str, line: int) -> InputError:

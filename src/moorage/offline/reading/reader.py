@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import force_setattr
 
+from moorage.objects.conversion import FieldError
 from moorage.objects.errors import InputError
 from moorage.objects.kinds import ConfigMap, Namespace, PodDisruptionBudget, PriorityClass
 from moorage.objects.meta import Object, Part
@@ -18,7 +19,7 @@ from moorage.objects.node import Node
 from moorage.objects.pod import Pod
 from moorage.offline.dump import Dump
 from moorage.offline.reading.checks import check_metadata, check_object
-from moorage.offline.reading.decoding import FieldError, as_value, decode
+from moorage.offline.reading.decoding import as_value, decode
 from moorage.offline.reading.defaults import default_object
 from moorage.offline.reading.files import read_manifests, source_name
 from moorage.offline.reading.kinds import (

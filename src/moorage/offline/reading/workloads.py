@@ -10,6 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from moorage.objects.affinity import Affinity, NodeAffinity, Toleration
+from moorage.objects.conversion import FieldError
 from moorage.objects.kinds import LabelSelectorSpec, ReplicaSet
 from moorage.objects.meta import Object, ObjectMeta, OwnerReference
 from moorage.objects.node import Node
@@ -19,7 +20,6 @@ from moorage.objects.storage import PersistentVolumeClaim
 from moorage.objects.volume import ClaimVolumeSource, Volume
 from moorage.offline.dump import Dump
 from moorage.offline.reading.checks import check_pod_spec, check_workload, selector_of
-from moorage.offline.reading.decoding import FieldError
 from moorage.offline.reading.defaults import default_pod_spec
 from moorage.offline.reading.kinds import (
     WORKLOADS,

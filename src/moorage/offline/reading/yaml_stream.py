@@ -88,7 +88,7 @@ def _item_end(indent: int) -> re.Pattern[bytes]:
 
 
 def _parse(parser: BlockParser, piece: bytes) -> list[Any]:
-    with suppress(InputError, UnicodeDecodeError):
+    with suppress(InputError):
         text = piece.decode()
         with suppress(NotPlain):
             value = parser.parse(text.replace("\r\n", "\n").replace("\r", "\n"))

@@ -8,10 +8,11 @@ from decimal import Decimal
 from functools import cached_property
 from itertools import islice
 
-from moorage.objects.documents import decode_text, encoding_of
 from moorage.objects.errors import InputError
+from moorage.objects.text import decode_text
 
 _DELIMITERS = ",;\t|"
+_ARCHIVES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")
 _HEADER_WITHIN_ROWS = 50
 _BLANKS = frozenset(("", "-", "na", "n/a", "#n/a", "nan", "null", "none"))
 _PLAIN = re.compile(r"\+?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,2})?")
@@ -70,7 +71,9 @@ class Sheet:
 
     def __init__(self, data: bytes, source: str, names: Mapping[str, str]) -> None:
         self.source = source
-        self._text = _decode(data, source)
+        if data.startswith(_ARCHIVES):
+            raise InputError(f"{source}: is a workbook or an archive; save it as plain CSV")
+        self._text = decode_text(data, source)
         self._delimiter, self.line, self.header = self._find_header(names)
         self.columns: dict[str, int] = {}
         self.others: dict[str, int] = {}
@@ -185,14 +188,3 @@ def spelling(heading: str) -> str:
 
 def _decimal_marks(text: str) -> list[str]:
     return [mark for mark, pattern in _WRITTEN_WITH.items() if pattern.fullmatch(text)]
-
-
-def _decode(data: bytes, source: str) -> str:
-    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
-        raise InputError(f"{source}: is a workbook or an archive; save it as plain CSV")
-    try:
-        return decode_text(data, source)
-    except InputError:
-        if encoding_of(data[:4]) != "utf-8":
-            raise
-        return data.decode("cp1252", "replace")  # what Excel on Windows calls CSV

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from moorage.cluster.nodes import NodeInfo, Nodes
-from moorage.framework.args import Strict, convert
+from moorage.framework.args import Strict
 from moorage.framework.pod_plugin import Allocation, Amend, PodPlugin, Reads, Reject
 from moorage.framework.step import PluginError
+from moorage.objects.conversion import convert
 from moorage.objects.duration import parse_duration
 from moorage.objects.errors import InputError, MoorageError
 from moorage.objects.node import Node

@@ -8,9 +8,10 @@ import numpy as np
 from msgspec import Meta
 
 from moorage.cluster.nodes import NodeInfo, Nodes
-from moorage.framework.args import Strict, convert
+from moorage.framework.args import Strict
 from moorage.framework.pod_plugin import Allocation, Reads, Reject
 from moorage.framework.registry import OptIn
+from moorage.objects.conversion import convert
 from moorage.objects.errors import InputError
 from moorage.objects.node import Node
 from moorage.objects.pod import Pod

@@ -8,8 +8,9 @@ from msgspec import Meta
 
 from moorage.cluster.columns import Mask
 from moorage.cluster.nodes import NodeInfo, Nodes
-from moorage.framework.args import Strict, convert
+from moorage.framework.args import Strict
 from moorage.framework.pod_plugin import Allocation, PodPlugin, Reads, Reject
+from moorage.objects.conversion import convert
 from moorage.objects.errors import InputError
 from moorage.objects.node import Node
 from moorage.objects.pod import Pod

@@ -10,10 +10,11 @@ import msgspec
 from msgspec import Meta, field
 
 from moorage.cluster.nodes import NodeInfo, Nodes
-from moorage.framework.args import Strict, convert
+from moorage.framework.args import Strict
 from moorage.framework.pod_plugin import PodPlugin, Reject
 from moorage.framework.registry import GuestHost
 from moorage.framework.step import PluginError
+from moorage.objects.conversion import convert
 from moorage.objects.duration import format_duration
 from moorage.objects.errors import InputError, MoorageError
 from moorage.objects.pod import Pod

@@ -7,8 +7,9 @@ from time import monotonic
 from urllib.parse import urlsplit
 from urllib.request import url2pathname, urlopen
 
-from moorage.objects.documents import decode_text, read_file
+from moorage.objects.documents import read_file
 from moorage.objects.errors import InputError
+from moorage.objects.text import decode_text
 
 _MAX_BYTES = 32 * 2**20
 _TIMEOUT_SECONDS = 30.0
