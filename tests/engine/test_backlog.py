@@ -96,11 +96,6 @@ def test_freed_quota_wakes_a_pod_that_was_never_called_unschedulable():
     assert list(world.finish("p").run().placed) == ["q"]
 
 
-def test_a_pod_that_no_queue_takes_is_failed():
-    world = World(node("a"), pod("p", labels=in_queue("nowhere")), queues=queues({"name": "q"}))
-    assert [each.reason for each in world.run().of(actions.FailPod)] == ["ApplicationRejected"]
-
-
 def test_higher_priority_goes_first_then_the_older():
     pods = [pod("old"), pod("young"), pod("urgent", priority=1, preemptionPolicy="Never")]
     assert sorted(World(node("a", 2), *pods).run().placed) == ["old", "urgent"]

@@ -3,6 +3,7 @@ import pytest
 from moorage.engine import actions
 from moorage.framework.binding import Refused
 from tests.support.builders import (
+    START,
     in_queue,
     members,
     node,
@@ -121,11 +122,29 @@ def test_after_a_restart_in_mid_gang_the_rest_go_before_anyone_else():
     assert world.placed == {"g-0": "n0", "g-1": "n1"}
 
 
+def restarted(world, *others):
+    return World(*others, *world.pods.values(), now=world.engine.now - START)
+
+
 def test_a_half_started_gang_that_cannot_be_completed_is_released():
-    bound, pending = members("g", 1, on=["n0"], cpu=4, at=5), members("g", 2, cpu=4, at=5)[1]
-    world = World(*nodes(1), pod_group("g", 2), *bound, pending)
+    world = World(*nodes(2), pod_group("g", 2), *members("g", 2, cpu=4))
+    world.answering = False
+    first, _ = world.run().of(actions.Bind)
+    world.carry_out(first)
+    world = restarted(world, node(first.node), pod_group("g", 2))
     assert world.run(800).evicted == []
-    assert world.run(200).evicted == ["g-0"]
+    assert world.run(200).evicted == [first.pod.name]
+
+
+@pytest.mark.parametrize("bound_by_us", [True, False])
+def test_a_gang_that_lost_a_member_stays_started_across_a_restart(bound_by_us):
+    on = [""] * 5 if bound_by_us else ["n0", "n1", "n2", "n3", ""]
+    world = World(*nodes(4), pod_group("g", 4), *members("g", 5, cpu=4, on=on)).run()
+    lost = world.placed["g-0"]
+    others = [each for each in nodes(4) if each.name != lost]
+    world = restarted(world.finish("g-0"), *others, pod_group("g", 4))
+    assert world.run(4000).evicted == []
+    assert len(world.placed) == 3
 
 
 def test_a_driver_reserves_room_for_executors_that_do_not_exist_yet():
@@ -225,13 +244,18 @@ def test_unused_placeholders_are_cleaned_up_with_retries(ending):
     assert world.run(6).of(actions.DeletePod)[2:] == deletions[:1]
 
 
-def test_a_bad_annotation_costs_its_pod_an_event_and_harms_no_other():
-    bad = pod("bad", annotations={"yunikorn.apache.org/task-groups": "[{"})
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("[{", "not valid JSON"),
+        ('[{"name": "w", "minMember": 20001, "minResource": {}}]', "limited to 20,000 members"),
+    ],
+)
+def test_a_pod_with_task_groups_that_cannot_be_used_waits_and_harms_no_other(text, said):
+    bad = pod("bad", annotations={"yunikorn.apache.org/task-groups": text})
     world = World(*nodes(3), bad, driver(), executor("e1"), executor("e2")).run()
-    assert len(world.placed) == 4
-    assert [(r.regarding.name, r.reason) for r in world.of(actions.Record)] == [
-        ("bad", "GangScheduling")
-    ]
+    assert sorted(world.placed) == ["driver", "e1", "e2"]
+    assert said in world.why("bad")
 
 
 def racks(**sizes):

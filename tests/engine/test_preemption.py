@@ -187,22 +187,63 @@ def test_priority_alone_evicts_nobody_under_queues():
     )
 
 
-def test_a_daemon_sets_pod_ignores_guarantees():
+def daemon(**fields):
     field = {"key": "metadata.name", "operator": "In", "values": ["a"]}
     required = {
         "requiredDuringSchedulingIgnoredDuringExecution": {
             "nodeSelectorTerms": [{"matchFields": [field]}]
         }
     }
-    daemon = pod(
-        "daemon", owner="DaemonSet", affinity={"nodeAffinity": required}, labels=in_queue("system")
-    )
+    labels, affinity = in_queue("system"), {"nodeAffinity": required}
+    return pod("daemon", owner="DaemonSet", affinity=affinity, labels=labels, **fields)
+
+
+CRITICAL = 2_000_000_000
+DISABLED = {"properties": {"preemption.policy": "disabled"}}
+
+
+@pytest.mark.parametrize(
+    ("fields", "victims", "evicts"),
+    [
+        ({}, {"name": "v"}, True),
+        ({}, {"name": "v", "resources": {"guaranteed": {"vcore": 4}}}, False),
+        ({}, {"name": "v", **DISABLED}, False),
+        ({"namespace": "kube-system"}, {"name": "v", **DISABLED}, True),
+        ({"priority": CRITICAL}, {"name": "v", **DISABLED}, True),
+    ],
+)
+def test_only_system_daemon_sets_pass_guarantees_and_opt_outs(fields, victims, evicts):
+    running = pod("victim", 4, on="a", labels=in_queue("v"))
+    world = World(node("a"), running, daemon(**fields), queues=queues(leaf("system"), victims))
+    assert world.run(60).evicted == ["victim"] * evicts
+
+
+def test_a_tenants_daemon_set_spares_a_pod_that_opted_out():
+    opted_out = {"yunikorn.apache.org/allow-preemption": "false"}
+    running = pod("victim", 4, on="a", labels=in_queue("v"), annotations=opted_out)
+    world = World(node("a"), running, daemon(), queues=queues(leaf("system"), {"name": "v"}))
+    assert world.run(60).evicted == []
+
+
+@pytest.mark.parametrize(
+    ("queue", "namespace", "cpus"),
+    [("v", "team", 4), ("nowhere", "kube-system", 4), ("v", "kube-system", 8)],
+    ids=["for a node", "with no queue of its own", "for quota"],
+)
+def test_a_critical_pod_preempts_whatever_the_queues_say(queue, namespace, cpus):
+    bounds = {"guaranteed": {"vcore": 4}, "max": {"vcore": 4 if cpus == 8 else 100}}
+    config = queues({"name": "v", "resources": bounds, **DISABLED}, preemption={"enabled": False})
+    critical = pod("dns", namespace=namespace, priority=CRITICAL, labels=in_queue(queue))
+    running = pod("batch", 4, on="a", labels=in_queue("v", "batch"))
+    world = World(node("a", cpus), running, critical, queues=config)
+    assert world.run().evicted == ["batch"]
+    assert list(world.finish("batch").run().placed) == ["dns"]
+
+
+def test_a_system_daemon_sets_pod_ignores_guarantees():
+    config = queues(leaf("system"), leaf("borrower", 4))
     world = World(
-        node("a"),
-        node("b"),
-        *borrowers(),
-        daemon,
-        queues=queues(leaf("system"), leaf("borrower", 4)),
+        node("a"), node("b"), *borrowers(), daemon(namespace="kube-system"), queues=config
     )
     assert world.run().evicted == ["b3"]
 

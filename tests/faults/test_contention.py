@@ -3,6 +3,7 @@
 import pytest
 
 from moorage.engine import actions
+from moorage.queues.gangs import STARTS_WITH
 from tests.engine.test_backlog import PORT
 from tests.support.builders import members, node, pod, pod_group
 from tests.support.world import World
@@ -82,7 +83,8 @@ def test_thousands_of_gated_pods_cost_no_attempt_and_no_write():
 
 def test_of_two_gangs_found_each_with_half_the_room_one_proceeds_after_the_timeout():
     def half_started(name, on):
-        return pod_group(name, 2), *members(name, 1, on=[on], cpu=4), members(name, 2, cpu=4)[1]
+        bound = members(name, 1, on=[on], cpu=4, annotations={STARTS_WITH: f"uid-{name}-1"})
+        return pod_group(name, 2), *bound, members(name, 2, cpu=4)[1]
 
     world = World(node("a"), node("b"), *half_started("g", "a"), *half_started("h", "b"))
     assert world.run(800).evicted == []

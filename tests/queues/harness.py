@@ -79,7 +79,9 @@ class Harness:
 
     def add(self, name, queue=None, **fields):
         made = pod(name, queue, **{"created": len(self.asks), **fields})
-        ask = self.tree.add_pod(made, self.namespaces.get(made.namespace), None, self.now)
+        if known := self.namespaces.get(made.namespace):
+            self.tree.update_namespace(known)
+        ask = self.tree.add_pod(made, known, None, self.now)
         self.asks[name] = ask
         if not ask.charged:
             self.tree.offer(ask)

@@ -203,7 +203,7 @@ def test_one_mistake_gives_one_error(text, message):
 TRAPS = [
     (document(queue("a", most={"cpu": 4})), "write vcore"),
     (document(queue("a", most={"memory": 4096})), "4096 bytes"),
-    (document(queue("a", most={"nvidia.com/gpu": 0})), "no maximum at all"),
+    (document(queue("a", most={"vcore": 0})), "no maximum at all"),
     (document(queue("a", properties={"preemption.delay": 10})), "the default applies"),
     (document(queue("a", properties={"moorage.dev/wieght": 2})), "mean moorage.dev/weight"),
     (document(queue("a", properties={"quota.preemption.delay": "1m"})), "quotapreemptionenabled"),

@@ -46,7 +46,10 @@ def group(kind, status=None, annotations=None, **spec):
     [
         ({}, None),
         ({"annotations": {"other": "x"}}, None),
-        ({"annotations": {YK + "task-group-name": "w"}, "app": "job"}, GangRef(None, "job", "w")),
+        (
+            {"annotations": {YK + "task-group-name": "w"}, "app": "job"},
+            GangRef(None, "ml/job", "w"),
+        ),
         ({"labels": {"scheduling.x-k8s.io/pod-group": "g"}}, GangRef(CoschedulingPodGroup, "ml/g")),
         (
             {"annotations": {"scheduling.k8s.io/group-name": "g", "volcano.sh/task-spec": "ps"}},
@@ -101,7 +104,7 @@ def test_the_policy(policy, hard, timeout, warnings):
         ([WORKERS | {"name": ""}], "name is missing"),
         ([WORKERS | {"minMember": 0}], "minMember must be 1 or more"),
         ([WORKERS | {"minMember": "3"}], "minMember"),
-        ([WORKERS | {"minMember": 10**9}], "100,000 members"),
+        ([WORKERS | {"minMember": 10**9}], "20,000 members"),
         ([WORKERS | {"minResource": None}], "minResource is missing"),
         ([WORKERS | {"minResource": {"pods": 1}}], "neither pods"),
         ([WORKERS | {"minResource": {"cpu": "-1"}}], "cannot be negative"),
@@ -142,7 +145,7 @@ def test_a_placeholder_stands_for_a_member_and_rebuilds_the_gang():
     assert (made.requests, made.priority, made.created) == ({"cpu": 500, GPU: 1}, 7, 5)
     assert (made.spec.node_selector, made.spec.tolerations[0].key) == ({"Pool": "gpu"}, "gpu")
     assert (made.images, made.metadata.owner_references[0].uid) == (["mine"], first.uid)
-    assert gang_of(made) == GangRef(None, "job", "Big_Workers")
+    assert gang_of(made) == GangRef(None, "default/job", "Big_Workers")
     assert read_task_groups(made) == read_task_groups(first)
     assert read_task_groups(made).required_topology == "rack"
 
@@ -155,7 +158,7 @@ async def test_the_api_server_takes_a_placeholder_under_the_restricted_standard(
     manifest["metadata"]["namespace"] = "strict"
     await cluster.apply(manifest)
     (stored,) = (await cluster.pods()).values()
-    assert gang_of(stored).object_key == "An id: not a label." * 5
+    assert gang_of(stored).object_key == "strict/" + "An id: not a label." * 5
 
 
 RACK = {"requiredTopologyLevel": "rack"}

@@ -80,10 +80,11 @@ def test_why_an_application_is_rejected(rules, fields, reason):
     assert reason in placed(rules, **fields)
 
 
-def test_root_default_is_the_last_resort_except_for_bound_pods():
+def test_root_default_is_the_last_resort_also_after_a_restart():
     default = queue("default", submitacl="*")
     assert placed([], default, queue="absent") == "root.default"
-    assert placed([], default, queue="absent", nodeName="n") == "root.@recovery@"
+    assert placed([], default, queue="absent", nodeName="n") == "root.default"
+    assert placed([], queue("a"), queue="absent", nodeName="n") == "root.@recovery@"
     assert "submit to queue root.default" in placed([], queue("default"))
 
 
@@ -122,7 +123,7 @@ def test_acls(text, admitted):
 def test_the_first_pod_fixes_queue_and_user():
     world = Harness(queue("a"), queue("b"))
     first = world.add("driver", "a", app="job", user="sue")
-    second = world.add("executor", "b", app="job", user="bob", ns="other")
+    second = world.add("executor", "b", app="job", user="system:serviceaccount:default:spark")
     assert second.application is first.application
     assert (second.application.queue.path, second.application.user.name) == ("root.a", "sue")
     assert (first.is_originator, second.is_originator) == (True, False)

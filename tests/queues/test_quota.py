@@ -25,7 +25,8 @@ def test_a_parents_maximum_binds_its_children_together():
     ("most", "starts"),
     [
         ({"cpu": 1}, True),
-        ({GPU: 0}, True),
+        ({"vcore": 0, "memory": 0}, True),
+        ({GPU: 0}, False),
         ({GPU: 0, "pods": 9}, False),
         ({"vcore": "1999m"}, False),
     ],
@@ -154,9 +155,14 @@ def in_namespace(**annotations):
         ({}, 3),
         ({"namespace.quota": '{"cpu": "1500m"}', "namespace.max.cpu": "2"}, 1),
         ({"namespace.max.cpu": "2"}, 2),
-        ({"namespace.guaranteed": '{"cpu": "1"}'}, 4),
+        ({"namespace.guaranteed": '{"cpu": "1"}'}, 3),
         ({"namespace.maxApps": "2"}, 2),
-        ({"namespace.quota": '{"cpu": "x"}', "namespace.maxApps": "-1"}, 3),
+        ({"namespace.guaranteed": "lots"}, 3),
+        ({"namespace.quota": '{"cpu": "x"}'}, 0),
+        ({"namespace.quota": '{"cpu": "-1"}'}, 0),
+        ({"namespace.quota": '{"nvidia.com/gpu": null}'}, 0),
+        ({"namespace.max.memory": "4 GB"}, 0),
+        ({"namespace.maxApps": "-1"}, 0),
     ],
 )
 def test_namespace_annotations_replace_the_template_of_a_dynamic_queue(annotations, started):
@@ -172,3 +178,18 @@ def test_editing_a_namespace_takes_effect_at_once():
     assert world.run() == ["p1"]
     world.tree.update_namespace(namespace("ml"))
     assert world.run() == ["p2"]
+
+
+def test_a_typo_in_a_namespaces_quota_leaves_the_old_one_in_force():
+    world = in_namespace(**{"namespace.quota": '{"cpu":"1"}'})
+    (problem,) = world.tree.update_namespace(namespace("ml", **{"namespace.quota": '{"cpu":"1",}'}))
+    assert "namespace.quota of ml: is not a JSON object" in problem
+    assert world.run() == ["p0"]
+
+
+def test_a_guest_from_another_namespace_does_not_replace_a_queues_quota():
+    world = Harness(placementrules=[{"name": "provided", "create": True}])
+    for name, cpus in (("small", "1"), ("large", "9")):
+        world.namespaces[name] = namespace(name, **{"namespace.max.cpu": cpus})
+    world.add("own", "root.small", ns="small")
+    assert world.add("guest", "root.small", ns="large").application.queue.max == {"cpu": 1000}

@@ -17,6 +17,7 @@ from moorage.framework.step import PluginError
 from moorage.objects.kinds import Namespace
 from moorage.objects.node import ZONE, Node
 from moorage.objects.pod import Pod, PodCondition
+from moorage.queues.gangs import STARTS_WITH
 from tests.simulation import workload
 from tests.simulation.checkers import CHECKERS, application
 from tests.support.builders import START, make
@@ -232,7 +233,8 @@ class History:
             self.answer(self.engine.bind_failed, action, "refused")
             return
         status = {"phase": "Running", "start_time": self.time()}
-        self.store(changed(pod, spec={"node_name": action.node}, status=status))
+        metadata = {"annotations": pod.annotations | action.annotations}
+        self.store(changed(pod, metadata=metadata, spec={"node_name": action.node}, status=status))
         for checker in self.checkers:
             checker.bound(self.current(pod))
         if not self.faulty or self.rng.random() < 0.9:  # else the watch alone tells
@@ -280,6 +282,7 @@ class History:
         self.remove(pod)
         metadata = {
             "uid": f"{pod.uid}+",
+            "annotations": {k: v for k, v in pod.annotations.items() if k != STARTS_WITH},
             "deletion_timestamp": None,
             "creation_timestamp": self.time(),
         }

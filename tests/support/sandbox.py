@@ -60,6 +60,24 @@ def pod(key, cpu="100m", *, labels=None, annotations=None, resources=None, **spe
     }
 
 
+def definition(kind, subresources):
+    """A CustomResourceDefinition for one kind of PodGroup."""
+    group, _, version = kind.API_VERSION.partition("/")
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    served = {"name": version, "served": True, "storage": True, "schema": schema}
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"podgroups.{group}"},
+        "spec": {
+            "group": group,
+            "names": {"kind": "PodGroup", "plural": "podgroups"},
+            "scope": "Namespaced",
+            "versions": [served | {"subresources": subresources}],
+        },
+    }
+
+
 async def eventually(check, *, timeout=TIMEOUT_SECONDS, what="", pause=0.05):
     """Call `check`, plain or async, until it returns something true, and return that.
 

@@ -73,13 +73,13 @@ class World:
     def carry_out(self, action):
         now = stamp(self.engine.now - START)
         match action:
-            case actions.Bind(pod=pod, node=node) if pod.name in self.pods:
+            case actions.Bind(pod=pod, node=node, annotations=added) if pod.name in self.pods:
                 self.engine.bound(action)
                 self.edit(
                     pod.name,
                     spec={"nodeName": node},
                     status={"startTime": now},
-                    metadata={"annotations": pod.annotations},
+                    metadata={"annotations": pod.annotations | added},
                 )
             case actions.Prepare(attempt=attempt):
                 self.engine.prepared(attempt)

@@ -110,6 +110,8 @@ class SetStatus(msgspec.Struct, frozen=True):
     status: dict[str, Any]
     guarded: bool = False
     """Only if `target` is still the latest version. If it is not, nothing has failed."""
+    if_owner_names: tuple[str, ...] = ()
+    """If given, only if the pod template of the target's owner names one of these schedulers."""
 
 
 class Record(msgspec.Struct, frozen=True):

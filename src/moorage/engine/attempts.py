@@ -17,6 +17,7 @@ from moorage.engine.search import stands
 from moorage.engine.tasks import Gang, Hold, Task, Unit, Waiting
 from moorage.framework.binding import Refused
 from moorage.framework.step import PluginError
+from moorage.queues.gangs import STARTS_WITH
 
 _NO_ANNOTATIONS: dict[str, str] = {}
 _ERRORS_WITH_ROOM_KEPT = 8  # about a minute of backoff
@@ -49,14 +50,18 @@ class Attempts:
     def start(self, unit: Unit, tasks: Sequence[Task]) -> None:
         """Commit pods that have just been placed."""
         ledger, attempt = self._ledger, next(self._numbers)
+        if isinstance(unit, Gang) and not unit.started:
+            unit.half_bound = unit.half_bound or not any(task.bound for task in unit.members)
         slow = False
         binds = []
-        for task in tasks:
+        for index, task in enumerate(tasks):
             placed, profile, pod = task.placed, task.profile, task.pod
             assert placed is not None and profile is not None
             annotations = _NO_ANNOTATIONS
             if placed.pod is not pod:
                 annotations = dict(placed.pod.annotations.items() - pod.annotations.items())
+            if len(tasks) > 1:
+                annotations = annotations | {STARTS_WITH: tasks[(index + 1) % len(tasks)].pod.uid}
             task.bind = Bind(
                 attempt, placed.pod, placed.node, annotations, profile, task.attempts, task.seen_at
             )

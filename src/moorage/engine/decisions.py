@@ -2,7 +2,7 @@
 
 from moorage.cluster.nodes import Nodes
 from moorage.engine import topics
-from moorage.engine.actions import FailPod, SetStatus
+from moorage.engine.actions import SetStatus
 from moorage.engine.attempts import Attempts
 from moorage.engine.backlog import Backlog
 from moorage.engine.consultations import Consultations, Deferred
@@ -15,10 +15,11 @@ from moorage.engine.planner import Plan, Planner
 from moorage.engine.preemption import Preemption
 from moorage.engine.room import Retry, Room, cheapest
 from moorage.engine.rules import ByPriority
-from moorage.engine.tasks import Gang, Task, Unit, Waiting, Want
-from moorage.framework.plugin import describe
+from moorage.engine.scale_ups import ScaleUps
+from moorage.engine.tasks import Gang, Stage, Task, Unit, Waiting, Want
 from moorage.framework.pod_plugin import Amend, Preempt
 from moorage.framework.step import PluginError
+from moorage.objects.kinds import Namespace
 from moorage.objects.quantity import format_amount
 from moorage.queues import Blocked, conflicts_in
 
@@ -48,9 +49,11 @@ class Decisions:
         self._failures = failures
         self._placeholders = placeholders
         self._consultations = consultations
+        self.scale_ups = ScaleUps(ledger, outbox)
         self._room = Room(ledger, backlog, outbox, planner, preemption, attempts, consultations)
 
     def decide(self, unit: Unit) -> None:
+        self.scale_ups.tried(unit)
         try:
             if self._backlog.settings.extenders:
                 self._decide_in_turn(unit)
@@ -59,8 +62,7 @@ class Decisions:
         except Exception as error:  # one pod, or one plugin, must not stop the cluster
             message = str(error)
             if not isinstance(error, PluginError):
-                message = f"internal error: {describe(error)}"
-                self._outbox.defects.append(error)
+                message = self._outbox.defect(unit.pending[0].pod, error)
             self._attempts.errored(unit, unit.pending, message)
 
     def _decide_in_turn(self, unit: Unit) -> None:
@@ -98,9 +100,9 @@ class Decisions:
         self._ledger.see_as(_DAEMON_SET_RANK if pinned else task.pod.spec.priority or 0)
 
     def _refuse(self, task: Task, verdict: Waiting) -> None:
-        if verdict.kind == "rejected":
-            self._outbox.actions.append(FailPod(task.pod, "ApplicationRejected", verdict.message))
         self._outbox.tell([task], verdict)
+        if verdict.kind == "rejected":
+            self._backlog.park(task, (topics.QUEUES, Namespace), stage=Stage.GATED)
 
     def _decide_pod(self, task: Task) -> None:
         """The common case, which needs no trial."""
@@ -230,7 +232,8 @@ class Decisions:
             self._attempts.drop_holds(unit)
         if task.gang is None:
             waiting = waiting._replace(message=diagnosis.message(notes))
-        self._outbox.tell(want.tasks, waiting)
+        doubtful = not (len(diagnosis.feasible) or diagnosis.evictable().any())
+        self.scale_ups.ask(unit, want, cheapest(want), waiting, doubtful)
         self._backlog.failed(unit)
         self._backlog.park(unit, retry.topics, retry.at)
 

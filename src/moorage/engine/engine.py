@@ -1,5 +1,6 @@
 """The engine: events go in, actions come out. The same events and seed give the same actions."""
 
+from collections import deque
 from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
@@ -34,6 +35,7 @@ from moorage.engine.tasks import Task, Waiting
 from moorage.framework.extenders.advice import Advice
 from moorage.framework.profile import FIT, Profiles
 from moorage.framework.step import PluginError
+from moorage.framework.view import ClusterView
 from moorage.objects.kinds import Namespace, PodDisruptionBudget, PriorityClass
 from moorage.objects.meta import Object
 from moorage.objects.node import Node
@@ -82,10 +84,14 @@ class Engine:
         self._decisions = Decisions(
             ledger, backlog, outbox, planner, preemption, attempts, failures, placeholders, asking
         )
-        self._intake = Intake(ledger, backlog, attempts, roster, profiles, take_all, also_ours)
+        self._intake = Intake(
+            ledger, backlog, outbox, attempts, roster, profiles, take_all, also_ours
+        )
         self._listeners = Listeners(ledger.cluster)
         self._rewrites = Rewrites()
-        self._capacity_version = -1
+        self._problems: deque[tuple[Object, str, str]] = deque(maxlen=1000)
+        """Warnings about objects. They wait here, since a standby hands over no actions."""
+        self._capacity_version = self._placement_version = -1
         self.profiles = profiles
         self.queues: QueueConfig | None = None
         self._listeners.attach(profiles)
@@ -112,21 +118,32 @@ class Engine:
 
     def apply(self, obj: Object) -> None:
         """An object was added or changed."""
-        if isinstance(obj, Pod):
-            self._intake.apply(obj)
-        elif isinstance(obj, Node):
-            self._node_changed(self.ledger.cluster.node(obj.name), obj)
-        else:
-            self._object_changed(self.ledger.cluster.get(type(obj), obj.name, obj.namespace), obj)
+        try:
+            if isinstance(obj, Pod):
+                self._intake.apply(obj)
+            else:
+                self._replace(obj, obj)
+        except Exception as error:  # one object must not stop the cluster
+            self._defect(obj, error)
 
     def delete(self, obj: Object) -> None:
+        try:
+            if isinstance(obj, Pod):
+                self._intake.delete(obj)
+            else:
+                self._replace(obj, None)
+        except Exception as error:
+            self._defect(obj, error)
+
+    def _replace(self, like: Object, new: Any) -> None:
         cluster = self.ledger.cluster
-        if isinstance(obj, Pod):
-            self._intake.delete(obj)
-        elif isinstance(obj, Node):
-            self._node_changed(cluster.node(obj.name), None)
+        if isinstance(like, Node):
+            self._node_changed(cluster.node(like.name), new)
         else:
-            self._object_changed(cluster.get(type(obj), obj.name, obj.namespace), None)
+            self._object_changed(cluster.get(type(like), like.name, like.namespace), new)
+
+    def _defect(self, obj: Object, error: Exception) -> None:
+        self._problems.append((obj, "SchedulerError", self.outbox.defect(obj, error)))
 
     def prepared(self, attempt: int) -> None:
         self.attempts.prepared(attempt)
@@ -168,6 +185,10 @@ class Engine:
         self._build_pipelines()
         if readmit:
             self._readmit()
+        if ledger.tree is not None:
+            for ask in sorted(ledger.tree.recovered(), key=lambda ask: ask.created):
+                self._intake.rebook(ask.owner)
+        self._gangs.scheduler_names = tuple(profiles.by_name)
         self.preemption.table.reset()
         self.backlog.wake_all()
         for gang in self.roster.gangs.values():
@@ -191,6 +212,7 @@ class Engine:
             decide(unit)
             if type(unit) is not Task and len(unit.pending) > 1:
                 break  # a gang is a slice's worth of work
+        self._decisions.scale_ups.review()
         return self.outbox.take()
 
     @property
@@ -203,6 +225,8 @@ class Engine:
             or self.backlog.ungated
             or self.backlog.ready
             or self._asking.due
+            or self._problems
+            or (self.tree is not None and self.tree.placement_version != self._placement_version)
             or (due is not None and due <= self.now)
         )
 
@@ -213,6 +237,7 @@ class Engine:
             self._gangs.next_time(),
             self.attempts.next_time(),
             self._rewrites.next_time(),
+            self._decisions.scale_ups.next_time(),
             self.ledger.tree.next_time() if self.ledger.tree else None,
         )
         return min((time for time in times if time is not None), default=None)
@@ -249,12 +274,19 @@ class Engine:
         ledger, tree = self.ledger, self.ledger.tree
         if ledger.departing:
             ledger.give_up_on_stuck()
+        if tree is not None:
+            tree.tick(ledger.now)
         self.backlog.set_time(ledger.now)
         self.attempts.retry_due()
         self._asking.call_next()
         self.outbox.actions += self._rewrites.due(ledger)
         for regarding, note in self._listeners.take_problems():
             self.outbox.warn(regarding, "PluginFailed", note)
+        while self._problems:
+            self.outbox.warn(*self._problems.popleft())
+        if tree is not None and tree.placement_version != self._placement_version:
+            self._placement_version = tree.placement_version
+            self.backlog.notify(topics.QUEUES)
         ungated, self.backlog.ungated = self.backlog.ungated, {}
         for task in ungated:
             if isinstance(task, Task) and not (task.stage or task.placed or task.leaving):
@@ -265,7 +297,6 @@ class Engine:
         if self._capacity_version != ledger.node_version:
             self._capacity_version = ledger.node_version
             tree.set_capacity(ledger.cluster.table.capacity())
-        tree.tick(ledger.now)
         for excess in tree.quota_preemptions(ledger.now, repeat=self.backlog.sweeps):
             for victims in self.preemption.over_maximum(excess):
                 for victim in victims:
@@ -308,9 +339,17 @@ class Engine:
             return
         if isinstance(obj, PodDisruptionBudget) and self.preemption.budgets.update(old, new):
             self.preemption.table.reset()
-        if isinstance(new, Namespace) and self.ledger.tree is not None:
-            self.ledger.tree.update_namespace(new)
+        if isinstance(obj, Namespace):
+            self._namespace_changed(obj, present=new is not None)
         self._changed(type(obj), old, new, [])
+
+    def _namespace_changed(self, namespace: Namespace, present: bool) -> None:
+        tree = self.ledger.tree
+        if tree is not None and present:
+            problems = tree.update_namespace(namespace)
+            self._problems.extend((namespace, "InvalidQuota", problem) for problem in problems)
+        elif tree is not None:
+            tree.remove_namespace(namespace.name)
 
     def _changed(self, kind: type[Object], old: Any, new: Any, changes: list[Hashable]) -> None:
         self._listeners.object_changed(old, new)
@@ -343,6 +382,8 @@ class Engine:
             self._capacity_version = -1
             for task in tasks:
                 task.ask = None
+            for namespace in ClusterView(ledger.cluster, self.profiles.api).list(Namespace):
+                self._namespace_changed(namespace, present=True)
         for task in tasks:
             task.profile = intake.profile_for(task.pod)
             if task.profile is None:

@@ -28,11 +28,12 @@ from moorage.queues import (
     read_pod_group,
     read_task_groups,
 )
+from moorage.queues.gangs import STARTS_WITH
 
 # Members usually arrive in a burst. After this long without one, the rest are taken to be missing.
 PAUSE_SECONDS = 2.0
 _DEFAULT_TIMEOUT_SECONDS = 900.0
-_MAX_PLACEHOLDERS = 20000
+_VOLCANO = "volcano"
 
 
 class Gangs:
@@ -53,6 +54,7 @@ class Gangs:
         self._placeholders = placeholders
         self._roster = roster
         self._timeouts = timeouts
+        self.scheduler_names: tuple[str, ...] = ()
         self._alarms: list[tuple[float, int, Gang]] = []
         self._serials = count()
 
@@ -70,9 +72,22 @@ class Gangs:
         marked = self._roster.marked
         while marked:
             gang, _ = marked.popitem(last=False)
-            self._review(gang)
-            self._publish(gang)
+            try:
+                self._review(gang)
+                self._publish(gang)
+            except Exception as error:  # one gang must not stop the cluster
+                self._set_aside(gang, error)
             self._roster.forget_if_empty(gang)
+
+    def _set_aside(self, gang: Gang, error: Exception) -> None:
+        """Its pods wait until something about it changes."""
+        regarding = next((task.pod for task in gang.members), None) or self._group(gang)
+        if regarding is not None:
+            message = self._outbox.defect(regarding, error)
+            self._outbox.warn(regarding, "SchedulerError", message)
+            pending = [task for task in gang.members if not (task.placed or task.leaving)]
+            self._hold_back(gang, pending, Waiting("error", message))
+        self._roster.marked.pop(gang, None)
 
     def _again_at(self, gang: Gang, time: float) -> None:
         if gang.review_at is None or time < gang.review_at:
@@ -107,6 +122,7 @@ class Gangs:
         live = [task for task in members if task.placed is not None]
         if not gang.reviewed:
             gang.reviewed = True
+            gang.half_bound = gang.half_bound or _was_being_bound(members)
             if self._finish_eviction(gang, live):
                 return
         self._note_start(gang, spec, live)
@@ -140,21 +156,20 @@ class Gangs:
         return spec
 
     def _declared(self, gang: Gang, members: Sequence[Task]) -> GangSpec | None:
-        """The oldest usable declaration stands. A bad one costs its pod an Event, and no more."""
+        """The oldest usable declaration stands. If there are only bad ones, the gang waits."""
+        problem = None
         for task in sorted(members, key=lambda task: task.pod.created):
             try:
                 spec = read_task_groups(task.pod)
             except GangError as error:
-                if task not in gang.warned and not task.bound:
-                    gang.warned.add(task)
-                    self._outbox.warn(
-                        task.pod, "GangScheduling", f"{error}; running without a gang"
-                    )
+                problem = problem or error
                 continue
             if spec is not None:
                 for warning in spec.warnings if not task.bound else ():
                     self._outbox.warn(task.pod, "GangScheduling", warning)
                 return spec
+        if problem is not None:
+            raise problem
         return None
 
     def _finish_eviction(self, gang: Gang, live: Sequence[Task]) -> bool:
@@ -178,14 +193,19 @@ class Gangs:
             or not _short(spec, [task for task in live if task.bound])[0]
             or bool(gang.adopted and live and self._ran_before(gang, spec, live))
         )
+        gang.half_bound = gang.half_bound and not gang.started
 
     def _ran_before(self, gang: Gang, spec: GangSpec, live: Sequence[Task]) -> bool:
         """Found below its minimum: did it lose members, or did we stop while starting it?"""
         if gang.finished:
             return True
+        if gang.half_bound:
+            return False
+        if any(STARTS_WITH in task.pod.annotations for task in live):
+            return True
         if any(is_placeholder(task.pod) for task in gang.members):
             return False
-        # A gang that was being started had all its members before any was bound.
+        # Another scheduler bound it. A gang that was being started had all its members by then.
         starts = [task.pod.status.start_time for task in live]
         first = min((start.timestamp() for start in starts if start), default=self._ledger.now)
         early = [task for task in gang.members if task.placed or task.pod.created <= first]
@@ -212,6 +232,9 @@ class Gangs:
         self._delete_placeholders(members)
         self._roster.mark(gang)
         gang.since = None
+        # Without proof that its start was cut short, what runs may be days of work.
+        if not gang.half_bound and any(t.bound and not t.leaving for t in members):
+            gang.started = True
         if gang.started:
             return
         seconds = spec.timeout or _DEFAULT_TIMEOUT_SECONDS
@@ -287,11 +310,6 @@ class Gangs:
         ask = originator.ask
         if tree and ask and (blocked := tree.exceeds_max(ask.application, spec.total)):
             self._hold_back(gang, pending, Waiting("quota", blocked.message, blocked))
-        elif missing.total() > _MAX_PLACEHOLDERS:
-            message = (
-                f"gang {gang.name} needs more placeholders than the limit of {_MAX_PLACEHOLDERS}"
-            )
-            self._hold_back(gang, pending, Waiting("gang", message))
         else:
             self._again_at(gang, self._placeholders.create(gang, originator, missing))
             if gang.problem:
@@ -371,7 +389,18 @@ class Gangs:
         sent: Hashable = group.metadata.resource_version, tuple(states.items()), message
         if status is not None and sent != gang.status:
             gang.status = sent
-            self._outbox.actions.append(SetStatus(group, status))
+            # Only its owner can tell whose a group is before its pods exist.
+            names = (
+                () if gang.had_pods or _VOLCANO in self.scheduler_names else self.scheduler_names
+            )
+            self._outbox.actions.append(SetStatus(group, status, if_owner_names=names))
+
+
+def _was_being_bound(members: Sequence[Task]) -> bool:
+    """Whether a member is still pending that was planned together with one that is bound."""
+    pending = {task.pod.uid: task for task in members if task.placed is None}
+    bound = (task.pod.annotations.get(STARTS_WITH) for task in members if task.bound)
+    return any(uid in pending for uid in bound if uid)
 
 
 def _short(spec: GangSpec, members: Sequence[Task]) -> tuple[int, Counter[str]]:

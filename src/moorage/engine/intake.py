@@ -8,13 +8,14 @@ from moorage.engine import topics
 from moorage.engine.attempts import Attempts
 from moorage.engine.backlog import Backlog
 from moorage.engine.ledger import FIRM, Ledger
+from moorage.engine.outbox import Outbox
 from moorage.engine.roster import Roster
 from moorage.engine.tasks import Hold, Stage, Task, Waiting
 from moorage.framework.profile import Profile, Profiles
 from moorage.framework.step import PluginError
-from moorage.objects.kinds import Namespace, PriorityClass
+from moorage.objects.kinds import SYSTEM_NAMESPACE, Namespace, PriorityClass
 from moorage.objects.pod import Pod, with_allocations
-from moorage.queues import Rejected
+from moorage.queues import Ask, QueueTree, Rejected
 
 # A pod can reach us before its namespace, whose annotations may choose its queue.
 _NAMESPACE_WAIT_SECONDS = 2.0
@@ -27,6 +28,7 @@ class Intake:
         self,
         ledger: Ledger,
         backlog: Backlog,
+        outbox: Outbox,
         attempts: Attempts,
         roster: Roster,
         profiles: Profiles,
@@ -35,6 +37,7 @@ class Intake:
     ) -> None:
         self._ledger = ledger
         self._backlog = backlog
+        self._outbox = outbox
         self._attempts = attempts
         self._roster = roster
         self.profiles = profiles
@@ -103,7 +106,7 @@ class Intake:
         """Put a pending pod of ours behind its gate, in its gang, or in the backlog."""
         pod, profile = task.pod, task.profile
         assert profile is not None
-        task.verdict = None
+        task.verdict = task.waiting = None
         try:
             pod.size  # noqa: B018 - raises for a malformed quantity
             if self._gated(task, profile):
@@ -115,6 +118,8 @@ class Intake:
             task.verdict = Waiting("rejected", str(reason))
         except (PluginError, ValueError) as error:
             task.verdict = Waiting("error", str(error))
+        except Exception as error:
+            task.verdict = Waiting("error", self._outbox.defect(pod, error))
         if task.verdict is not None:
             self._roster.leave(task)
         if task.gang is None:
@@ -143,14 +148,30 @@ class Intake:
         """Give a pod of ours its queue and its gang. Raises Rejected, unless it is bound."""
         ledger, pod = self._ledger, task.pod
         if ledger.tree is not None and task.ask is None:
-            namespace = ledger.cluster.get(Namespace, pod.namespace)
-            class_ = ledger.cluster.get(PriorityClass, pod.spec.priority_class_name)
-            task.ask = ledger.tree.add_pod(pod, namespace, class_, ledger.now)
-            task.ask.owner = task
+            try:
+                task.ask = self._join_queue(task.pod, ledger.tree)
+                task.ask.owner = task
+            except Rejected:
+                # Queues written for tenants must not keep the cluster's own services from running.
+                if not (pod.critical and pod.namespace == SYSTEM_NAMESPACE):
+                    raise
         if task.ask is not None and (task.placed is not None or task.nominated):
             ledger.settle(task, True)
         if task.gang is None:
             self._roster.join(task)
+
+    def _join_queue(self, pod: Pod, tree: QueueTree) -> Ask:
+        ledger = self._ledger
+        namespace = ledger.cluster.get(Namespace, pod.namespace)
+        class_ = ledger.cluster.get(PriorityClass, pod.spec.priority_class_name)
+        owners = (ledger.tasks.get(owner.uid) for owner in pod.metadata.owner_references)
+        owner = next((each.ask for each in owners if each), None)
+        return tree.add_pod(pod, namespace, class_, ledger.now, owner)
+
+    def rebook(self, task: Task) -> None:
+        """After a reload, a running pod that no queue would take may have one again."""
+        self._leave_queue(task)
+        self.enrol_placed(task)
 
     def enrol_placed(self, task: Task) -> None:
         """After a reload. A pod that is being bound may be refused a queue, and goes on without."""
@@ -225,7 +246,7 @@ class Intake:
 
     def _reconsider(self, task: Task) -> None:
         """A pending pod was edited: its gates, tolerations, labels or size, for instance."""
-        if task.stage is Stage.GATED or (task.verdict and task.verdict.kind == "error"):
+        if task.stage is Stage.GATED or task.verdict is not None:
             self._backlog.remove(task)
             self.admit(task)
             return

@@ -5,13 +5,16 @@ from collections.abc import Iterable
 
 from moorage.engine.actions import Action, Record, SetCondition
 from moorage.engine.tasks import Task, Waiting
+from moorage.framework.plugin import describe
 from moorage.objects.meta import Object
 
+NO_QUEUE = "ApplicationRejected"
 # Autoscalers add nodes for "Unschedulable" alone.
 _REASONS = {
     "nodes": "Unschedulable",
     "quota": "QuotaExceeded",
     "gang": "WaitingForGang",
+    "rejected": NO_QUEUE,
     "error": "SchedulerError",
 }
 
@@ -23,7 +26,7 @@ class Outbox:
         """By result (scheduled, unschedulable or error) and profile."""
         self.preemption_attempts = 0
         self.defects: deque[Exception] = deque(maxlen=16)
-        """Errors of our own that failed a pod's attempt, for the driver to log."""
+        """Errors of our own, for the driver to log. A note on each names the object."""
 
     def take(self) -> list[Action]:
         actions, self.actions = self.actions, []
@@ -31,7 +34,7 @@ class Outbox:
 
     def tell(self, tasks: Iterable[Task], waiting: Waiting) -> None:
         """Note why these pods wait, and write it to those that do not already say so."""
-        reason = _REASONS.get(waiting.kind)
+        reason = _REASONS.get("quota" if waiting.blocked else waiting.kind)
         for task in tasks:
             task.waiting = waiting
             if reason is None:
@@ -49,3 +52,9 @@ class Outbox:
 
     def warn(self, regarding: Object, reason: str, note: str) -> None:
         self.actions.append(Record(regarding, "Warning", reason, "Scheduling", note))
+
+    def defect(self, regarding: Object, error: Exception) -> str:
+        """Keep an error of our own for the log, and return what to tell the object's owner."""
+        error.add_note(f"regarding {regarding.KIND} {regarding.key}")
+        self.defects.append(error)
+        return f"internal error: {describe(error)}"

@@ -58,7 +58,7 @@ class Placeholders:
                 # A restart with the same seed must not repeat a name.
                 self._random.seed(f"{self._random.random()}{ledger.now}")
                 suffix = placeholder_suffix(self._random)
-                group, name = spec.task_groups[role], gang.ref.object_key
+                group, name = spec.task_groups[role], gang.ref.object_key.partition("/")[2]
                 manifest = placeholder_manifest(originator.pod, group, name, queue, service, suffix)
                 gang.creating[manifest["metadata"]["name"]] = role, ledger.now + _CREATION_SECONDS
                 self._outbox.actions.append(CreatePod(manifest))

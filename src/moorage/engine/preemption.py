@@ -166,9 +166,14 @@ class Preemption:
     def _free_quota(self, placed: list[Task], rules: Rules, removals: _Removals) -> bool:
         """Take further victims, on any node, until the quota admits the pods too."""
         ledger, blocked = self._ledger, self.blocked(placed)
-        if blocked is None or not isinstance(rules, ByClaim):
-            return blocked is None
-        others = [ask.owner for ask in rules.claim.candidates(ledger.now)]
+        if blocked is None:
+            return True
+        if isinstance(rules, ByClaim):
+            others = [ask.owner for ask in rules.claim.candidates(ledger.now)]
+        elif isinstance(rules, ByPriority):
+            others = [task for task in ledger.tasks.values() if task.live and rules.eligible(task)]
+        else:
+            return False
         others.sort(key=rules.rank)
         for task in [*ledger.departing, *self._within_budgets_first(others)]:
             if blocked.kind != "queue" or blocked.never:

@@ -17,10 +17,11 @@ from moorage.engine.ledger import FIRM, Ledger
 from moorage.engine.outbox import Outbox
 from moorage.engine.planner import Planner
 from moorage.engine.preemption import Clearance, Preemption
-from moorage.engine.rules import ByClaim, ByWaiting, ForDaemonSet, Rules
+from moorage.engine.rules import ByClaim, ByPriority, ByWaiting, ForDaemonSet, Rules
 from moorage.engine.search import Candidate
 from moorage.engine.tasks import Gang, Hold, Task, Unit, Waiting, Want
-from moorage.queues import Queue, guarantor
+from moorage.objects.kinds import SYSTEM_NAMESPACE
+from moorage.queues import Queue, guarantor, room_on_node
 
 # A gang that is younger holds no nodes idle yet. YuniKorn waits as long before it reserves.
 RESERVE_AFTER_SECONDS = 2.0
@@ -283,11 +284,20 @@ class Room:
 
     def _entitlements(self, want: Want, retry: Retry) -> Sequence[Rules]:
         tree, now = self._ledger.tree, self._ledger.now
-        asks = [task.ask for task in cheapest(want) if task.ask]
-        if tree is None or not asks:
+        pods = [task.pod for task in want.tasks]
+        if tree is None or any(pod.spec.preemption_policy == "Never" for pod in pods):
             return []
-        if asks[0].pinned and asks[0].may_preempt:
-            return [ForDaemonSet(asks[0].priority, now)]
+        # Whatever the queues say, a cluster needs its critical pods. Other rights come first.
+        critical = all(pod.critical for pod in pods)
+        last_resort = [ByPriority(min(pod.priority for pod in pods))] if critical else []
+        asks = [task.ask for task in cheapest(want) if task.ask]
+        if not asks:
+            return last_resort
+        if asks[0].pinned and (critical or pods[0].namespace == SYSTEM_NAMESPACE):
+            return [ForDaemonSet(asks[0].priority, now), *last_resort]
+        if asks[0].pinned:
+            retry.topics.add(topics.POD_ARRIVED)
+            return [ByClaim(room_on_node(asks[0], ForDaemonSet.reason), now)]
         due = []
         for claim in filter(None, (tree.reclaim(asks), tree.outrank(asks))):
             if claim.due > now:
@@ -295,7 +305,7 @@ class Room:
             else:
                 due.append(ByClaim(claim, now))
                 retry.topics.add(topics.POD_ARRIVED)  # it may take a queue past its guarantee
-        return due
+        return [*due, *last_resort]
 
     def _clear(self, unit: Unit, clearance: Clearance, rules: Rules, waiting: Waiting) -> None:
         """Evict the victims, and keep their room for the unit."""

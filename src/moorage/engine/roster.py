@@ -42,7 +42,7 @@ class Roster:
         if found is None:
             return
         gang, task.role = found
-        task.gang, gang.members[task] = gang, None
+        task.gang, gang.members[task], gang.had_pods = gang, None, True
         if is_placeholder(task.pod):
             gang.slots.setdefault(task.role, {})[task] = None
             gang.creating.pop(task.pod.name, None)
@@ -55,7 +55,6 @@ class Roster:
             return
         del gang.members[task]
         gang.slots.get(task.role, {}).pop(task, None)
-        gang.warned.discard(task)
         if not is_placeholder(task.pod):
             gang.changed_at = self._ledger.now
         self.drop_from_plan(gang, task)
@@ -73,6 +72,7 @@ class Roster:
             return
         gang = found[0]
         record = gang.finished if ours else gang.foreign
+        gang.had_pods = gang.had_pods or ours
         if present:
             record[pod.uid] = pod.status.phase
         else:

@@ -74,7 +74,7 @@ class ByClaim(Rules):
 
 
 class ForDaemonSet(Rules):
-    """YuniKorn's: a pod that can run on one node only ignores guarantees and fences."""
+    """A system DaemonSet's: its pod has one node to run on, and ignores guarantees and fences."""
 
     reason = "it belongs to a DaemonSet, and can run on no other node"
 

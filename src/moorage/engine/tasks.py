@@ -32,7 +32,7 @@ class Waiting(NamedTuple):
     kind: WaitKind
     message: str
     blocked: Blocked | None = None
-    """For `quota`, the bound that stops it."""
+    """For `quota`, the bound that stops it. For `nodes`, one that more nodes would meet."""
     plugins: tuple[str, ...] = ()
     """For `nodes`, the plugins that ruled some out."""
 
@@ -190,7 +190,6 @@ class Gang(Unit):
         """The same for pods of other schedulers. Their group's status is not ours to write."""
         self.slots: dict[str, dict[Task, None]] = {}
         """Its placeholders, by role."""
-        self.warned: set[Task] = set()
         self.problem = ""
         """Why its placeholders could not be created."""
         self.broken = False
@@ -203,6 +202,10 @@ class Gang(Unit):
         """When its timeout began to run."""
         self.started = False
         """Its minimum has been bound."""
+        self.half_bound = False
+        """We know that any members on nodes are part of a start that was never completed."""
+        self.had_pods = False
+        """Some pod of ours has belonged to it."""
         self.loose = False
         """A Soft gang that timed out, and goes on pod by pod."""
         self.creating: dict[str, tuple[str, float]] = {}

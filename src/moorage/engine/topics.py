@@ -12,6 +12,8 @@ from moorage.objects.node import Node
 ANY = "any"
 NODE_ADDED = "node added"
 NODE_REMOVED = "node removed"
+QUEUES = "queues"
+"""A queue came or went, or a failed application ended."""
 POD_ARRIVED = "pod arrived"
 POD_LEFT = "pod left"
 """Also a pod that shrank, and room no longer held."""

@@ -20,6 +20,7 @@ from moorage.engine.actions import (
     SetStatus,
     Write,
 )
+from moorage.engine.outbox import NO_QUEUE
 from moorage.framework import binding
 from moorage.framework.profile import Profile, Profiles
 from moorage.framework.step import PluginError
@@ -109,7 +110,8 @@ class Dispatcher:
                         task.cancel()
                 case SetCondition():
                     self._conditions.set(action)
-                    log.debug("pod %s is pending: %s", action.pod.key, action.message)
+                    level = logging.WARNING if action.reason == NO_QUEUE else logging.DEBUG
+                    log.log(level, "pod %s is pending: %s", action.pod.key, action.message)
                     self._tell(
                         action.pod, "Warning", "FailedScheduling", "Scheduling", action.message
                     )

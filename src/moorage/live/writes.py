@@ -13,6 +13,7 @@ from moorage.kube.errors import Conflict, Invalid, KubeError, NotFound, may_pass
 from moorage.kube.pacing import Backoff
 from moorage.kube.times import second_time
 from moorage.live.conditions import patch_pending, patch_status
+from moorage.live.owners import owner_names_scheduler
 from moorage.objects.meta import Object
 from moorage.objects.pod import Pod
 from moorage.objects.podgroup import VolcanoPodGroup
@@ -60,7 +61,9 @@ async def _write_once(client: Client, action: Write) -> bool:
             await patch_pending(client, pod, lambda _: status)
         case SetStatus(guarded=True):
             return await _amend(client, action.target, action.status)
-        case SetStatus(target=target):
+        case SetStatus(target=target, if_owner_names=names):
+            if names and not await owner_names_scheduler(client, target, names):
+                return False
             await _set_status(client, target, action.status, uid=target.uid)
         case _:
             assert_never(action)

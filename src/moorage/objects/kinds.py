@@ -3,6 +3,8 @@
 from moorage.objects.meta import Int32, Object, Part, Time
 from moorage.objects.selectors import LabelSelector
 
+SYSTEM_NAMESPACE = "kube-system"
+
 
 class Namespace(Object, frozen=True):
     API_VERSION = "v1"

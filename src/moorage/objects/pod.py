@@ -16,6 +16,7 @@ from moorage.objects.size import Size, size_of
 from moorage.objects.volume import PodResourceClaim, Volume
 
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
+_SYSTEM_CRITICAL_PRIORITY = 2_000_000_000
 
 
 class Named(Part, frozen=True):
@@ -115,6 +116,11 @@ class Pod(Object, frozen=True, dict=True):
     @property
     def priority(self) -> int:
         return self.spec.priority or 0
+
+    @property
+    def critical(self) -> bool:
+        """Whether it has one of the two priorities that Kubernetes keeps for the system."""
+        return self.priority >= _SYSTEM_CRITICAL_PRIORITY
 
     @property
     def terminating(self) -> bool:

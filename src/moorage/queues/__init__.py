@@ -15,7 +15,7 @@ from moorage.queues.gangs import GangError, GangRef, GangSpec, TaskGroup, gang_o
 from moorage.queues.metadata import application_id, conflicts_in, is_placeholder, pinned_node
 from moorage.queues.model import Application, Ask, Queue, State
 from moorage.queues.placement import Rejected
-from moorage.queues.preemption import Claim, Excess, guarantor
+from moorage.queues.preemption import Claim, Excess, guarantor, room_on_node
 from moorage.queues.task_groups import (
     placeholder_manifest,
     placeholder_pod,
@@ -56,5 +56,6 @@ __all__ = [
     "read_pod_group",
     "read_queues",
     "read_task_groups",
+    "room_on_node",
     "with_queues",
 ]

@@ -40,6 +40,8 @@ class Blocked(NamedTuple):
         queue, name = f"queue {self.queue.path}", printable(self.name)
         if self.kind == "order":
             return f"{queue} is strict FIFO, and application {name} goes first"
+        if self.kind == "queue" and self.queue.unknown_limit:
+            return f"the quota of {queue} is unknown: {self.queue.unknown_limit}"
         who = queue if self.kind == "queue" else f"{self.kind} {name} in {queue}"
         bound = "maximum" if self.kind == "queue" else "limit"
         if self.resource == APPLICATIONS:

@@ -27,7 +27,7 @@ from moorage.queues.config import (
 from moorage.queues.fields import Field, Problems, printable
 from moorage.queues.patterns import compile_pattern
 from moorage.queues.properties import trap_in
-from moorage.queues.resources import Resources, parse_queue_quantity, unless_zero
+from moorage.queues.resources import Resources, as_maximum, parse_queue_quantity, unless_zero
 from moorage.queues.validation import check_partition, queue_place
 
 MAX_DOCUMENT_BYTES = 8 * 2**20
@@ -207,10 +207,10 @@ class _QueueReader:
 
 def _read_quota(resources: dict[str, Field], max_applications: Field) -> Quota:
     bounds = {key: _read_resources(field) for key, field in resources.items()}
-    if bounds["max"] and not any(bounds["max"].values()):
+    if bounds["max"] and not as_maximum(bounds["max"]):
         resources["max"].warn("is zero throughout, which counts as no maximum at all")
     return Quota(
-        unless_zero(bounds["guaranteed"]), unless_zero(bounds["max"]), max_applications.count()
+        unless_zero(bounds["guaranteed"]), as_maximum(bounds["max"]), max_applications.count()
     )
 
 

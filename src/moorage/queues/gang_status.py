@@ -11,6 +11,7 @@ from moorage.objects.podgroup import (
 )
 
 _SCHEDULED = "PodGroupScheduled"
+_ENDED = ("Completed", "Failed", "Finished")
 
 
 class GangCounts(NamedTuple):
@@ -39,6 +40,10 @@ def pod_group_status(
         phase = _volcano_phase(group, counts)
     else:
         return None
+    before = group.status
+    ended = before.phase in _ENDED and not (counts.pending or counts.bound or counts.running)
+    if ended and counts.succeeded + counts.failed <= before.succeeded + before.failed:
+        return None  # deleting its finished pods does not undo what they did
     wanted = {
         "phase": phase,
         "running": counts.running,
@@ -66,8 +71,6 @@ def _volcano_phase(group: VolcanoPodGroup, counts: GangCounts) -> str:
     """Never Pending: Volcano's job controller creates no pod until the group has left that."""
     if sum(counts) - counts.pending >= max(1, group.spec.min_member):
         return "Running" if counts.pending or counts.bound or counts.running else "Completed"
-    if group.status.phase == "Completed" and not (counts.pending or counts.bound or counts.running):
-        return "Completed"
     return "Unknown" if counts.running and counts.pending else "Inqueue"
 
 

@@ -24,6 +24,9 @@ TASK_GROUP_NAME = "yunikorn.apache.org/task-group-name"
 POLICY_PARAMETERS = "yunikorn.apache.org/schedulingPolicyParameters"
 REQUIRED_TOPOLOGY = "moorage.dev/required-topology"
 PREFERRED_TOPOLOGY = "moorage.dev/preferred-topology"
+STARTS_WITH = "moorage.dev/starts-with"
+"""Set by each member's Binding, to the UID of the next member in the same plan. The last names the
+first, so if any was left unbound, a bound member names a pending one."""
 
 _COSCHEDULING_GROUP = "scheduling.x-k8s.io/pod-group"
 _VOLCANO_ROLE = "volcano.sh/task-spec"
@@ -39,7 +42,7 @@ class GangRef(NamedTuple):
     kind: type[PodGroup] | None
     """The kind of object that declares the gang; None if task groups do."""
     object_key: str
-    """That object's `namespace/name`; for task groups, the application id."""
+    """That object's `namespace/name`; for task groups, `namespace/application id`."""
     role: str = ""
     group: str = ""
     """Which of a Workload's pod groups."""
@@ -111,7 +114,8 @@ def gang_of(pod: Pod, unique_ids: bool = False) -> GangRef | None:
     meta, spec = pod.metadata, pod.spec
     annotations, labels = meta.annotations, meta.labels
     if annotations and (annotations.get(TASK_GROUPS) or annotations.get(TASK_GROUP_NAME)):
-        return GangRef(None, application_id(pod, unique_ids), annotations.get(TASK_GROUP_NAME, ""))
+        key = f"{meta.namespace}/{application_id(pod, unique_ids)}"
+        return GangRef(None, key, annotations.get(TASK_GROUP_NAME, ""))
     if spec.scheduling_group and (name := spec.scheduling_group.pod_group_name):
         return GangRef(KubernetesPodGroup, f"{meta.namespace}/{name}")
     if ref := spec.workload_ref:

@@ -5,6 +5,7 @@ from itertools import count
 from moorage.objects.errors import InputError
 from moorage.queues.config import RECOVERY, ROOT, Partition, QueueSpec, Quota
 from moorage.queues.model import Queue
+from moorage.queues.namespaces import NamespaceQuota
 from moorage.queues.properties import inherit, parse_properties
 from moorage.queues.resources import to_kubernetes
 
@@ -56,7 +57,7 @@ class Hierarchy:
         queue.spec = spec
         queue.draining = False
         queue.is_leaf = spec.is_leaf
-        queue.namespace = ""
+        queue.namespace = queue.unknown_limit = ""
         queue.template = spec.template or (parent.template if parent else None)
         queue.written_properties = inherit(
             parent.written_properties if parent else {}, spec.properties
@@ -108,8 +109,11 @@ def set_quota(queue: Queue, quota: Quota) -> None:
     queue.account.max_applications = quota.max_applications
 
 
-def annotated_quota(queue: Queue, annotated: Quota) -> Quota:
-    """A dynamic leaf's quota under its namespace's annotations."""
-    resources = annotated if annotated.max or annotated.guaranteed else queue.template_quota
-    applications = annotated.max_applications or queue.template_quota.max_applications
-    return Quota(resources.guaranteed, resources.max, applications)
+def annotated_quota(queue: Queue, annotated: NamespaceQuota) -> Quota:
+    """A dynamic leaf's quota. What its namespace's annotations leave unsaid is the template's."""
+    own, template = annotated.quota, queue.template_quota
+    return Quota(
+        own.guaranteed or ({} if own.max else template.guaranteed),
+        {"pods": 0} if annotated.unknown_limit else own.max or template.max,
+        own.max_applications or template.max_applications,
+    )

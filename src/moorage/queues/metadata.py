@@ -1,20 +1,17 @@
-"""What YuniKorn's labels and annotations on pods and namespaces say."""
+"""What YuniKorn's labels and annotations on pods say."""
 
 import json
 from functools import lru_cache
 from typing import Any
 
-from moorage.objects.kinds import Namespace, PriorityClass
+from moorage.objects.kinds import PriorityClass
 from moorage.objects.pod import Pod
-from moorage.objects.quantity import parse_amount
 from moorage.queues.access import User
-from moorage.queues.config import Quota
-from moorage.queues.properties import parse_integer
-from moorage.queues.resources import MAX_AMOUNT, Resources, unless_zero
 
 APP_ID = "yunikorn.apache.org/app-id"
 QUEUE = "yunikorn.apache.org/queue"
 USER_INFO = "yunikorn.apache.org/user.info"
+USERNAME = "yunikorn.apache.org/username"
 ALLOW_PREEMPTION = "yunikorn.apache.org/allow-preemption"
 PARENT_QUEUE = "yunikorn.apache.org/parentqueue"
 PLACEHOLDER = "internal.yunikorn.apache.org/placeholder"
@@ -64,7 +61,7 @@ def conflicts_in(pod: Pod) -> list[str]:
     return warnings
 
 
-def _json_object(text: str) -> dict[str, Any] | None:
+def json_object(text: str) -> dict[str, Any] | None:
     try:
         found = json.loads(text)
     except (ValueError, RecursionError):
@@ -75,7 +72,7 @@ def _json_object(text: str) -> dict[str, Any] | None:
 @lru_cache(maxsize=256)
 def parse_user(text: str) -> User | None:
     """Read a `user.info` annotation. A user with no groups is in a group of their own name."""
-    found = _json_object(text)
+    found = json_object(text)
     if found is None:
         return None
     fields = {key.lower(): value for key, value in found.items()}
@@ -89,7 +86,10 @@ def parse_user(text: str) -> User | None:
 
 def user_of(pod: Pod) -> User:
     text = pod.metadata.annotations.get(USER_INFO)
-    return (parse_user(text) if text else None) or NOBODY
+    if text and (user := parse_user(text)):
+        return user
+    name = pod.metadata.labels.get(USERNAME)
+    return User(name, (name,)) if name else NOBODY
 
 
 def is_placeholder(pod: Pod) -> bool:
@@ -115,33 +115,3 @@ def pinned_node(pod: Pod) -> str:
             if field.key == "metadata.name" and field.operator == "In" and field.values:
                 return field.values[0]
     return ""
-
-
-def namespace_quota(namespace: Namespace) -> Quota:
-    """The quota annotations, under Kubernetes' resource names. Malformed ones are ignored."""
-    given = {
-        key.removeprefix(NAMESPACE_PREFIX): text
-        for key, text in namespace.annotations.items()
-        if key.startswith(NAMESPACE_PREFIX)
-    }
-    if given.get("quota"):
-        most = _json_object(given["quota"])
-    else:
-        most = {name: given[f"max.{name}"] for name in ("cpu", "memory") if f"max.{name}" in given}
-    try:
-        applications = max(0, parse_integer(given.get("maxApps", "0")))
-    except ValueError:
-        applications = 0
-    return Quota(
-        _amounts(_json_object(given.get("guaranteed", "{}"))), _amounts(most), applications
-    )
-
-
-def _amounts(quantities: dict[str, Any] | None) -> Resources:
-    try:
-        amounts = {name: parse_amount(name, str(q)) for name, q in (quantities or {}).items()}
-    except ValueError:
-        return {}
-    if "vcore" in amounts:  # passed through unconverted, which makes it millicores
-        amounts.setdefault("cpu", amounts.pop("vcore"))
-    return unless_zero(amounts) if all(0 <= n <= MAX_AMOUNT for n in amounts.values()) else {}

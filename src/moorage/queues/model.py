@@ -85,6 +85,7 @@ class Queue:
         "spec",
         "template",
         "template_quota",
+        "unknown_limit",
         "written_properties",
     )
 
@@ -109,6 +110,8 @@ class Queue:
         """What a dynamic leaf was created with, before any namespace's annotations."""
         self.namespace = ""
         """Whose annotations give a dynamic leaf its quota."""
+        self.unknown_limit = ""
+        """Why those cannot be read. Until they can, its maximum is no pods."""
 
         self.guaranteed: Resources = {}
         self.account = Account("queue", path, self)
@@ -161,7 +164,7 @@ class Queue:
 
 
 class Application:
-    """The pods that share an application id."""
+    """The pods of one namespace that share an application id, a user and a queue."""
 
     __slots__ = (
         "accounts",
@@ -172,6 +175,8 @@ class Application:
         "charged",
         "id",
         "in_line",
+        "name",
+        "namespace",
         "offered",
         "originator",
         "placed",
@@ -189,9 +194,20 @@ class Application:
     )
 
     def __init__(
-        self, id_: str, queue: Queue, user: User, originator: Pod, serial: int, now: float
+        self,
+        id_: str,
+        name: str,
+        queue: Queue,
+        user: User,
+        originator: Pod,
+        serial: int,
+        now: float,
     ) -> None:
         self.id = id_
+        """Unlike any other application's, in any namespace."""
+        self.name = name
+        """The id that its pods give."""
+        self.namespace = originator.namespace
         self.queue = queue
         self.user = user
         self.originator = originator

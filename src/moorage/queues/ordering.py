@@ -174,7 +174,7 @@ def update_line(ask: Ask) -> None:
 def find_earlier(application: Application, asks: tuple[Ask, ...]) -> Blocked | None:
     """Under strict FIFO, the application that must start before this one."""
     line = application.queue.line
-    if not line.ranks or asks[0].pinned:
+    if not line.ranks or asks[0].pinned or asks[0].pod.critical:
         return None
     first = line.first()
     if line.ranks[first] >= application_rank(application):

@@ -21,7 +21,7 @@ class Submission(NamedTuple):
     queue: str
     tags: Mapping[str, str]
     bound: bool
-    """Its first pod already has a node, so it cannot be turned away."""
+    """The pod already has a node, so it cannot be turned away."""
 
 
 class _NoResult(Exception):
@@ -48,7 +48,7 @@ def _apply_rules(submission: Submission, rules: Sequence[Rule], queues: Mapping[
             reasons.append(f"rule {number} ({rule.name}): {reason}" if rules else str(reason))
         else:
             return path
-    if _LAST_RESORT in queues and not submission.bound:
+    if _LAST_RESORT in queues:
         try:
             _check_destination(_LAST_RESORT, submission.user, queues)
         except _NoResult as reason:

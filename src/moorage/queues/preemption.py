@@ -45,9 +45,13 @@ class Claim:
     """The leaves that victims may come from, each with the highest priority that one may have."""
     guards: dict[Queue, tuple[Queue, ...]] = field(default_factory=dict)
     """For each of those leaves, the queues whose guarantees protect its pods from this claim."""
+    spares_opted_out: bool = False
+    """Whether opting out of preemption is a veto, and not just a place at the back of the line."""
 
     def _reaches(self, ask: Ask) -> bool:
         highest = self.leaves.get(ask.application.queue, -math.inf)
+        if self.spares_opted_out and not ask.preemptible:
+            return False
         return ask.priority <= highest and _can_be_victim(ask)
 
     def eligible(self, ask: Ask, now: float) -> bool:
@@ -175,6 +179,22 @@ def _reach_into(claim: Claim, queue: Queue, priority: float, guards: tuple[Queue
     if queue.is_leaf and properties.preemption_policy != "disabled":
         claim.leaves[queue] = priority
         claim.guards[queue] = guards
+
+
+def room_on_node(ask: Ask, reason: str) -> Claim:
+    """The claim of a tenant's DaemonSet. It needs no guarantee of its own, and passes nobody's."""
+    leaf, priority = ask.application.queue, ask.priority
+    claim = Claim(-math.inf, reason, demand_of([ask]), spares_opted_out=True)
+    if leaf.properties.preemption_policy != "disabled":
+        claim.leaves[leaf] = priority
+    for queue in leaf.lineage:
+        if queue.parent is None or queue.properties.preemption_policy == "fence":
+            break
+        priority = priority_outside(queue, priority)
+        for sibling in queue.parent.children.values():
+            if sibling is not queue:
+                _reach_into(claim, sibling, priority, ())
+    return claim
 
 
 def outrank(asks: Sequence[Ask]) -> Claim | None:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from moorage.objects.quantity import format_amount
+from moorage.objects.size import is_extended
 
 Resources = Mapping[str, int]
 
@@ -69,5 +70,10 @@ def lowest(first: Resources, second: Resources) -> dict[str, int]:
 
 
 def unless_zero(amounts: Resources) -> Resources:
-    """A max or a guarantee that is zero throughout counts as unset."""
+    """A guarantee that is zero throughout counts as unset."""
     return amounts if any(amounts.values()) else {}
+
+
+def as_maximum(amounts: Resources) -> Resources:
+    """Files for YuniKorn write no maximum as zero cpu and memory. Zero GPUs is meant as written."""
+    return unless_zero(amounts) or {name: 0 for name in amounts if is_extended(name)}

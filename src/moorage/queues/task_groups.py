@@ -27,12 +27,12 @@ from moorage.queues.gangs import (
     GangSpec,
     TaskGroup,
 )
-from moorage.queues.metadata import APP_ID, PLACEHOLDER, QUEUE, USER_INFO
+from moorage.queues.metadata import APP_ID, PLACEHOLDER, QUEUE, USER_INFO, USERNAME
 from moorage.queues.properties import parse_integer
 from moorage.queues.resources import MAX_AMOUNT, add
 
 DEFAULT_TIMEOUT_SECONDS = 900.0
-MAX_MEMBERS = 100_000
+MAX_MEMBERS = 20_000
 _CONSTRAINTS = ("nodeSelector", "tolerations", "affinity", "topologySpreadConstraints")
 _COPIED = (TASK_GROUPS, POLICY_PARAMETERS, REQUIRED_TOPOLOGY, PREFERRED_TOPOLOGY)
 _LABEL_VALUE = re.compile(r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?")
@@ -191,9 +191,10 @@ def placeholder_manifest(
     metadata: dict[str, Any] = {
         "name": re.sub(r"[^a-z0-9-]", "-", name.lower()),
         "namespace": originator.namespace,
-        "labels": {key: text for key, text in group.labels.items() if key not in identity} | labels,
+        # The admission webhook may trust us, and the group's author must not borrow that.
+        "labels": {k: v for k, v in group.labels.items() if k not in (*identity, USERNAME)}
+        | labels,
         "annotations": {
-            # The admission webhook may trust us, and the group's author must not borrow that.
             **{key: text for key, text in group.annotations.items() if key != USER_INFO},
             **identity,
             **copied,

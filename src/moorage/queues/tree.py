@@ -8,12 +8,15 @@ from moorage.objects.kinds import Namespace, PriorityClass
 from moorage.objects.pod import Pod
 from moorage.objects.size import Size
 from moorage.queues import accounts, metadata, ordering, preemption
+from moorage.queues.access import User
 from moorage.queues.accounts import Blocked
+from moorage.queues.applications import Applications, distinct_id
 from moorage.queues.config import RECOVERY, QueueConfig, Quota
 from moorage.queues.fields import printable
 from moorage.queues.hierarchy import Hierarchy, annotated_quota, set_quota
 from moorage.queues.holds import Offers
 from moorage.queues.model import Application, Ask, Queue, State
+from moorage.queues.namespaces import NamespaceQuota, read_namespace_quota
 from moorage.queues.placement import Rejected, Submission, place
 from moorage.queues.preemption import Claim, Excess
 from moorage.queues.ranking import Ranking
@@ -23,8 +26,8 @@ from moorage.queues.resources import Resources
 COMPLETING_SECONDS = 30.0
 _MIN_QUOTA_DELAY = 1.0
 _MAX_FINISHED = 1000
-_MAX_SIZES = 16384
-_NO_QUOTA = Quota()
+_MAX_REMEMBERED = 16384
+_NO_QUOTA = NamespaceQuota()
 
 
 class QueueTree:
@@ -39,7 +42,15 @@ class QueueTree:
         self._hierarchy = Hierarchy()
         self.root = self._hierarchy.root
         self.queues: Mapping[str, Queue] = self._hierarchy.queues
-        self.applications: dict[str, Application] = {}
+        self._applications = Applications()
+        self.applications: Mapping[str, Application] = self._applications.by_id
+        self.usage_version = 0
+        """Changes whenever a bound, or what is used or pending under one, may have."""
+        self.placement_version = 0
+        """Changes whenever a pod that was rejected may now be taken."""
+        self._namespaces: dict[str, NamespaceQuota] = {}
+        self._paths: dict[tuple[User, str, str, str], str] = {}
+        """What the placement rules have answered since `placement_version` changed."""
         self.finished: deque[Application] = deque(maxlen=_MAX_FINISHED)
         """The latest applications to complete or fail."""
         self.capacity: Resources = {}
@@ -91,6 +102,12 @@ class QueueTree:
                     self._offers.requeue(ask)
         self._police(self.queues.values(), now)
         self._shares_stale = True
+        self.usage_version += 1
+        self._queues_changed()
+
+    def _queues_changed(self) -> None:
+        self.placement_version += 1
+        self._paths.clear()
 
     def set_capacity(self, capacity: Resources) -> None:
         """The sum over the nodes. It weighs shares, and bounds nothing: the nodes do that."""
@@ -98,15 +115,27 @@ class QueueTree:
             self.capacity = dict(capacity)
             self._shares_stale = True
 
-    def update_namespace(self, namespace: Namespace) -> None:
-        """Apply its quota annotations to the dynamic queues that follow them."""
-        for queue in self.queues.values():
+    def update_namespace(self, namespace: Namespace) -> Sequence[str]:
+        """Apply its quota annotations to the queues that follow them, and list new problems."""
+        before = self._namespaces.pop(namespace.name, _NO_QUOTA)
+        annotated = read_namespace_quota(namespace, before.quota)
+        if annotated != _NO_QUOTA:
+            self._namespaces[namespace.name] = annotated
+        for queue in self.queues.values() if annotated != before else ():
             if queue.namespace == namespace.name:
-                self._annotate(queue, metadata.namespace_quota(namespace))
+                self._annotate(queue, annotated)
+        return [problem for problem in annotated.problems if problem not in before.problems]
 
-    def _annotate(self, leaf: Queue, annotated: Quota) -> None:
+    def remove_namespace(self, name: str) -> None:
+        """Its queues keep their quotas for as long as they last."""
+        self._namespaces.pop(name, None)
+
+    def _annotate(self, leaf: Queue, annotated: NamespaceQuota) -> None:
         quota = annotated_quota(leaf, annotated)
-        if quota != Quota(leaf.guaranteed, leaf.max, leaf.account.max_applications):
+        present = Quota(leaf.guaranteed, leaf.max, leaf.account.max_applications)
+        if (quota, annotated.unknown_limit) != (present, leaf.unknown_limit):
+            leaf.unknown_limit = annotated.unknown_limit
+            self.usage_version += 1
             set_quota(leaf, quota)
             ordering.find_denominators(leaf, self.capacity)
             for application in leaf.applications.values():
@@ -122,15 +151,16 @@ class QueueTree:
         namespace: Namespace | None,
         priority_class: PriorityClass | None,
         now: float,
+        owner: Ask | None = None,
     ) -> Ask:
-        """Raises Rejected. A bound pod is never rejected, and comes back charged and committed."""
+        """Raises Rejected. A bound pod is never rejected, and comes back charged and committed.
+
+        `owner` is the pod that owns this one, if any.
+        """
         resources = self._resources_of(pod)
-        id_ = metadata.application_id(pod, self.config.service.generate_unique_app_id)
-        application = self.applications.get(id_)
-        if application is None:
-            application = self._submit(id_, pod, namespace, now)
-        elif application.state is State.FAILING and not pod.spec.node_name:
-            raise Rejected(f"application {printable(id_)} has failed")
+        application = self._application_for(pod, namespace, owner, now)
+        if application.state is State.FAILING and not pod.spec.node_name:
+            raise Rejected(f"application {printable(application.name)} has failed")
         ask = Ask(pod, application, resources, next(self._serials))
         annotations = pod.metadata.annotations
         if annotations or priority_class:
@@ -150,39 +180,68 @@ class QueueTree:
         size = pod.size
         resources = self._sizes.get(size)
         if resources is None:
-            if len(self._sizes) >= _MAX_SIZES:
+            if len(self._sizes) >= _MAX_REMEMBERED:
                 self._sizes.clear()
             resources = self._sizes[size] = {**size.requests, "pods": 1}
         return resources
 
-    def _submit(self, id_: str, pod: Pod, namespace: Namespace | None, now: float) -> Application:
-        meta = pod.metadata
+    def _application_for(
+        self, pod: Pod, namespace: Namespace | None, owner: Ask | None, now: float
+    ) -> Application:
+        name = metadata.application_id(pod, self.config.service.generate_unique_app_id)
         user = metadata.user_of(pod)
-        annotations = namespace.annotations if namespace else {}
-        tags = {
-            "namespace": meta.namespace,
-            "namespace.parentqueue": annotations.get(metadata.PARENT_QUEUE, ""),
-        }
-        requested = metadata.requested_queue(meta.labels, meta.annotations)
-        submission = Submission(user, requested, tags, bool(pod.spec.node_name))
+        parent = owner.application if owner else None
+        joined = self._applications.joined_by(pod, name, user, parent)
+        # The recovery queue has no quota, so no pod gets in merely because its fellows are there.
+        if joined is not None and joined.queue.path != RECOVERY:
+            return joined
+        user = joined.user if joined else user
         try:
-            path = place(submission, self._partition.rules, self.queues)
+            path = self._place(pod, namespace, user)
         except Rejected as reason:
-            raise Rejected(f"application {printable(id_)} was rejected: {reason}") from None
+            raise Rejected(f"application {printable(name)} was rejected: {reason}") from None
+        application = self._applications.get(pod.namespace, name, user, path)
+        if application is None:
+            leaf = self._leaf(path, pod.namespace)
+            id_ = distinct_id(name, pod.namespace, self.applications)
+            application = Application(id_, name, leaf, user, pod, next(self._serials), now)
+            self._applications.add(application)
+            leaf.applications[id_] = application
+            accounts.open_accounts(application)
+        return application
+
+    def _place(self, pod: Pod, namespace: Namespace | None, user: User) -> str:
+        meta = pod.metadata
+        requested = metadata.requested_queue(meta.labels, meta.annotations)
+        parent = namespace.annotations.get(metadata.PARENT_QUEUE, "") if namespace else ""
+        key = user, requested, meta.namespace, parent
+        path = self._paths.get(key)
+        if path is None:
+            tags = {"namespace": meta.namespace, "namespace.parentqueue": parent}
+            submission = Submission(user, requested, tags, bool(pod.spec.node_name))
+            path = place(submission, self._partition.rules, self.queues)
+            if path != RECOVERY and len(self._paths) < _MAX_REMEMBERED:
+                self._paths[key] = path
+        return path
+
+    def _leaf(self, path: str, namespace: str) -> Queue:
+        """The queue at this path, made if need be, for an application of this namespace."""
         leaf = self.queues.get(path)
         if leaf is None:
             leaf = self._hierarchy.create(path)
+            self._queues_changed()
             for queue in leaf.lineage:
                 ordering.find_denominators(queue, self.capacity)
-        if leaf.spec is None and path != RECOVERY:
-            quota = metadata.namespace_quota(namespace) if namespace and annotations else _NO_QUOTA
-            if quota != _NO_QUOTA or not leaf.namespace:
-                leaf.namespace = meta.namespace
-                self._annotate(leaf, quota)
-        application = Application(id_, leaf, user, pod, next(self._serials), now)
-        self.applications[id_] = leaf.applications[id_] = application
-        accounts.open_accounts(application)
-        return application
+        if leaf.spec is not None or path == RECOVERY:
+            return leaf
+        # A guest from another namespace must not replace the quota of the queue that it visits.
+        annotated, own_name = self._namespaces.get(namespace), path.rpartition(".")[2]
+        if own_name in self._namespaces:
+            leaf.namespace = own_name
+        elif not leaf.namespace or (annotated and leaf.namespace not in self._namespaces):
+            leaf.namespace = namespace
+        self._annotate(leaf, self._namespaces.get(leaf.namespace, _NO_QUOTA))
+        return leaf
 
     def update_pod(self, ask: Ask, pod: Pod, now: float) -> None:
         """Take a newer copy of the pod. One that grew in place is booked even beyond quota."""
@@ -221,6 +280,7 @@ class QueueTree:
 
     def _settle(self, ask: Ask, pending: bool, now: float) -> None:
         application, offers = ask.application, self._offers
+        self.usage_version += bool(application.bounded)
         ordering.set_pending(ask, pending)
         offers.changed[application] = None
         if application.queue.properties.strict_fifo:
@@ -267,9 +327,12 @@ class QueueTree:
         self._offers.changed.pop(application, None)
         ordering.rerank(application)
         accounts.close_accounts(application)
-        del self.applications[application.id], application.queue.applications[application.id]
+        self._applications.remove(application)
+        del application.queue.applications[application.id]
         self.finished.append(application)
         self._hierarchy.prune(application.queue)
+        if state is State.FAILED or application.queue.path not in self.queues:
+            self._queues_changed()
 
     # Turns
 
@@ -320,6 +383,11 @@ class QueueTree:
     def outrank(self, asks: Sequence[Ask]) -> Claim | None:
         """What these uncharged asks may take from pods of lower priority in their leaf."""
         return preemption.outrank(asks) if self._partition.preemption else None
+
+    def recovered(self) -> list[Ask]:
+        """The running pods that no queue would take."""
+        queue = self.queues.get(RECOVERY)
+        return [ask for each in queue.applications.values() for ask in each.asks] if queue else []
 
     def _police(self, queues: Iterable[Queue], now: float) -> None:
         enabled = self._partition.preemption and self._partition.quota_preemption

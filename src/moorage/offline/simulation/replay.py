@@ -122,7 +122,8 @@ class Replay:
         elif isinstance(action, actions.Evict):
             self._evicted(self._members[action.pod.uid][0])
         elif isinstance(action, actions.FailPod) or (
-            isinstance(action, actions.SetCondition) and action.reason == "SchedulerError"
+            isinstance(action, actions.SetCondition)
+            and action.reason in ("SchedulerError", "ApplicationRejected")
         ):
             self.problems[action.message] += 1
         elif isinstance(action, actions.Record) and action.type == "Warning":

@@ -4,7 +4,7 @@
 Without a queue configuration, all applications are shown in one queue, `root.default`.
 """
 
-from collections import Counter, OrderedDict, deque
+from collections import ChainMap, Counter, OrderedDict, deque
 from collections.abc import Sequence
 from itertools import takewhile
 from typing import NamedTuple, Protocol
@@ -26,6 +26,7 @@ from moorage.queues import (
     read_queues,
 )
 from moorage.queues.access import User
+from moorage.queues.applications import distinct_id
 from moorage.queues.metadata import requested_queue, user_of
 from moorage.queues.resources import Resources
 from moorage.queues.tree import COMPLETING_SECONDS
@@ -43,6 +44,8 @@ partitions:
 _INSTANCE_TYPE = "node.kubernetes.io/instance-type"
 _FINISHED_KEPT = 1000
 _STATES_KEPT = 100
+Name = tuple[str, str]
+"""An application's namespace, and the id that its pods give."""
 
 
 class Follower(Protocol):
@@ -58,6 +61,7 @@ class App:
         "id",
         "log",
         "message",
+        "name",
         "peak",
         "pending",
         "placeholders",
@@ -71,8 +75,9 @@ class App:
         "user",
     )
 
-    def __init__(self, id_: str, queue: str, user: User, submitted: float) -> None:
+    def __init__(self, id_: str, name: Name, queue: str, user: User, submitted: float) -> None:
         self.id = id_
+        self.name = name
         self.queue = queue
         self.user = user
         self.submitted = submitted
@@ -131,6 +136,8 @@ class Records:
         self.active: dict[str, App] = {}
         self.completed: deque[App] = deque(maxlen=_FINISHED_KEPT)
         self.rejected: OrderedDict[str, App] = OrderedDict()
+        self._ids: dict[Name, str] = {}
+        """The id of the latest application of each name, whether active or rejected."""
         self.members: dict[str, Member] = {}
         """By UID."""
         self.waiting = 0
@@ -147,8 +154,8 @@ class Records:
         self._tree = engine.tree
         self._queues: dict[str, _QueueFacts] = {}
         self._completing: dict[App, None] = {}
-        self._outside: dict[str, None] = {}
-        """Our pods that are in no queue yet. They may join one without changing."""
+        self._outside: dict[str, bool] = {}
+        """Our pods in no queue, and whether each was rejected. They may join one unchanged."""
 
     @property
     def tree(self) -> QueueTree:
@@ -238,20 +245,22 @@ class Records:
         pod, now = task.pod, self._ledger.now
         if source is None and self._ledger.tree is not None:
             if task.verdict is not None and task.verdict.kind == "rejected":
-                self._outside.pop(uid, None)
-                self._reject(pod, task.verdict.message)
+                if not self._outside.get(uid):
+                    self._reject(pod, task.verdict.message)
+                self._outside[uid] = True
             else:
-                self._outside[uid] = None
+                self._outside[uid] = False
             return None
         try:
             requests = pod.size.requests
         except ValueError:
             return None
         self._outside.pop(uid, None)
-        id_ = source.id if source else application_id(pod)
+        name = pod.namespace, source.name if source else application_id(pod)
+        id_ = source.id if source else self._id_of(name)
         app = self.active.get(id_)
         if app is None or app.source is not source:
-            app = self._submit(id_, pod, source)
+            app = self._submit(id_, name, pod, source)
         elif app.state == "Completing":
             self._move(app, "Running")
         member = app.pods[uid] = self.members[uid] = Member(task, app, requests)
@@ -346,8 +355,17 @@ class Records:
 
     # Applications
 
-    def _submit(self, id_: str, pod: Pod, source: Application | None) -> App:
+    def _id_of(self, name: Name) -> str:
+        taken = ChainMap(self.active, self.rejected)
+        return self._ids.get(name) or distinct_id(name[1], name[0], taken)
+
+    def _forget_id(self, app: App) -> None:
+        if self._ids.get(app.name) == app.id:
+            del self._ids[app.name]
+
+    def _submit(self, id_: str, name: Name, pod: Pod, source: Application | None) -> App:
         now = self._ledger.now
+        self.rejected.pop(self._ids.get(name, ""), None)
         if (earlier := self.active.get(id_)) is not None:
             self._finish(earlier, "Failed" if _failing(earlier) else "Completed")
         queue = source.queue if source else self._one_queue.queues[ONLY_QUEUE]
@@ -355,8 +373,9 @@ class Records:
             for each in reversed(queue.lineage):
                 self._look_at_queue(each, now)
         user = source.user if source else user_of(pod)
-        app = self.active[id_] = App(id_, queue.path, user, pod.created or now)
+        app = self.active[id_] = App(id_, name, queue.path, user, pod.created or now)
         app.source = source
+        self._ids[name] = id_
         app.log.append((now, "New"))
         self.events.add(
             (now, events.APPLICATION_ADDED, id_, "", None, ""),
@@ -367,18 +386,19 @@ class Records:
         return app
 
     def _reject(self, pod: Pod, message: str) -> None:
-        id_ = application_id(pod, self.tree.config.service.generate_unique_app_id)
-        if id_ in self.active or (id_ in self.rejected and self.rejected[id_].message == message):
+        name = pod.namespace, application_id(pod, self.tree.config.service.generate_unique_app_id)
+        if name in self._ids:
             return
+        id_ = self._ids[name] = self._id_of(name)
         queue = requested_queue(pod.labels, pod.annotations)
-        app = self.rejected[id_] = App(id_, queue, user_of(pod), pod.created)
+        app = self.rejected[id_] = App(id_, name, queue, user_of(pod), pod.created)
         app.message = message
         self._move(app, "Rejected")
         self.totals["rejected"] += 1
         if queue in self.tree.queues:
             self.by_queue[queue, "rejected"] += 1
         if len(self.rejected) > _FINISHED_KEPT:
-            self.rejected.popitem(last=False)
+            self._forget_id(self.rejected.popitem(last=False)[1])
 
     def _move(self, app: App, state: str) -> None:
         now = self._ledger.now
@@ -394,6 +414,7 @@ class Records:
         now = self._ledger.now
         self._move(app, state)
         del self.active[app.id]
+        self._forget_id(app)
         self.completed.append(app)
         self.totals[state.lower()] += 1
         self.by_queue[app.queue, state.lower()] += 1
