@@ -23,8 +23,9 @@ def command(
         list[str] | None,
         typer.Option(
             metavar="P",
-            help="pack, fgd, best-fit, random, default, or a .py, .wasm or .yaml file. For "
-            "requests: default, upstream, original, least-load, random, or a file. Repeatable.",
+            help="default (what `run` does), pack, fgd, best-fit, random, or a .py, .wasm or .yaml "
+            "file. For requests: default, upstream, original, least-load, random, or a file. "
+            "Repeatable. [default: default]",
         ),
     ] = None,
     inflate: Annotated[
@@ -48,7 +49,7 @@ def command(
     from moorage.cli._inputs import run_with_progress
     from moorage.offline.simulation import comparing
 
-    names = policy or ["default" if config or plugin or requests else "pack"]
+    names = policy or [comparing.AS_CONFIGURED]
     names = list(dict.fromkeys(map(comparing.canonical, names)))
     all_seeds = list(dict.fromkeys(first + n for first in seed or [1] for n in range(seeds)))
     if not (speed > 0 and (inflate is None or 0 < inflate < 1e6)):

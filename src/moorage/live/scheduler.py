@@ -35,7 +35,7 @@ from moorage.live.shadow import Shadow
 from moorage.live.status import StatusCollector
 from moorage.live.watches import Watches, kinds_needed, unlisted
 from moorage.objects.documents import read_file
-from moorage.objects.errors import InputError
+from moorage.objects.outputs import OutputKind
 from moorage.plugins import BUILT_IN
 from moorage.web.yunikorn.records import Records
 
@@ -192,10 +192,12 @@ def write_settings(options: Options, path: Path) -> None:
     """Write the configuration that the file and the flags give together."""
     settings = _settings(options, read_file(options.config) if options.config else None)
     document = {"apiVersion": settings.api_version, "kind": settings.kind}
-    try:
-        path.write_text(yaml.safe_dump(document | msgspec.to_builtins(settings), sort_keys=False))
-    except OSError as error:
-        raise InputError(f"{path}: cannot be written: {error.strerror}") from None
+    text = yaml.safe_dump(document | msgspec.to_builtins(settings), sort_keys=False)
+    mark = rb"\AapiVersion: \S+\nkind: KubeSchedulerConfiguration\n"
+    output = OutputKind("--write-config-to", "a configuration", mark, private=True)
+    output.check(path, [options.config])
+    with output.open(path) as stream:
+        stream.write(text.encode())
 
 
 def _settings(options: Options, file: bytes | None) -> Settings:

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import yaml
 
@@ -39,6 +39,18 @@ _JSON_START = re.compile(r"\s*[{\[]")
 _SPACE = re.compile(r"\s*")
 _TYPED_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("int", "float", "bool", "null")}
 _Parser = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+class Limits(NamedTuple):
+    """For one form of document. Reading stops at the value that passes one."""
+
+    depth: int = MAX_DEPTH
+    too_deep: str = f"nested more than {MAX_DEPTH} levels deep, which is the limit"
+    values: int = sys.maxsize
+    """Maps, lists and scalars other than keys. An alias counts as all that it stands for."""
+
+
+_GENERAL = Limits()
 
 
 @contextmanager
@@ -87,11 +99,11 @@ def load_documents(
     return _load_yaml(text, source, strict, first_line)
 
 
-def compose_documents(data: bytes | str, source: str) -> list[yaml.Node]:
+def compose_documents(data: bytes | str, source: str, limits: Limits = _GENERAL) -> list[yaml.Node]:
     """The documents as YAML nodes, which keep line numbers and the spelling of scalars."""
     text = decode_text(data, source)
-    _load_yaml(text, source, strict=False, first_line=1)  # enforces the limits
-    with _yaml_errors(source, 1, text):
+    _load_yaml(text, source, strict=False, first_line=1, limits=limits)
+    with _yaml_errors(source, 1, text, limits):
         nodes: list[yaml.Node] = list(yaml.compose_all(text, Loader=_Parser))
     return [node for node in nodes if node.tag != "tag:yaml.org,2002:null"]
 
@@ -108,8 +120,8 @@ def plain_scalar(text: str) -> Any:
     return int(text.replace("_", ""), {"octal": 8, "based": 0, "whole": 10}[match.lastgroup])
 
 
-def too_deep(where: str) -> InputError:
-    return InputError(f"{where}: nested more than {MAX_DEPTH} levels deep, which is the limit")
+def too_deep(where: str, limits: Limits = _GENERAL) -> InputError:
+    return InputError(f"{where}: {limits.too_deep}")
 
 
 def _load_json(text: str, source: str, strict: bool) -> list[Any]:
@@ -141,7 +153,7 @@ def _load_json(text: str, source: str, strict: bool) -> list[Any]:
 
 
 @contextmanager
-def _yaml_errors(source: str, first_line: int, text: str) -> Iterator[None]:
+def _yaml_errors(source: str, first_line: int, text: str, limits: Limits) -> Iterator[None]:
     try:
         yield
     except yaml.MarkedYAMLError as error:
@@ -149,7 +161,7 @@ def _yaml_errors(source: str, first_line: int, text: str) -> Iterator[None]:
         where = f" line {mark.line + first_line}, column {mark.column + 1}:" if mark else ""
         what = ", ".join(filter(None, (error.context, error.problem)))
         if "nesting depth" in what:  # the parser's own limit, met while it looked ahead
-            raise too_deep(source) from None
+            raise too_deep(source, limits) from None
         hint = "; indent with spaces, and quote such values" if "cannot start" in what else ""
         if "\xa0" in text:
             hint = "; the file holds no-break spaces, as text from web pages does; use plain ones"
@@ -158,13 +170,17 @@ def _yaml_errors(source: str, first_line: int, text: str) -> Iterator[None]:
         raise InputError(f"{source}: not YAML text: {str(error).splitlines()[0]}") from None
 
 
-def _load_yaml(text: str, source: str, strict: bool, first_line: int) -> list[Any]:
-    with _yaml_errors(source, first_line, text):
+def _load_yaml(
+    text: str, source: str, strict: bool, first_line: int, limits: Limits = _GENERAL
+) -> list[Any]:
+    with _yaml_errors(source, first_line, text, limits):
         # Files joined with `cat` keep a byte order mark at the start of each.
         parser = _Parser(text.replace("\n\ufeff", "\n"))
         try:
             alias_limit = MAX_ALIASED_VALUES + len(text)
-            return list(_Builder(parser, source, strict, first_line, alias_limit).documents())
+            return list(
+                _Builder(parser, source, strict, first_line, alias_limit, limits).documents()
+            )
         finally:
             parser.dispose()
 
@@ -173,8 +189,15 @@ class _Builder:
     """Builds values from YAML events, counting what each alias stands for."""
 
     def __init__(
-        self, parser: Any, source: str, strict: bool, first_line: int, alias_limit: int
+        self,
+        parser: Any,
+        source: str,
+        strict: bool,
+        first_line: int,
+        alias_limit: int,
+        limits: Limits,
     ) -> None:
+        self._limits = limits
         self._alias_limit = alias_limit
         self._next = parser.get_event
         self._source = source
@@ -213,6 +236,8 @@ class _Builder:
         value, size, height = self._anchors[event.anchor]
         self._values += size
         self._aliased += size
+        if self._values > self._limits.values:
+            raise self._too_many(event)
         if self._aliased > self._alias_limit:
             raise InputError(
                 f"{self._where(event)}: aliases stand for more than {self._alias_limit:,} values, "
@@ -221,13 +246,19 @@ class _Builder:
         self._reach(event, depth + height)
         return value
 
+    def _too_many(self, event: Any) -> InputError:
+        most = self._limits.values
+        return InputError(f"{self._where(event)}: more than {most:,} values, which is the limit")
+
     def _reach(self, event: Any, depth: int) -> None:
-        if depth > MAX_DEPTH:
-            raise too_deep(self._where(event))
+        if depth > self._limits.depth:
+            raise too_deep(self._where(event), self._limits)
         self._deepest = max(self._deepest, depth)
 
     def _build(self, event: Any, depth: int) -> Any:
         self._values += 1
+        if self._values > self._limits.values:
+            raise self._too_many(event)
         kind = type(event)
         if kind is yaml.ScalarEvent:
             # A long string counts as many values, since each alias of it may get copied.

@@ -12,6 +12,7 @@ from moorage.objects.conversion import FieldError
 from moorage.objects.documents import load_documents, read_file
 from moorage.objects.errors import InputError
 from moorage.objects.kinds import ConfigMap
+from moorage.objects.text import decode_text
 from moorage.offline.dump import Dump
 from moorage.offline.reading.decoding import decode
 from moorage.plugins import BUILT_IN
@@ -22,6 +23,7 @@ from moorage.queues import (
     read_queues,
     with_queues,
 )
+from moorage.queues.document import is_queue_document
 
 QUEUES_KEY = "queues.yaml"
 
@@ -72,8 +74,8 @@ class Policy:
 
 def _read_queue_file(path: Path) -> QueueConfig:
     """Reads a queues.yaml, or the ConfigMap around one, which is how most people keep it."""
-    data = read_file(path)
-    for document in load_documents(data, str(path)):
+    data = decode_text(read_file(path), str(path))
+    for document in [] if is_queue_document(data) else load_documents(data, str(path)):
         if isinstance(document, dict) and (
             document.get("kind") == ConfigMap.KIND or QUEUES_KEY in document
         ):

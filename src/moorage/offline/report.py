@@ -5,6 +5,7 @@ from pathlib import Path
 from moorage.engine.why_pods import waiting_jobs
 from moorage.lifetime import Lifetime
 from moorage.objects.errors import InputError
+from moorage.objects.outputs import OutputKind
 from moorage.offline.explaining import MAX_JOBS_REMEDIED, explain_jobs
 from moorage.offline.progress import Progress
 from moorage.offline.whatif import Question, Result, answer
@@ -15,6 +16,12 @@ from moorage.web.dashboard.view import build_view, node_detail
 from moorage.web.pacing import at_once
 
 _MOST_JOBS = 20_000  # a file cannot ask for more later
+_PAGE = OutputKind(
+    "--html",
+    "a page of Moorage's",
+    rb'(?s)\A<!doctype html>.*<title>Moorage</title>.*<script type="application/json" id="view">',
+    private=True,
+)
 
 
 async def answer_with_report(
@@ -22,7 +29,9 @@ async def answer_with_report(
 ) -> Result:
     _check(path, question)
     result = await answer(lifetime, question, progress)
-    _write(path, render(await _view(lifetime, question, result, progress)).html)
+    html = render(await _view(lifetime, question, result, progress)).html
+    with _PAGE.open(path) as stream:
+        stream.write(html)
     return result
 
 
@@ -30,19 +39,7 @@ def _check(path: Path, question: Question) -> None:
     """Before planning, which may take a while."""
     if question.sample is not None:
         raise InputError("--html shows the plan, and --how-many fills it up; run the two apart")
-    if not path.parent.is_dir():
-        raise InputError(f"--html: there is no folder {path.parent}")
-    if path.is_dir():
-        raise InputError(f"--html: {path} is a folder; name a file")
-    if path.is_file() and path.stat().st_size and path.suffix.lower() not in (".html", ".htm"):
-        raise InputError(f"--html: {path} exists and would be lost; name a file ending in .html")
-
-
-def _write(path: Path, html: bytes) -> None:
-    try:
-        path.write_bytes(html)
-    except OSError as error:
-        raise InputError(f"--html: {path} cannot be written: {error.strerror}") from None
+    _PAGE.check(path, question.inputs)
 
 
 async def _view(lifetime: Lifetime, question: Question, result: Result, progress: Progress) -> View:

@@ -12,15 +12,17 @@ from moorage.framework.profile import create_profiles
 from moorage.framework.registry import Registry
 from moorage.framework.settings import Settings, read_settings
 from moorage.lifetime import Lifetime
-from moorage.objects.documents import load_documents, read_file
+from moorage.objects.documents import load_documents
 from moorage.objects.errors import InputError
+from moorage.objects.text import decode_text
 from moorage.offline.policy import QUEUES_KEY, read_queue_map
 from moorage.offline.reading.creation import create_all
-from moorage.offline.reading.files import list_files, source_name
+from moorage.offline.reading.files import list_files, read_whole, source_name
 from moorage.offline.reading.reader import Reader
 from moorage.offline.sources import kinds_for
 from moorage.plugins import BUILT_IN
 from moorage.queues import CONFIG_MAP_NAMES, read_queues
+from moorage.queues.document import is_queue_document
 
 _SCHEDULER = "KubeSchedulerConfiguration"
 _PICKER = "EndpointPickerConfig"
@@ -53,7 +55,7 @@ def validate(
     with validator.collecting():
         for path in list_files(paths):
             with validator.collecting():
-                validator.check_file(read_file(path), source_name(path))
+                validator.check_file(read_whole(path), source_name(path))
         validator.finish(", ".join(map(source_name, paths)))
     return validator.findings
 
@@ -74,6 +76,11 @@ class _Validator:
             self.findings.errors += error.problems
 
     def check_file(self, data: bytes | str, source: str) -> None:
+        data = decode_text(data, source)
+        if is_queue_document(data):
+            self.findings.checked.append(f"{source}: {_QUEUES}")
+            self.findings.warnings += read_queues(data, source).warnings
+            return
         documents = load_documents(data, source)
         if not documents:
             raise InputError(f"{source}: empty; there is nothing to check")

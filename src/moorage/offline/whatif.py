@@ -14,6 +14,7 @@ from moorage.offline.planning import Outcome, Plan, plan_anew
 from moorage.offline.policy import Policy
 from moorage.offline.progress import Progress
 from moorage.offline.reading.creation import create_all
+from moorage.offline.reading.files import list_files
 from moorage.offline.reading.reader import Reader
 from moorage.offline.reshaping import Drained, add_nodes, drain, find_nodes
 from moorage.offline.sources import kinds_for, read_files, read_sources
@@ -69,6 +70,14 @@ class Question:
     changes: Changes = field(default_factory=Changes)
     sample: Path | None = None
     """Pods of which to count how many more would fit."""
+    ignored_kinds: Sequence[str] = ()
+    """Kinds that we do not read, and that the user knows to make no pods."""
+
+    @property
+    def inputs(self) -> list[Path | None]:
+        changes = self.changes
+        dumps = list_files([*self.files, *changes.manifests])
+        return [*dumps, self.kubeconfig, self.policy.config, changes.config, changes.queues]
 
 
 async def answer(lifetime: Lifetime, question: Question, progress: Progress) -> Result:

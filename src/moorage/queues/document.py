@@ -2,9 +2,10 @@
 
 import hashlib
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 
-from moorage.objects.documents import compose_documents
+from moorage.objects.documents import Limits, compose_documents
 from moorage.objects.errors import InputError
 from moorage.objects.text import decode_text
 from moorage.queues.access import EVERYONE, GROUP_NAME, USER_NAME, Acl, Filter, Names, parse_acl
@@ -30,11 +31,26 @@ from moorage.queues.properties import trap_in
 from moorage.queues.resources import Resources, as_maximum, parse_queue_quantity, unless_zero
 from moorage.queues.validation import check_partition, queue_place
 
+# The webhook must refuse a bad document before the API server stops waiting and accepts it, so
+# these keep the costliest one to a few seconds.
 MAX_DOCUMENT_BYTES = 8 * 2**20
-_MAX_QUEUES = 50_000
+_LIMITS = Limits(
+    depth=2 * MAX_QUEUE_DEPTH + 16,  # a list and a map for each level, and what surrounds them
+    too_deep=f"nested too deeply; queues may be {MAX_QUEUE_DEPTH} levels deep, which is the limit",
+    values=100_000,
+)
+_MOST = {
+    "partitions": 100,
+    "queues": 10_000,
+    "names in ACLs": 100_000,
+    "different names of resources and properties": 200,
+    "characters of regular expressions": 20_000,
+}
+_START = re.compile(r"""(?:\s|#.*|---)*+\{?\s*["']?(?:partitions|checksum)["']?\s*:""")
 _RULES = ("provided", "user", "tag", "fixed")
 _TAGS = ("namespace", "namespace.parentqueue")
 _REGEX_CHARACTERS = frozenset("^$*+?()[{}|")
+_BEYOND_ASCII = re.compile(r"[^\0-\x7f]|\\[uUN]")
 _CHECKSUM_ENTRY = re.compile(r"checksum: .{64}\n?")
 _MISTAKEN_NAMES = {
     "cpu": "vcore",
@@ -47,13 +63,19 @@ _MISTAKEN_NAMES = {
 _BUILT_IN_NAMES = ("vcore", "memory", "pods", "ephemeral-storage")
 
 
+def is_queue_document(text: str) -> bool:
+    """Whether it plainly is one and no more, so that only its own limits need apply."""
+    start = _START.match(text)
+    return start is not None and text.find("\n---", start.end()) < 0
+
+
 def read_queues(data: bytes | str, source: str) -> QueueConfig:
     """Read and check a queue document. The InputError lists every error, with its line."""
     if len(data) > MAX_DOCUMENT_BYTES:
         raise InputError(f"{source}: larger than the limit of {MAX_DOCUMENT_BYTES >> 20} MiB")
     text = decode_text(data, source)
-    documents = compose_documents(text, source)
-    problems = Problems(source)
+    documents = compose_documents(text, source, _LIMITS)
+    problems = Problems(source, _MOST)
     for later in documents[1:2]:
         problems.warn(later.start_mark.line + 1, "", "only the first YAML document is read")
     document = Field(documents[0] if documents else None, 1, "", "", problems)
@@ -61,6 +83,7 @@ def read_queues(data: bytes | str, source: str) -> QueueConfig:
     fields["checksum"].text()
     partitions: dict[str, Partition] = {}
     for entry in fields["partitions"].items():
+        problems.spend("partitions", 1)
         partition = _read_partition(entry)
         if partitions.setdefault(partition.name, partition) is not partition:
             entry.error(f"there are two partitions named {printable(partition.name)}; keep one")
@@ -119,7 +142,7 @@ def _read_node_sort(policy: Field) -> NodeSort | None:
     if type_ not in ("", "fair", "binpacking"):
         fields["type"].error(f"{type_[:40]!r} is neither fair nor binpacking")
     weights = {}
-    for name, entry in fields["resourceweights"].entries().items():
+    for name, entry in _named_entries(fields["resourceweights"]):
         weight = float(entry.number())
         if weight < 0:
             entry.error("a weight cannot be negative")
@@ -134,7 +157,6 @@ def _read_node_sort(policy: Field) -> NodeSort | None:
 class _QueueReader:
     def __init__(self, partition: str) -> None:
         self._partition = partition
-        self._count = 0
 
     def read_root(self, queues: Field) -> QueueSpec:
         if not queues:
@@ -147,11 +169,9 @@ class _QueueReader:
     def _read_children(self, entries: list[Field], parent: str) -> tuple[QueueSpec, ...]:
         children: list[QueueSpec] = []
         lines: dict[str, int] = {}
+        if entries:
+            entries[0].problems.spend("queues", len(entries))
         for entry in entries:
-            self._count += 1
-            if self._count > _MAX_QUEUES:
-                problem = f"more than {_MAX_QUEUES:,} queues, which is the limit"
-                raise InputError(f"{entry.problems.source}: {problem}")
             name = entry.peek("name")
             path = f"{parent}.{printable(name.lower())}"
             queue = entry.at(queue_place(self._partition, path))
@@ -214,9 +234,18 @@ def _read_quota(resources: dict[str, Field], max_applications: Field) -> Quota:
     )
 
 
+def _named_entries(field: Field) -> Iterable[tuple[str, Field]]:
+    """Each queue is checked against every name that its ancestors use, so names are limited."""
+    entries, names = field.entries(), field.problems.names
+    if new := entries.keys() - names:
+        field.problems.spend("different names of resources and properties", len(new))
+        names |= new
+    return entries.items()
+
+
 def _read_resources(resources: Field) -> Resources:
     amounts = {}
-    for name, entry in resources.entries().items():
+    for name, entry in _named_entries(resources):
         try:
             amounts[name] = parse_queue_quantity(name, entry.text())
         except ValueError as error:
@@ -238,7 +267,7 @@ def _warn_of_name(name: str, entry: Field) -> None:
 
 def _read_properties(properties: Field) -> dict[str, str]:
     written = {}
-    for key, entry in properties.entries().items():
+    for key, entry in _named_entries(properties):
         written[key] = entry.text()
         if trap := trap_in(key, written[key]):
             entry.warn(trap)
@@ -246,6 +275,9 @@ def _read_properties(properties: Field) -> dict[str, str]:
 
 
 def _read_acl(field: Field) -> Acl:
+    if not field:
+        return Acl()
+    field.problems.spend("names in ACLs", field.text().count(",") + 1)
     try:
         acl, dropped = parse_acl(field.text())
     except ValueError as error:
@@ -257,6 +289,8 @@ def _read_acl(field: Field) -> Acl:
 
 
 def _read_template(template: Field) -> Template | None:
+    if not template:
+        return None
     fields = template.fields("maxapplications", "properties", "resources")
     quota = _read_quota(fields["resources"].fields("guaranteed", "max"), fields["maxapplications"])
     found = Template(quota, _read_properties(fields["properties"]))
@@ -331,6 +365,9 @@ def _read_filter_names(names: Field, valid: re.Pattern[str]) -> Names:
     entries = names.items()
     texts = tuple(entry.text() for entry in entries)
     if len(texts) == 1 and not _REGEX_CHARACTERS.isdisjoint(texts[0]):
+        # Compiling a range of characters beyond ASCII takes milliseconds.
+        size = len(texts[0]) + 100 * len(_BEYOND_ASCII.findall(texts[0]))
+        names.problems.spend("characters of regular expressions", size)
         try:
             return Names(texts, pattern=compile_pattern(texts[0]))
         except ValueError as error:

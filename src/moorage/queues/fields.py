@@ -4,8 +4,10 @@ The queue document takes any scalar as its literal text, so it is read from node
 """
 
 import difflib
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 
 import yaml
 
@@ -22,8 +24,19 @@ _SHORT_BOOLEANS = {"y": True, "Y": True, "n": False, "N": False}
 @dataclass(slots=True)
 class Problems:
     source: str
+    most: Mapping[str, int] = field(default_factory=dict)
+    """The document's limits, by what they count."""
+    spent: Counter[str] = field(default_factory=Counter)
+    names: set[str] = field(default_factory=set)
+    """Of the resources and properties met so far."""
     errors: list[tuple[int, str]] = field(default_factory=list)
     warnings: list[tuple[int, str]] = field(default_factory=list)
+
+    def spend(self, what: str, amount: int) -> None:
+        """Call it before the work that the limit bounds."""
+        self.spent[what] += amount
+        if self.spent[what] > (most := self.most[what]):
+            raise InputError(f"{self.source}: more than {most:,} {what}, which is the limit")
 
     def error(self, line: int, place: str, text: str) -> None:
         self.errors.append((line, f"{place}: {text}" if place else text))
@@ -124,29 +137,34 @@ class Field:
 
     def peek(self, key: str) -> str:
         """The text of one entry of a map, noting nothing."""
-        quiet = Field(self.node, self.line, self.place, "", Problems(self.problems.source))
-        entry = quiet.entries().get(key)
-        return entry.text() if entry else ""
+        node = _find(self.node, key)
+        return str(node.value) if isinstance(node, yaml.ScalarNode) and node.tag != _NULL else ""
 
     def entries(self) -> dict[str, "Field"]:
+        found: dict[str, Field] = {}
+        self._add_entries(found)
+        return found
+
+    def _add_entries(self, found: dict[str, "Field"]) -> None:
+        """Its own, then those that it merges, unless `found` has the key."""
         if not isinstance(self.node, yaml.MappingNode):
             if self:
                 self.error("must be a map of `key: value` entries")
-            return {}
-        found: dict[str, Field] = {}
+            return
+        lines: dict[str, int] = {}
         merged: list[Field] = []
         for key, node in self.node.value:
             entry = self._entry(str(key.value), node, key.start_mark.line + 1)
             if key.tag == _MERGE:
                 entry.name = self.name
                 merged += entry.items() if isinstance(node, yaml.SequenceNode) else [entry]
-            elif key.value in found:
-                entry.error(f"is repeated from line {found[key.value].line}; keep one")
+            elif key.value in lines:
+                entry.error(f"is repeated from line {lines[key.value]}; keep one")
             else:
-                found[key.value] = entry
+                lines[key.value] = entry.line
+                found.setdefault(key.value, entry)
         for base in merged:
-            found = base.entries() | found
-        return found
+            base._add_entries(found)
 
     def fields(self, *known: str) -> dict[str, "Field"]:
         """A value for each of the known keys. Any other key is an error."""
@@ -161,6 +179,19 @@ class Field:
     def _entry(self, key: str, node: yaml.Node | None, line: int) -> "Field":
         name = f"{self.name}.{printable(key)}" if self.name else printable(key)
         return Field(node, line, self.place, name, self.problems)
+
+
+def _find(node: yaml.Node | None, wanted: str) -> yaml.Node | None:
+    """The value of a key in a map, or in those that are merged into it."""
+    pairs = node.value if isinstance(node, yaml.MappingNode) else ()
+    own = (value for key, value in pairs if key.value == wanted)
+    merged = (
+        _find(base, wanted)
+        for key, value in pairs
+        if key.tag == _MERGE
+        for base in (value.value if isinstance(value, yaml.SequenceNode) else [value])
+    )
+    return next(filter(None, chain(own, merged)), None)
 
 
 def _suggest(key: str, known: Collection[str]) -> str:

@@ -115,6 +115,11 @@ def trap_in(key: str, text: str) -> str | None:
         except ValueError as error:
             return f"{error}, so the default applies"
         return None
+    return _misspelt(key)
+
+
+@lru_cache(maxsize=1024)
+def _misspelt(key: str) -> str | None:
     if key in _WITHOUT_EFFECT or len(key) > 60:
         return None
     cutoff = 0.5 if key.startswith("moorage.dev/") else 0.85

@@ -9,6 +9,7 @@ from moorage.queues.resources import Resources, exceeding, lowest, show, total_o
 
 # By "user" or "group" and name: the tightest that the ancestors allow.
 _Granted = ChainMap[tuple[str, str], tuple[Resources, int]]
+_UNLIMITED: tuple[Resources, int] = ({}, 0)
 
 
 def queue_place(partition: str, path: str) -> str:
@@ -66,6 +67,7 @@ class _Checker:
         here: dict[tuple[str, str], tuple[Resources, int]] = {}
         for limit in queue.limits:
             self._check_limit_fits_queue(queue, limit)
+            tightest: dict[tuple[int, bool], Resources] = {}
             for kind, names in (("user", limit.users), ("group", limit.groups)):
                 for name in names:
                     who = f"limits: {kind} {printable(name)}"
@@ -74,16 +76,14 @@ class _Checker:
                     elif (kind, EVERYONE) in here:
                         self._error(queue, limit.line, f'{who} follows "*", which must come last')
                     resources, applications = above.get((kind, name)) or above.get(
-                        (kind, EVERYONE), ({}, 0)
+                        (kind, EVERYONE), _UNLIMITED
                     )
-                    self._require_within(
-                        queue,
-                        limit.line,
-                        who,
-                        limit.max_resources,
-                        "an ancestor's limit",
-                        resources,
-                    )
+                    named_above = (kind, name) in above
+                    # A limit may list thousands of names, which mostly have one limit above them.
+                    if (key := (id(resources), named_above)) not in tightest:
+                        own, of = limit.max_resources, "an ancestor's limit"
+                        self._require_within(queue, limit.line, who, own, of, resources)
+                        tightest[key] = lowest(resources, own) if named_above else own
                     if applications and not 0 < limit.max_applications <= applications:
                         self._error(
                             queue,
@@ -91,16 +91,12 @@ class _Checker:
                             f"{who}: maxapplications must be set, "
                             f"from 1 to an ancestor's limit of {applications}",
                         )
-                    named_above = resources if (kind, name) in above else {}
-                    here[kind, name] = (
-                        lowest(named_above, limit.max_resources),
-                        limit.max_applications,
-                    )
+                    here[kind, name] = tightest[key], limit.max_applications
         if [name for kind, name in here if kind == "group"] == [EVERYONE]:
             line = next(limit.line for limit in queue.limits if limit.groups)
             self._error(queue, line, 'limits: group "*" needs a named group listed before it')
         for child in queue.children:
-            self.check_limits(child, above.new_child(here))
+            self.check_limits(child, above.new_child(here) if here else above)
 
     def _check_limit_fits_queue(self, queue: QueueSpec, limit: Limit) -> None:
         quota = queue.quota

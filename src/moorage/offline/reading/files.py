@@ -9,7 +9,7 @@ from itertools import chain
 from pathlib import Path
 from typing import cast
 
-from moorage.objects.documents import open_file
+from moorage.objects.documents import MAX_FILE_BYTES, open_file
 from moorage.objects.errors import InputError
 from moorage.objects.text import decode_blocks
 from moorage.offline.reading.json_stream import split_json
@@ -49,16 +49,24 @@ def source_name(path: Path) -> str:
 def read_manifests(path: Path, on_bytes: Callable[[int], None]) -> Iterator[Manifest]:
     """The manifests in a file. `on_bytes` is told how much has been read so far."""
     source = source_name(path)
-    blocks = map(str.encode, decode_blocks(_read_blocks(path, source, on_bytes), source))
+    stored = _read_blocks(path, MAX_DUMP_BYTES, on_bytes)
+    blocks = map(str.encode, decode_blocks(stored, source))
     first = next(blocks, b"")
     split = split_json if _JSON_START.match(first) else split_yaml
     return split(chain([first], blocks), source)
 
 
-def _read_blocks(path: Path, source: str, on_bytes: Callable[[int], None]) -> Iterator[bytes]:
-    too_large = InputError(f"{source}: larger than the limit of {MAX_DUMP_BYTES // 2**30} GiB")
+def read_whole(path: Path) -> bytes:
+    """A small file, gzipped or not."""
+    return b"".join(_read_blocks(path, MAX_FILE_BYTES, lambda total: None))
+
+
+def _read_blocks(path: Path, limit: int, on_bytes: Callable[[int], None]) -> Iterator[bytes]:
+    source = source_name(path)
+    size = f"{limit >> 30} GiB" if limit >> 30 else f"{limit >> 20} MiB"
+    too_large = InputError(f"{source}: larger than the limit of {size}")
     with open_file(path) as file:
-        if str(path) != "-" and path.stat().st_size > MAX_DUMP_BYTES:
+        if str(path) != "-" and path.stat().st_size > limit:
             raise too_large
         packed = cast(BufferedReader, file).peek(2).startswith(_GZIP_START)
         read = gzip.GzipFile(fileobj=file).read if packed else file.read
@@ -66,7 +74,7 @@ def _read_blocks(path: Path, source: str, on_bytes: Callable[[int], None]) -> It
         try:
             while block := read(BLOCK_BYTES):
                 total += len(block)
-                if total > MAX_DUMP_BYTES:
+                if total > limit:
                     raise too_large
                 on_bytes(total)
                 yield block

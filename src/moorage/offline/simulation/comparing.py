@@ -1,8 +1,9 @@
 """Running several policies over several seeds."""
 
 import csv
-from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import io
+import re
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
@@ -11,12 +12,20 @@ from statistics import fmean
 from typing import Any, Protocol
 
 from moorage.lifetime import Lifetime
-from moorage.objects.errors import InputError, MoorageError
+from moorage.objects.errors import InputError
+from moorage.objects.outputs import OutputKind
 from moorage.offline.progress import Progress
 from moorage.offline.simulation.sheet import spelling
 
 PACKERS = ("pack", "fgd", "best-fit", "random")
 AS_CONFIGURED = "default"
+
+PLOT_CREATOR = "moorage simulate"
+PLOT = OutputKind(
+    "--plot", "an earlier plot", rb"(?s)\A(?:\x89PNG|<\?xml|%PDF).*[\0>(]moorage simulate"
+)
+_PLACEMENTS = OutputKind("--placements", "a list of placements", rb"\Atrace_pod,node,cards\r?\n")
+_FORMULA = re.compile(r"(?:^|(?<=[;\t]))(?=[ \"]*[-+=@])")
 
 Curve = Sequence[tuple[float, float]]
 
@@ -77,11 +86,11 @@ def check_outputs(
         if plot.suffix.lower() not in (".png", ".svg", ".pdf"):
             raise InputError(f"--plot: {plot} must end in .png, .svg or .pdf")
         import_module("matplotlib")
-    for path in filter(None, [*paths, plot]):
-        if path.is_dir() or not path.parent.is_dir():
-            raise InputError(f"{path}: cannot be written; name a file in a folder that exists")
-        if path.exists() and any(e and e.exists() and path.samefile(e) for e in inputs):
-            raise InputError(f"{path}: is an input, and would be overwritten; name another file")
+        if plot.absolute() in map(Path.absolute, paths):
+            raise InputError(f"--plot and --placements both name {plot}")
+        PLOT.check(plot, inputs)
+    for path in paths:
+        _PLACEMENTS.check(path, inputs)
 
 
 async def compare(
@@ -119,20 +128,23 @@ def means(figures: Sequence[dict[str, Any]]) -> dict[str, Any]:
     return result
 
 
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise MoorageError(f"{path}: cannot be written: {error.strerror}") from None
-
-
 def _path_for(pattern: Path, policy: str, seed: int) -> Path:
     return Path(str(pattern).replace("{seed}", str(seed)).replace("{policy}", Path(policy).stem))
 
 
 def _write_placements(run: Run, path: Path) -> None:
-    with writing(path), path.open("w", newline="", encoding="utf-8") as stream:
-        writer = csv.writer(stream, lineterminator="\n")
-        writer.writerow(("trace_pod", "node", "cards"))
-        writer.writerows((*rest, " ".join(map(str, cards))) for *rest, cards in run.placements)
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(("trace_pod", "node", "cards"))
+    for pod, node, cards in run.placements:
+        writer.writerow((_as_text(pod), _as_text(node), " ".join(map(str, cards))))
+    with _PLACEMENTS.open(path) as stream:
+        stream.write(text.getvalue().encode())
+
+
+def _as_text(cell: str) -> str:
+    """An apostrophe keeps a spreadsheet from running the cell as a formula.
+
+    Where spreadsheets split at semicolons or tabs, what follows one begins a cell too.
+    """
+    return _FORMULA.sub("'", cell)

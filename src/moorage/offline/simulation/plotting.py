@@ -6,7 +6,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from moorage.offline.simulation.comparing import Run, by_policy, means, writing
+from moorage.offline.simulation.comparing import PLOT, PLOT_CREATOR, Run, by_policy, means
 
 
 def draw(runs: Sequence[Run], path: Path) -> None:
@@ -26,8 +26,9 @@ def draw(runs: Sequence[Run], path: Path) -> None:
         _curves(left, groups, timed=False)
         _bars(right, averages, "Fragmentation at the end, %", ["fragmentation"], 100)
     figure.legend(*right.get_legend_handles_labels(), loc="outside lower center", ncols=4)
-    with writing(path):
-        figure.savefig(path, dpi=130)
+    with PLOT.open(path) as stream:
+        form = path.suffix[1:].lower()
+        figure.savefig(stream, format=form, dpi=130, metadata={"Creator": PLOT_CREATOR})
 
 
 def _curves(axes: Any, groups: dict[str, list[Run]], timed: bool) -> None:
