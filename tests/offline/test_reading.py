@@ -182,7 +182,7 @@ def test_any_kind_that_is_asked_for_is_read_and_the_rest_are_counted(read):
     ],
 )
 def test_likely_mistakes_get_a_warning(read, given, warning):
-    (found,) = read(node("n"), given).warnings
+    (found,) = read(node("n"), given).remarks
     assert warning in found
 
 
@@ -282,7 +282,7 @@ def test_lists_that_kubectl_appended_to_one_file_are_all_read(read):
 
 def test_a_list_that_was_cut_short_is_noticed(read):
     dump = read(listed(node("n")).partition("kind: List")[0].encode())
-    assert "may be cut short" in dump.warnings[0]
+    assert "may be cut short" in dump.gaps[0].note
 
 
 @pytest.mark.parametrize("kind", ["pod", "Pod.", "Pod "])

@@ -21,7 +21,7 @@ WAITS = {"wait_mean", "wait_p50", "wait_p95", "wait_max"}
 def test_shares_are_not_pooled_across_cards(simulate):
     pods = "name,cpu,memory,gpu,model\n" + "a,1,1Gi,0.6,\n" * 3 + "b,1,1Gi,0.1,A10\nc,2,1Gi,0,\n"
     result = simulate(ONE_NODE, pods)
-    assert result.placements["pack-1"] == [
+    assert result.placements["default-1"] == [
         ["trace_pod", "node", "cards"],
         ["a", "n", "0"],
         ["a", "n", "1"],
@@ -52,7 +52,7 @@ def test_speed_shortens_gaps_and_not_durations(simulate):
 def test_a_gang_starts_whole_or_not_at_all(simulate):
     jobs = f"{JOBS}a,1,1Gi,1,0,100\npair,1,1Gi,1,10,50,,,2\ntrio,1,1Gi,1,500,50,,,3\n"
     result = simulate(ONE_NODE, jobs)
-    assert [row[1] for row in result.placements["pack-1"][1:]] == ["n", "n", "n", "", "", ""]
+    assert [row[1] for row in result.placements["default-1"][1:]] == ["n", "n", "n", "", "", ""]
     assert (result.run["wait_max"], result.run["unplaced"]) == (90, 3)
 
 
@@ -149,7 +149,7 @@ def test_a_table_and_a_plot(simulate, tmp_path, files, flags, title):
         (("--seeds", 2, "--placements", "one.csv"), "put {policy} and {seed} in the name"),
         (("--placements", "pods.csv"), "is an input"),
         (("--plot", "plot.bmp"), "must end in"),
-        (("--plot", "nowhere/plot.png"), "a folder that exists"),
+        (("--plot", "nowhere/plot.png"), "there is no folder"),
     ],
 )
 def test_wrong_flags_are_refused_before_any_run(simulate, tmp_path, monkeypatch, flags, message):
@@ -162,6 +162,6 @@ def test_wrong_flags_are_refused_before_any_run(simulate, tmp_path, monkeypatch,
 def test_pack_beats_the_papers_fgd_on_alibabas_trace(simulate, shared_data, tmp_path):
     nodes = shared_data / "gpu-trace/openb_node_list_gpu_node.csv"
     pods = shared_data / "gpu-trace/openb_pod_list_default.csv"
-    run = simulate(nodes, pods, "--inflate", 1.3).run
+    run = simulate(nodes, pods, "--inflate", 1.3, "--policy", "pack").run
     assert recount(nodes, pods, tmp_path / "placements-pack-1.csv") == run["gpu_allocation"] > 0.959
     assert run["gpu_demand"] == pytest.approx(1.3, abs=0.002)

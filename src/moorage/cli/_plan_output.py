@@ -20,6 +20,8 @@ def as_json(result: Result) -> dict[str, Any]:
         "evicted": outcome.evicted,
         "warnings": outcome.warnings,
     }
+    if outcome.gaps:
+        found["gaps"] = [gap.note for gap in outcome.gaps]
     if outcome.queues:
         found["queues"] = _queues_as_json(outcome)
     if difference is not None:

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 
 _FAILURES = ("pending", "evicted")
+_MOST_GAPS = 20
 
 Add = Annotated[
     list[Path] | None,
@@ -43,9 +44,13 @@ FailOn = Annotated[
     list[str] | None,
     typer.Option(
         metavar="pending,evicted",
-        help="Exit with 1 if pods stay pending, or are evicted.",
+        help="Exit with 1 if pods stay pending, or are evicted, or if the plan cannot tell.",
         autocompletion=lambda: _FAILURES,
     ),
+]
+IgnoreKind = Annotated[
+    list[str] | None,
+    typer.Option(metavar="KIND", help="Objects of this unread kind make no pods. Repeatable."),
 ]
 
 
@@ -63,6 +68,7 @@ def command(
     how_many: HowMany = None,
     html: Html = None,
     fail_on: FailOn = None,
+    ignore_kind: IgnoreKind = None,
     seed: Seed = 0,
     everything: All = False,
     output: Output = Format.TEXT,
@@ -84,7 +90,9 @@ def command(
     more_nodes = [_node_and_count(each) for each in add_nodes or ()]
     changes = Changes(add, drain or (), more_nodes, try_config, try_queues)
     policy = Policy.read(config, queues, plugin or [], seed)
-    question = Question(files, kubeconfig, policy, changes, how_many)
+    question = Question(
+        files, kubeconfig, policy, changes, how_many, [*filter(None, ignore_kind or ())]
+    )
     if html is not None:
         from moorage.offline.report import answer_with_report
 
@@ -122,5 +130,10 @@ def _fail_if(result: "Result", failures: list[str]) -> None:
         "pending": difference.waits if difference else outcome.pending,
         "evicted": difference.evicted if difference else outcome.evicted,
     }
-    if found := [f"{len(pods[each]):,} {each}" for each in pods if each in failures and pods[each]]:
-        raise MoorageError(f"--fail-on: {' and '.join(found)}")
+    found = [f"{len(pods[each]):,} {each}" for each in pods if each in failures and pods[each]]
+    lines = [" and ".join(found)] if found else []
+    for gap in outcome.gaps[:_MOST_GAPS] if failures else ():
+        fix = f"; if it makes none, pass --ignore-kind {gap.kind}" if gap.kind else ""
+        lines.append(f"cannot pass: {gap.note}{fix}")
+    if lines:
+        raise MoorageError("\n".join(f"--fail-on: {line}" for line in lines))

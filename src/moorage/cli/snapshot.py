@@ -1,5 +1,5 @@
 import sys
-from collections.abc import Iterable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -7,9 +7,9 @@ import typer
 
 from moorage.cli._inputs import Files, need_input, run_with_progress, warn
 from moorage.cli._options import Config, Kubeconfig, Plugins
-from moorage.objects.errors import MoorageError
 
 if TYPE_CHECKING:
+    from moorage.framework.profile import Profiles
     from moorage.lifetime import Lifetime
     from moorage.offline.dump import Dump
     from moorage.offline.progress import Progress
@@ -24,46 +24,49 @@ def command(
     ] = None,
     config: Config = None,
     plugin: Plugins = None,
+    keep: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY", help="Also keep this annotation or key; KEY* for a prefix."),
+    ] = None,
     output: Annotated[
         Literal["json"], typer.Option("--output", "-o", help="A snapshot is always JSON.")
     ] = "json",
 ) -> None:
-    """Write the dump that plan and explain need, without Secrets or environment values.
+    """Write the dump that plan and explain need, with only the fields and keys that they read.
 
     Reads a cluster through --kubeconfig, or strips the dumps given as files.
-    With --config or --plugin, it also keeps the kinds of object that those plugins read.
+    With --config or --plugin, it also keeps the kinds and keys that those plugins read.
     """
+    import gzip
+
+    from moorage.offline.plugin_keys import may_read_annotations
     from moorage.offline.policy import Policy
-    from moorage.offline.snapshot import snapshot_lines
+    from moorage.offline.reading.files import list_files
+    from moorage.offline.snapshot import SNAPSHOT, allow_list_for, snapshot_lines
     from moorage.offline.sources import kinds_for, read_sources
 
     need_input(files, kubeconfig)
+    if to is not None:
+        SNAPSHOT.check(to, [*list_files(files or []), kubeconfig, config, *(plugin or ())])
     policy = Policy.read(config, None, plugin or [])
 
-    async def read(lifetime: "Lifetime", progress: "Progress") -> "Dump":
-        kinds = kinds_for(await policy.start_profiles(lifetime))
-        return (await read_sources(lifetime, kinds, files or [], kubeconfig, progress)).dump
+    async def read(lifetime: "Lifetime", progress: "Progress") -> tuple["Dump", "Profiles"]:
+        profiles = await policy.start_profiles(lifetime)
+        kinds = kinds_for(profiles)
+        reader = await read_sources(lifetime, kinds, files or [], kubeconfig, progress)
+        return reader.dump, profiles
 
-    dump = run_with_progress(read)
-    warn(dump.warnings)
+    dump, profiles = run_with_progress(read)
+    warn(dump.remarks)
+    allowed = allow_list_for(dump, profiles, keep or [])
+    lines = snapshot_lines(dump, allowed)
     if to is None:
-        sys.stdout.buffer.writelines(snapshot_lines(dump))
+        SNAPSHOT.protect(sys.stdout.buffer).writelines(lines)
     else:
-        _replace(to, snapshot_lines(dump))
-
-
-def _replace(path: Path, lines: Iterable[bytes]) -> None:
-    """An earlier snapshot stays whole until the new one is."""
-    import gzip
-
-    special = path.exists() and not path.is_file()  # a pipe or a device cannot be replaced
-    partial = path if special else path.with_name(f".{path.name}.partial")
-    try:
-        with gzip.open(partial, "wb", 6) if path.suffix == ".gz" else partial.open("wb") as file:
+        with SNAPSHOT.open(to) as stream, ExitStack() as stack:
+            packs = to.suffix == ".gz"
+            file = stack.enter_context(gzip.GzipFile("", "wb", 6, stream)) if packs else stream
             file.writelines(lines)
-        if not special:
-            partial.replace(path)
-    except OSError as error:
-        if not special and partial.exists():
-            partial.unlink()
-        raise MoorageError(f"{path}: cannot write it: {error.strerror}") from None
+    if allowed.left_out and (readers := may_read_annotations(profiles)):
+        some = ", ".join(sorted(allowed.left_out))[:300]
+        warn([f"{', '.join(readers)} may need --keep for an annotation that is left out: {some}"])

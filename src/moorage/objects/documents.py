@@ -36,6 +36,7 @@ _NUMBER = re.compile(
 )
 _MAX_NUMBER_LENGTH = 40
 _JSON_START = re.compile(r"\s*[{\[]")
+_ESCAPES = re.compile(r"(?i)\\\\|\\ud[89ab]..\\ud[c-f]..|(?P<half>\\ud[89a-f][0-9a-f]{2})")
 _SPACE = re.compile(r"\s*")
 _TYPED_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("int", "float", "bool", "null")}
 _Parser = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
@@ -133,6 +134,8 @@ def _load_json(text: str, source: str, strict: bool) -> list[Any]:
             mapping[key] = value
         return mapping
 
+    # As in Go, half of a surrogate pair becomes U+FFFD. It could not be written out again.
+    text = _ESCAPES.sub(lambda match: r"\ufffd" if match["half"] else match[0], text)
     decoder = json.JSONDecoder(
         object_pairs_hook=without_repeats if strict else None, parse_int=plain_scalar
     )
@@ -296,10 +299,12 @@ class _Builder:
                 )
             else:
                 mapping[key] = value
-        for base in merged:
-            for key, value in base.items():
-                mapping.setdefault(key, value)
-        return mapping
+        if not merged:
+            return mapping
+        inherited: dict[str, Any] = {}
+        for base in reversed(merged):
+            inherited |= base
+        return inherited | mapping
 
     def _key(self, event: Any, depth: int) -> str:
         key = self._value(event, depth)

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from moorage.objects.meta import Object
 from moorage.objects.pod import Pod
+from moorage.offline.reading.kinds import Gap
 
 K = TypeVar("K", bound=Object)
 
@@ -14,12 +15,18 @@ class Dump:
     time: float = 0.0
     """The newest timestamp among the objects, in Unix seconds."""
     warnings: list[str] = field(default_factory=list)
+    gaps: list[Gap] = field(default_factory=list)
     _objects: dict[type[Object], dict[str, Any]] = field(default_factory=dict)
     _uids_made: int = 0
 
     @property
     def kinds(self) -> list[type[Object]]:
         return [kind for kind, objects in self._objects.items() if objects]
+
+    @property
+    def remarks(self) -> list[str]:
+        """All that a person should be warned of, the gaps first."""
+        return list(dict.fromkeys([*(gap.note for gap in self.gaps), *self.warnings]))
 
     def of(self, kind: type[K]) -> dict[str, K]:
         """The objects of one kind by key, in the order in which they were read."""
@@ -45,4 +52,4 @@ class Dump:
 
     def copy(self) -> "Dump":
         objects = {kind: dict(each) for kind, each in self._objects.items()}
-        return Dump(self.time, list(self.warnings), objects, self._uids_made)
+        return Dump(self.time, list(self.warnings), list(self.gaps), objects, self._uids_made)

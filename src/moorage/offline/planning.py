@@ -14,12 +14,14 @@ from moorage.offline.driver import Driver
 from moorage.offline.dump import Dump
 from moorage.offline.policy import Policy
 from moorage.offline.progress import Progress, silent
+from moorage.offline.reading.kinds import Gap
 from moorage.queues import is_placeholder
 
 log = logging.getLogger("moorage")
 
 _OUR_NAMES = ("moorage", "yunikorn")
 _MAX_WARNINGS = 50
+_DEFECT = Gap("Moorage met a defect of its own, which is in the log")
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class Outcome:
     warnings: list[str] = field(default_factory=list)
     queues: dict[str, QueueUse] = field(default_factory=dict)
     """By path, parents first."""
+    gaps: list[Gap] = field(default_factory=list)
+    """What the plan could not judge. Each is among the warnings too."""
 
 
 class Plan:
@@ -59,7 +63,8 @@ class Plan:
         self._placed: dict[str, str] = {}
         self._evicted: dict[str, str] = {}
         self._failed: dict[str, str] = {}
-        self._warnings = dict.fromkeys([*dump.warnings, *(queues.warnings if queues else ())])
+        self._warnings = dict.fromkeys([*dump.remarks, *(queues.warnings if queues else ())])
+        self._gaps = dict.fromkeys(dump.gaps)
         self._load()
 
     def add(self, pods: Iterable[Pod]) -> None:
@@ -90,6 +95,7 @@ class Plan:
         await self._driver.run()
         while self.engine.outbox.defects:
             log.error("a defect in Moorage", exc_info=self.engine.outbox.defects.popleft())
+            self._gaps[_DEFECT] = self._warnings[_DEFECT.note] = None
 
     def outcome(self) -> Outcome:
         pending = {pod.key: self.reason(pod) for pod in self.still_pending()}
@@ -105,7 +111,8 @@ class Plan:
             )
             for queue in (tree.root.walk() if tree else ())
         }
-        return Outcome(dict(self._placed), pending, dict(self._evicted), warnings, queues)
+        placed, evicted = dict(self._placed), dict(self._evicted)
+        return Outcome(placed, pending, evicted, warnings, queues, list(self._gaps))
 
     def _load(self) -> None:
         engine, dump = self.engine, self.dump
@@ -153,6 +160,7 @@ async def plan_anew(
 def _our_scheduler_names(dump: Dump, pending: list[Pod], policy: Policy) -> set[str]:
     """Running pods of other schedulers take room on their nodes, but use no queue's quota."""
     ours = {*_OUR_NAMES, *policy.settings.scheduler_names}
-    if not any(pod.spec.scheduler_name in ours for pod in dump.of(Pod).values()):
-        ours.add(DEFAULT_NAME)
-    return ours | {pod.spec.scheduler_name for pod in pending}
+    if any(pod.spec.scheduler_name in ours for pod in dump.of(Pod).values()):
+        return ours
+    # The cluster does not use us under a name that we know, so we stand in for its schedulers.
+    return ours | {DEFAULT_NAME} | {pod.spec.scheduler_name for pod in pending}

@@ -1,7 +1,7 @@
 """Drains and adds nodes in a dump."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from difflib import get_close_matches
@@ -15,9 +15,8 @@ from moorage.objects.kinds import PodDisruptionBudget
 from moorage.objects.node import Node
 from moorage.objects.pod import Pod, PodStatus
 from moorage.offline.dump import Dump
+from moorage.offline.reading.kinds import Gap
 from moorage.queues import is_placeholder, pinned_node
-
-MAX_ADDED_NODES = 20_000
 
 
 @dataclass
@@ -27,6 +26,8 @@ class Drained:
     recreated: dict[str, str] = field(default_factory=dict)
     lost: dict[str, str] = field(default_factory=dict)
     """These have no controller to create them again."""
+    pods: list[Pod] = field(default_factory=list)
+    """Both, as they were."""
 
 
 def find_nodes(dump: Dump, wanted: str, flag: str) -> list[Node]:
@@ -53,14 +54,13 @@ def drain(dump: Dump, nodes: Iterable[Node]) -> Drained:
         dump.put(replace(node, spec=replace(node.spec, unschedulable=True)))
     drained, pods = Drained(), dump.of(Pod)
     now = datetime.fromtimestamp(dump.time, UTC)
-    evicted: dict[str, list[Pod]] = defaultdict(list)
     for key, pod in list(pods.items()):
         if pod.spec.node_name not in names or pod.finished or runs_on_every_node(pod):
             continue
         del pods[key]
         if pod.terminating or is_placeholder(pod):
             continue
-        evicted[pod.namespace].append(pod)
+        drained.pods.append(pod)
         if pod.controller is None:
             drained.lost[key] = pod.spec.node_name
         else:
@@ -69,29 +69,44 @@ def drain(dump: Dump, nodes: Iterable[Node]) -> Drained:
             meta = replace(pod.metadata, creation_timestamp=now)
             status = PodStatus(resource_claim_statuses=pod.status.resource_claim_statuses)
             dump.put(Pod(meta, replace(pod.spec, node_name=""), status))
-    dump.warnings += _blocking_budgets(dump, evicted)
     return drained
 
 
-def _blocking_budgets(dump: Dump, evicted: dict[str, list[Pod]]) -> Iterator[str]:
-    """`evicted` is by namespace. A budget that allows some disruption only slows a drain down."""
+def blocking_budgets(dump: Dump, drained: Drained, placed: Container[str]) -> Iterator[Gap]:
+    """Why a real drain would not finish, given which pods the plan `placed` again.
+
+    An eviction spends one of a budget's disruptions, which comes back once the pod runs again.
+    """
+    by_namespace: dict[str, list[Pod]] = defaultdict(list)
+    for pod in drained.pods:
+        if pod.status.phase != "Pending":  # the API server evicts these whatever the budget
+            by_namespace[pod.namespace].append(pod)
+    covered: dict[str, str] = {}
     for budget in dump.of(PodDisruptionBudget).values():
-        selector = budget.spec.selector
-        if selector is None or (budget.status and budget.status.disruptions_allowed > 0):
+        if (selector := budget.spec.selector) is None:
             continue
-        for pod in evicted.get(budget.namespace, ()):
-            if selector.matches(pod.labels):
-                yield (
-                    f"PodDisruptionBudget {budget.key} allows no disruption, "
-                    f"so a real drain of {pod.spec.node_name} would wait for {pod.key}"
-                )
-                break
+        pods = [pod for pod in by_namespace[budget.namespace] if selector.matches(pod.labels)]
+        allowed = max(budget.status.disruptions_allowed, 0) if budget.status else 0
+        if len(pods) > allowed <= sum(pod.key not in placed for pod in pods):
+            why = (
+                f"{allowed} at a time, and as many do not start again"
+                if allowed
+                else "no disruption"
+            )
+            yield Gap(
+                f"PodDisruptionBudget {budget.key} allows {why}, "
+                f"so a real drain of {pods[-1].spec.node_name} would wait for {pods[-1].key}"
+            )
+        if twice := [pod.key for pod in pods if pod.key in covered]:
+            yield Gap(
+                f"{twice[0]} has two PodDisruptionBudgets, {covered[twice[0]]} and {budget.key}, "
+                "so the API server would refuse to evict it"
+            )
+        covered |= {pod.key: budget.key for pod in pods}
 
 
 def add_nodes(dump: Dump, like: Node, number: int) -> None:
     """Each comes with the DaemonSet pods of its model, and with the objects named after it."""
-    if not 0 <= number <= MAX_ADDED_NODES:
-        raise InputError(f"cannot add {number} nodes; use a number up to {MAX_ADDED_NODES:,}")
     daemons = [
         pod
         for pod in dump.of(Pod).values()

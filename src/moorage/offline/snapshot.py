@@ -1,56 +1,66 @@
 """Writes the objects that planning needs, and nothing else.
 
 A snapshot is a Kubernetes List in JSON, one item to a line, led by a `Snapshot` item whose
-apiVersion names the format. It is written from the typed objects, so a field that Moorage does not
-read, such as `env`, `args` or `command`, cannot get in.
+apiVersion names the format, and which lists the gaps in what was read.
 """
 
-import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import msgspec
+from msgspec.structs import replace
 
+from moorage.framework.profile import Profiles
+from moorage.objects.conversion import FieldError
+from moorage.objects.errors import InputError
+from moorage.objects.kinds import ConfigMap
 from moorage.objects.meta import Object, ObjectMeta
+from moorage.objects.outputs import OutputKind
+from moorage.offline.allow_list import AllowList
 from moorage.offline.dump import Dump
+from moorage.offline.plugin_keys import mentions
 from moorage.offline.reading.kinds import WORKLOADS, Snapshot
+from moorage.queues import CONFIG_MAP_NAMES
+from moorage.queues.configmaps import merge_keys
 
-# Deployment tools keep copies of whole manifests in annotations, environment and all.
-_MANIFEST = re.compile(r"""\b(?:apiVersion|containers|env)\\*["']?\s*:|^H4sI""")
-# Task groups may well select nodes by a label named env.
-_READ_BY_US = ("yunikorn.apache.org/", "moorage.dev/")
-_WITHOUT_METADATA = frozenset(("annotations", "labels", "containers", "tolerations", "status"))
+SNAPSHOT = OutputKind(
+    "--to",
+    "a snapshot",
+    rb'\A[^\n]*\n\{"apiVersion":"moorage\.dev/v1","kind":"Snapshot"',
+    private=True,
+)
 
 
-def snapshot_lines(dump: Dump) -> Iterator[bytes]:
+def allow_list_for(dump: Dump, profiles: Profiles, keep: Sequence[str]) -> AllowList:
+    """Each of `keep` is a key, or the start of keys followed by `*`."""
+    strings, attributes = mentions(profiles)
+    prefixes = [each[:-1] for each in keep if each.endswith("*")]
+    prefixes += [each for each in strings if "/" in each[1:] and each.endswith(("/", ".", "-"))]
+    ours = [each for each in dump.of(ConfigMap).values() if each.name in CONFIG_MAP_NAMES]
+    groups = [merge_keys([each]).get("service.policyGroup") for each in ours]
+    return AllowList(
+        frozenset((*strings, *keep)),
+        tuple(prefixes),
+        frozenset(attributes),
+        frozenset(each.text for each in groups if each),
+    )
+
+
+def snapshot_lines(dump: Dump, allowed: AllowList) -> Iterator[bytes]:
     header = next(iter(dump.of(Snapshot).values()), Snapshot(ObjectMeta("files")))
+    header = replace(header, gaps=tuple(dict.fromkeys(dump.gaps)))
     yield b'{"apiVersion":"v1","kind":"List","items":[\n' + _encode(header)
     # Some kinds are read as two types, of which the workload holds all that the other does.
     workloads = {(kind.API_VERSION, kind.KIND): kind for kind in WORKLOADS}
     for kind in dump.kinds:
         if kind is not Snapshot and workloads.get((kind.API_VERSION, kind.KIND), kind) is kind:
             for obj in dump.of(kind).values():
-                yield b",\n" + _encode(obj)
+                try:
+                    yield b",\n" + _encode(allowed.copy(obj))
+                except FieldError as error:
+                    raise InputError(f"{obj.KIND} {obj.key}: {error}") from None
     yield b"\n]}\n"
 
 
 def _encode(obj: Object) -> bytes:
     manifest = {"apiVersion": obj.API_VERSION, "kind": obj.KIND} | msgspec.to_builtins(obj)
-    _drop_copies(manifest)
     return msgspec.json.encode(manifest)
-
-
-def _drop_copies(value: Any) -> None:
-    """Remove the annotations that hold a manifest, in the object and in any template."""
-    if isinstance(value, dict):
-        annotations = value.get("annotations")
-        if isinstance(annotations, dict):
-            for key, text in list(annotations.items()):
-                if not key.startswith(_READ_BY_US) and _MANIFEST.search(str(text)):
-                    del annotations[key]
-        for name, each in value.items():
-            if name not in _WITHOUT_METADATA:
-                _drop_copies(each)
-    elif isinstance(value, list | tuple):
-        for each in value:
-            _drop_copies(each)

@@ -17,7 +17,7 @@ from moorage.objects.pod import Pod
 from moorage.objects.podgroup import POD_GROUP_KINDS
 from moorage.offline.progress import Progress
 from moorage.offline.reading.files import list_files, source_name
-from moorage.offline.reading.kinds import Snapshot
+from moorage.offline.reading.kinds import Gap, Snapshot
 from moorage.offline.reading.reader import Reader
 from moorage.queues import CONFIG_MAP_NAMES
 
@@ -44,13 +44,15 @@ async def read_sources(
         await _read_cluster(reader, lifetime, kubeconfig, progress)
     await read_files(reader, paths, progress)
     if not reader.read and (ignored := reader.ignored_warning()):
-        raise InputError(f"{', '.join(map(source_name, paths))}: no node or pod; {ignored[0]}")
+        raise InputError(
+            f"{', '.join(map(source_name, paths))}: no node or pod; {'; '.join(ignored)}"
+        )
     return reader
 
 
 async def read_files(reader: Reader, paths: Sequence[Path], progress: Progress) -> None:
     for path in list_files(paths):
-        for size in reader.read_file(path):
+        for size in reader.read_file(path, in_folder=path not in paths):
             progress(f"reading {source_name(path)}: {size // 2**20:,} MiB")
             await asyncio.sleep(0)  # lets a signal through
     if paths and not reader.manifests:
@@ -77,8 +79,14 @@ async def _read_cluster(
         objects: list[Object] = []
         try:
             with suppress(NotFound):  # an API group that this cluster does not have
-                for fields in _FIELD_SELECTORS.get(kind, [""]):
-                    objects += await client.list(kind, fields=fields)
+                whole = kind is ConfigMap and reader.all_config_maps
+                for fields in [""] if whole else _FIELD_SELECTORS.get(kind, [""]):
+                    async for page in client.pages(kind, fields=fields):
+                        objects += page.items
+                        reader.dump.gaps += [
+                            Gap(f"{kind.KIND} {each.key} cannot be read: {each.problem}")
+                            for each in page.undecodable
+                        ]
         except Forbidden:
             if kind in (Node, Pod):
                 raise
@@ -92,4 +100,4 @@ async def _read_cluster(
                 reader.dump.put(obj)
     if forbidden:
         names = ", ".join(dict.fromkeys(forbidden))
-        reader.dump.warnings.append(f"not allowed to list {names}; the result may be wrong")
+        reader.dump.gaps.append(Gap(f"not allowed to list {names}; the result may be wrong"))

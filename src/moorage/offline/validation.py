@@ -97,6 +97,7 @@ class _Validator:
         self.findings.checked = list(dict.fromkeys(self.findings.checked))
         if self._reader.read:
             self.findings.warnings += create_all(self._reader, whole_cluster=False).warnings
+            self.findings.warnings += [gap.note for gap in self._reader.dump.gaps if not gap.kind]
         if not self.findings.checked and not self.findings.errors:
             raise InputError(
                 f"{sources}: holds nothing that Moorage reads; give a {_SCHEDULER}, a {_QUEUES}, "

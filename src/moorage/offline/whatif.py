@@ -16,8 +16,10 @@ from moorage.offline.progress import Progress
 from moorage.offline.reading.creation import create_all
 from moorage.offline.reading.files import list_files
 from moorage.offline.reading.reader import Reader
-from moorage.offline.reshaping import Drained, add_nodes, drain, find_nodes
+from moorage.offline.reshaping import Drained, add_nodes, blocking_budgets, drain, find_nodes
 from moorage.offline.sources import kinds_for, read_files, read_sources
+
+MAX_ADDED_NODES = 20_000
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,13 @@ class Changes:
     add_nodes: Sequence[tuple[str, int]] = ()
     config: Path | None = None
     queues: Path | None = None
+
+    def __post_init__(self) -> None:
+        for _, number in self.add_nodes:
+            if not 0 <= number <= MAX_ADDED_NODES:
+                raise InputError(
+                    f"cannot add {number} nodes; use a number up to {MAX_ADDED_NODES:,}"
+                )
 
     def __bool__(self) -> bool:
         return any((self.manifests, self.drain, self.add_nodes, self.config, self.queues))
@@ -94,12 +103,20 @@ async def answer(lifetime: Lifetime, question: Question, progress: Progress) -> 
     drained, baseline = Drained(), None
     if changes:
         dump, drained = await _change(before, changes, kinds, progress)
-    sample = await _read_sample(dump, question.sample, kinds, progress) if question.sample else []
+    sample = (
+        await _read_sample(dump, question.sample, question.ignored_kinds, kinds, progress)
+        if question.sample
+        else []
+    )
     if changes:
         baseline = await _baseline(lifetime, before, question.policy, progress)
+    dump.gaps = [gap for gap in dump.gaps if gap.kind not in question.ignored_kinds]
     plan = Plan(dump, policy, profiles)
     await plan.run(progress)
     result = Result(plan, plan.outcome())
+    blocked = list(blocking_budgets(dump, drained, result.outcome.placed))
+    result.outcome.gaps += blocked
+    result.outcome.warnings[:0] = [gap.note for gap in blocked]
     for key, node in drained.lost.items():
         result.outcome.evicted[key] = f"Drained from node {node}, and no controller recreates it"
     if baseline is not None:
@@ -130,7 +147,11 @@ async def _change(
 
 
 async def _read_sample(
-    base: Dump, path: Path, kinds: list[type[Object]], progress: Progress
+    base: Dump,
+    path: Path,
+    ignored_kinds: Sequence[str],
+    kinds: list[type[Object]],
+    progress: Progress,
 ) -> list[Object]:
     """What the file adds, read beside the cluster's classes but apart from its pods."""
     context = base.copy()
@@ -138,6 +159,8 @@ async def _read_sample(
     reader = Reader(kinds, context)
     await read_files(reader, [path], progress)
     dump = create_all(reader)
+    if unread := [gap for gap in dump.gaps[len(context.gaps) :] if gap.kind not in ignored_kinds]:
+        raise InputError(*(f"--how-many cannot count: {gap.note}" for gap in unread))
     if not dump.of(Pod):
         raise InputError(f"{path}: holds no pod, and no workload that would create one")
     return [

@@ -28,7 +28,7 @@ partitions:
 """
 _UNIQUE_IDS = "admissionController.filtering.generateUniqueAppId"
 # A key without a field means nothing here, but YuniKorn refuses a bad value, and so do we.
-_SERVICE_KEYS: dict[str, tuple[str | None, Callable[[str], Any]]] = {
+SERVICE_KEYS: dict[str, tuple[str | None, Callable[[str], Any]]] = {
     "service.enableConfigHotRefresh": ("hot_refresh", parse_bool),
     "service.policyGroup": ("policy_group", str),
     "service.disableGangScheduling": ("disable_gang_scheduling", parse_bool),
@@ -67,7 +67,7 @@ def merge_config_maps(
     if previous:
         warnings += [
             f"{key} takes effect after a restart; it is still {getattr(previous.service, field)}"
-            for key, (field, _) in _SERVICE_KEYS.items()
+            for key, (field, _) in SERVICE_KEYS.items()
             if field
             and field != "hot_refresh"
             and getattr(service, field) != getattr(previous.service, field)
@@ -125,7 +125,7 @@ def _gunzip(packed: bytes, source: str) -> bytes:
 
 def _read_service(entries: dict[str, Entry]) -> tuple[ServiceSettings, list[str]]:
     values, errors = {}, []
-    for key, (field, parse) in _SERVICE_KEYS.items():
+    for key, (field, parse) in SERVICE_KEYS.items():
         if key not in entries:
             continue
         try:

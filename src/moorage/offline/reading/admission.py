@@ -13,7 +13,7 @@ from moorage.objects.node import Taint
 from moorage.objects.pod import Pod, PodSpec
 from moorage.objects.selectors import Requirement
 from moorage.offline.dump import Dump
-from moorage.offline.reading.kinds import LimitRange, LimitRangeItem, RuntimeClass
+from moorage.offline.reading.kinds import Gap, LimitRange, LimitRangeItem, RuntimeClass
 
 _MAY_PREEMPT = "PreemptLowerPriority"
 _SYSTEM_PRIORITIES = {
@@ -78,11 +78,11 @@ class Admission:
             return spec
         runtime = self._dump.of(RuntimeClass).get(name)
         if runtime is None:
-            warning = (
+            gap = Gap(
                 f"there is no RuntimeClass {name!r} in the input; assuming that it adds nothing"
             )
-            if warning not in self._dump.warnings:
-                self._dump.warnings.append(warning)
+            if gap not in self._dump.gaps:
+                self._dump.gaps.append(gap)
             return spec
         for key, value in runtime.scheduling.node_selector.items():
             if spec.node_selector.get(key, value) != value:

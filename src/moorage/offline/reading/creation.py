@@ -21,9 +21,9 @@ from moorage.offline.reading.claims import (
     create_volume_claims,
 )
 from moorage.offline.reading.defaults import default_object
-from moorage.offline.reading.kinds import Workload
+from moorage.offline.reading.kinds import Gap, Workload
 from moorage.offline.reading.reader import Reader
-from moorage.offline.reading.workloads import Controllers
+from moorage.offline.reading.workloads import Controllers, is_suspended
 
 _TIME_WITHOUT_TIMESTAMPS = datetime(2025, 1, 1, tzinfo=UTC).timestamp()
 _LATEST_TIME = datetime(9000, 1, 1, tzinfo=UTC).timestamp()
@@ -80,21 +80,33 @@ class _Creator:
         if not workloads:
             return
         controllers = Controllers(self._dump)
-        for source, workload in workloads:
-            if controllers.is_managed(workload) or workload.metadata.deletion_timestamp:
-                continue
+        applied_to = self._applied_to
+        acting = [
+            (source, each)
+            for source, each in workloads
+            if not (controllers.is_managed(each) or each.metadata.deletion_timestamp)
+            and (applied_to is not None or not controllers.has_pods(each))
+        ]
+        controllers.check_size(acting)
+        for source, workload in acting:
+            stored = workload.metadata.resource_version and applied_to is None
+            if is_suspended(workload) and not stored:
+                self._dump.gaps.append(
+                    Gap(
+                        f"{source}: {workload.KIND} {workload.key} is suspended, so its pods are "
+                        "not planned; set `suspend: false` to see whether they would start"
+                    )
+                )
             try:
-                if any(not pod.finished for pod in controllers.pods_of(workload)):
-                    if self._applied_to is None:
-                        continue
-                    old = self._applied_to.of(type(workload)).get(workload.key)
+                if applied_to is not None and controllers.has_pods(workload):
+                    old = applied_to.of(type(workload)).get(workload.key)
                     workload = controllers.update(workload, old)
                 for created in controllers.missing(workload):
                     self._complete(created)
                     self._dump.put(created)
             except FieldError as error:
                 problem = f"{workload.KIND} {workload.key}: {error}"
-                if not workload.metadata.resource_version:
+                if not stored:
                     raise InputError(f"{source}: {problem}") from None
                 # The cluster holds this workload, and its controller cannot create pods either.
                 self._dump.warnings.append(f"not expanded: {problem}")

@@ -1,6 +1,7 @@
 """Streams the manifests in files, folders and standard input."""
 
 import gzip
+import os
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -43,7 +44,7 @@ def list_files(paths: Iterable[Path]) -> Iterator[Path]:
 
 
 def source_name(path: Path) -> str:
-    return "standard input" if str(path) == "-" else str(path)
+    return "standard input" if str(path) == "-" else os.fsencode(path).decode(errors="replace")
 
 
 def read_manifests(path: Path, on_bytes: Callable[[int], None]) -> Iterator[Manifest]:

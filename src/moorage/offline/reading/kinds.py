@@ -200,6 +200,14 @@ WORKLOADS: tuple[type[Workload], ...] = (
 )
 
 
+class Gap(Part, frozen=True):
+    """Something that a plan cannot take into account, so that a gate must not trust it."""
+
+    note: str
+    kind: str = ""
+    """Set if the gap is only that objects of this kind are not read."""
+
+
 class Snapshot(Object, frozen=True):
     """The first item of what `moorage snapshot` writes. Its creation time is the snapshot's."""
 
@@ -207,3 +215,5 @@ class Snapshot(Object, frozen=True):
     KIND = "Snapshot"
     PLURAL = "snapshots"
     NAMESPACED = False
+
+    gaps: tuple[Gap, ...] = ()

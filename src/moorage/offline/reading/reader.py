@@ -24,6 +24,7 @@ from moorage.offline.reading.defaults import default_object
 from moorage.offline.reading.files import read_manifests, source_name
 from moorage.offline.reading.kinds import (
     WORKLOADS,
+    Gap,
     LimitRange,
     ResourceClaimTemplate,
     RuntimeClass,
@@ -32,6 +33,7 @@ from moorage.offline.reading.kinds import (
 from moorage.offline.reading.manifest import Manifest
 from moorage.offline.reading.sharing import PodParts
 from moorage.offline.reading.typos import find_typos
+from moorage.offline.reading.unread import may_make_pods
 from moorage.queues import CONFIG_MAP_NAMES
 
 _OWN_KINDS: tuple[type[Object], ...] = (
@@ -69,7 +71,11 @@ class Reader:
         self.dump = base.copy() if base else Dump()
         self.read: list[tuple[str, Object]] = []
         """Each object read so far, with the name of its file."""
-        self.kinds = list(dict.fromkeys((*_OWN_KINDS, *kinds)))
+        asked = list(kinds)
+        self.kinds = list(dict.fromkeys((*_OWN_KINDS, *asked)))
+        self.all_config_maps = ConfigMap in asked
+        """Whether a plugin reads them. Otherwise only those that hold queues are kept."""
+        self._adds = base is not None
         self._kinds: dict[str, list[type[Object]]] = defaultdict(list)
         for kind in self.kinds:
             self._kinds[kind.KIND].append(kind)
@@ -77,11 +83,21 @@ class Reader:
         self._parts = PodParts()
         self._ignored: Counter[str] = Counter()
         self._untyped: list[Manifest] = []  # the items of a PodList, say, until its kind is known
+        self._unread: set[tuple[str, str]] = set()
+        self._objects = 0
+        self._skipped: list[str] = []
+        self._strays: list[InputError] | None = None
+        """In a file that may be skipped, the errors for what is no Kubernetes object."""
         self.manifests = 0
 
-    def read_file(self, path: Path) -> Iterator[int]:
-        """Reads as it is iterated, pausing now and then to yield the bytes read so far."""
+    def read_file(self, path: Path, *, in_folder: bool = False) -> Iterator[int]:
+        """Reads as it is iterated, pausing now and then to yield the bytes read so far.
+
+        A file `in_folder` is skipped if it holds no object at all, as many in a support bundle do.
+        """
         source = source_name(path)
+        strays: list[InputError] = []
+        objects, self._strays = self._objects, strays if in_folder else None
         sizes: list[int] = []
         for manifest in read_manifests(path, sizes.append):
             self.add_manifest(manifest, source)
@@ -89,6 +105,23 @@ class Reader:
                 yield sizes[-1]
                 sizes.clear()
         self._add_untyped("", "", source)
+        self._strays = None
+        if strays and self._objects > objects:
+            raise strays[0]
+        if strays:
+            self._skipped.append(source)
+            if path.name.endswith("errors.json"):  # where a bundle says what it could not list
+                self.dump.gaps.append(Gap(f"{source}: the bundle's collector met errors"))
+
+    def _refuse(self, value: Any, problem: str) -> None:
+        """Raises, unless the file may yet be skipped and the value is not meant for us."""
+        meant = isinstance(value, dict) and (
+            "partitions" in value
+            or any(isinstance(value.get(k), dict) for k in ("metadata", "spec"))
+        )
+        if self._strays is None or meant:
+            raise InputError(problem)
+        self._strays[:] = self._strays or [InputError(problem)]
 
     def add_document(self, manifest: Manifest, source: str) -> None:
         """One that is whole, rather than an item whose List is still to come."""
@@ -105,7 +138,9 @@ class Reader:
             for item in items:
                 self.add_manifest(item, source)
             if api_version and not kind:  # kubectl writes the kind after the items
-                self.dump.warnings.append(f"{source}: no `kind: List`; the file may be cut short")
+                self.dump.gaps.append(Gap(f"{source}: no `kind: List`; the file may be cut short"))
+            elif _has_more_pages(as_value(manifest, source)):
+                self.dump.gaps.append(Gap(f"{source}: the list is cut short; it has more pages"))
             self._add_untyped(api_version, kind.removesuffix("List"), source)
         elif kind:
             self._add_typed(manifest, api_version, kind, source)
@@ -121,8 +156,10 @@ class Reader:
             force_setattr(meta, "namespace", namespace)
         if type(obj) is Pod:
             self._parts.share(obj)
-        elif type(obj) is ConfigMap and meta.name not in CONFIG_MAP_NAMES:
+        elif type(obj) is ConfigMap and not (self.all_config_maps or meta.name in CONFIG_MAP_NAMES):
             return
+        elif type(obj) is Snapshot:
+            self.dump.gaps += obj.gaps
         else:
             check_object(obj)
             obj = default_object(obj)
@@ -143,7 +180,11 @@ class Reader:
         counts = ", ".join(f"{n} {kind}" for kind, n in sorted(self._ignored.items()))
         if "KubeSchedulerConfiguration" in self._ignored:
             counts += "; pass a configuration with --config"
-        return [f"ignored objects of kinds that are not read: {counts}"] if counts else []
+        warnings = [f"ignored objects of kinds that are not read: {counts}"] if counts else []
+        if skipped := self._skipped:
+            some = ", ".join(skipped[:3]) + (", ..." if skipped[3:] else "")
+            warnings.append(f"skipped {len(skipped):,} file(s) with no Kubernetes object: {some}")
+        return warnings
 
     def _header(self, manifest: Manifest, source: str) -> tuple[str, str, list[Any] | None]:
         """The API version, the kind and, for a list, its items."""
@@ -156,15 +197,17 @@ class Reader:
         if manifest is None or isinstance(manifest, list):
             return "", "", manifest or []
         if not isinstance(manifest, dict):
-            raise InputError(
-                f"{source}: {str(manifest)[:60]!r} is not a Kubernetes object; "
-                "give what `kubectl get -o yaml` or `-o json` writes"
+            fix = "give what `kubectl get -o yaml` or `-o json` writes"
+            self._refuse(
+                None, f"{source}: {str(manifest)[:60]!r} is not a Kubernetes object; {fix}"
             )
+            return "", "", []
         kind = str(manifest.get("kind") or "")
         items = manifest.get("items")
         is_list = kind == "List" or ("items" in manifest and (not kind or kind.endswith("List")))
         if is_list and not isinstance(items, list | None):
-            raise InputError(f"{source}: {kind or 'List'}: items: must be a list")
+            self._refuse(manifest, f"{source}: {kind or 'List'}: items: must be a list")
+            return "", "", []
         return str(manifest.get("apiVersion") or ""), kind, (items or []) if is_list else None
 
     def _add_untyped(self, api_version: str, kind: str, source: str) -> None:
@@ -173,25 +216,40 @@ class Reader:
             if not kind:
                 value = as_value(manifest, source)
                 fix = "pass queues with --queues" if "partitions" in value else "add one, like Pod"
-                raise InputError(f"{source}: {_describe('object', value)}: kind: is missing; {fix}")
-            self._add_typed(manifest, api_version, kind, source)
+                self._refuse(
+                    value, f"{source}: {_describe('object', value)}: kind: is missing; {fix}"
+                )
+            else:
+                self._add_typed(manifest, api_version, kind, source)
 
     def _add_typed(self, manifest: Manifest, api_version: str, kind: str, source: str) -> None:
         types = self._kinds_for(api_version, kind)
         if Snapshot in types and api_version != Snapshot.API_VERSION:
             raise InputError(f"{source}: a snapshot in the format {api_version}; upgrade Moorage")
         if not types:
-            meant = self._spelling.get(
-                kind.lower(), kind if _KIND.fullmatch(kind) else "one like Pod"
-            )
-            if meant != kind:
-                described = _describe("object", as_value(manifest, source))
-                raise InputError(f"{source}: {described}: kind: is {kind[:80]!r}; write {meant}")
-            self._ignored[f"{kind} of {api_version}" if self._kinds.get(kind) else kind] += 1
+            self._ignore(manifest, api_version, kind, source)
         for each in types:
             self._decode(manifest, each, source)
 
+    def _ignore(self, manifest: Manifest, api_version: str, kind: str, source: str) -> None:
+        meant = self._spelling.get(kind.lower(), kind if _KIND.fullmatch(kind) else "one like Pod")
+        if meant != kind:
+            value = as_value(manifest, source)
+            described = _describe("object", value)
+            self._refuse(value, f"{source}: {described}: kind: is {kind[:80]!r}; write {meant}")
+            return
+        self._ignored[f"{kind} of {api_version}" if self._kinds.get(kind) else kind] += 1
+        if (source, kind) in self._unread or not may_make_pods(api_version, kind):
+            return
+        # The pods of an object that a cluster holds are in the dump beside it.
+        value = as_value(manifest, source)
+        if self._adds or not _metadata(value).get("uid"):
+            self._unread.add((source, kind))
+            note = f"{source}: {_describe(kind, value)} may make pods, and its kind is not read"
+            self.dump.gaps.append(Gap(note, kind))
+
     def _decode(self, manifest: Manifest, kind: type[Object], source: str) -> None:
+        self._objects += 1
         try:
             obj = decode(manifest, kind, source)
             if not obj.metadata.name and (prefix := _name_prefix(as_value(manifest, source))):
@@ -209,6 +267,10 @@ class Reader:
 def _metadata(manifest: dict[str, Any]) -> dict[str, Any]:
     meta = manifest.get("metadata")
     return meta if isinstance(meta, dict) else {}
+
+
+def _has_more_pages(manifest: Any) -> bool:
+    return isinstance(manifest, dict) and bool(_metadata(manifest).get("continue"))
 
 
 def _name_prefix(manifest: dict[str, Any]) -> str:

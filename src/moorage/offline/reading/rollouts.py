@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from moorage.objects.affinity import Affinity
 from moorage.objects.container import exact
 from moorage.objects.pod import Pod, PodSpec
+from moorage.offline.allow_list import AllowList
 from moorage.offline.reading.defaults import default_pod_spec
 from moorage.offline.reading.kinds import (
     DaemonSet,
@@ -68,7 +69,7 @@ def _is(pod: Pod | PodTemplate, template: PodTemplate, pinned: bool = False) -> 
             for each in wanted.containers + wanted.init_containers
         )
         and template.metadata.labels.items() <= pod.metadata.labels.items()
-        and template.metadata.annotations.items() <= pod.metadata.annotations.items()
+        and _read(template).items() <= _read(pod).items()
         and _claims(wanted) <= _claims(spec)
         and wanted.node_selector.items() <= spec.node_selector.items()
         and set(wanted.tolerations) <= set(spec.tolerations)
@@ -79,6 +80,11 @@ def _is(pod: Pod | PodTemplate, template: PodTemplate, pinned: bool = False) -> 
         and (wanted.affinity or Affinity()) == (spec.affinity or Affinity())
         and wanted.topology_spread_constraints == spec.topology_spread_constraints
     )
+
+
+def _read(pod: Pod | PodTemplate) -> dict[str, str]:
+    """Other annotations change no placement, and a snapshot does not have them to compare."""
+    return AllowList().annotations(pod.metadata.annotations)
 
 
 def _claims(spec: PodSpec) -> set[object]:

@@ -2,7 +2,7 @@
 
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import count, islice
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from moorage.objects.affinity import Affinity, NodeAffinity, Toleration
 from moorage.objects.conversion import FieldError
+from moorage.objects.errors import InputError
 from moorage.objects.kinds import LabelSelectorSpec, ReplicaSet
 from moorage.objects.meta import Object, ObjectMeta, OwnerReference
 from moorage.objects.node import Node
@@ -37,6 +38,7 @@ from moorage.queues import pinned_node
 
 MAX_EXPANDED_PODS = 500_000
 
+_TOO_MANY = f"the workloads come to over {MAX_EXPANDED_PODS:,} pods, which is the limit"
 _HASH_LABEL = "pod-template-hash"
 _DAEMON_TOLERATIONS = tuple(
     Toleration(f"node.kubernetes.io/{key}", "Exists", effect=effect)
@@ -79,6 +81,18 @@ class Controllers:
 
     def pods_of(self, workload: Workload) -> list[Pod]:
         return self._owned.get((workload.KIND, workload.namespace, workload.name), [])
+
+    def has_pods(self, workload: Workload) -> bool:
+        return any(not pod.finished for pod in self.pods_of(workload))
+
+    def check_size(self, workloads: Iterable[tuple[str, Workload]]) -> None:
+        """Before any pod is made. DaemonSets are counted later, as their nodes are found."""
+        total = 0
+        for source, each in workloads:
+            wanted = sum(max(role.replicas, 0) for role in _roles(each))
+            total += max(wanted - len(self.pods_of(each)), 0)
+            if total > MAX_EXPANDED_PODS:
+                raise InputError(f"{source}: {each.KIND} {each.key}: spec: {_TOO_MANY}")
 
     def update(self, workload: Workload, old: Workload | None) -> Workload:
         """Delete the pods that a changed workload no longer wants, and return it as applied."""
@@ -184,8 +198,7 @@ class Controllers:
     def _spend(self, pods: int, field: str) -> None:
         self._allowance -= pods
         if self._allowance < 0:
-            problem = f"the workloads come to over {MAX_EXPANDED_PODS:,} pods, which is the limit"
-            raise FieldError(field, problem)
+            raise FieldError(field, _TOO_MANY)
 
     def _daemons(
         self, workload: DaemonSet, template: PodTemplate, present: list[Pod]
@@ -238,12 +251,17 @@ def _deployment_of(replica_set: Workload | None, replica_set_name: str) -> str:
     return next((owner.name for owner in owners if owner.kind == "Deployment"), "")
 
 
+def is_suspended(workload: Workload) -> bool:
+    return (workload.spec.suspend or workload.spec.run_policy.suspend) and not _has_ended(workload)
+
+
+def _has_ended(workload: Workload) -> bool:
+    return any(each.type in _ENDED and each.status == "True" for each in workload.status.conditions)
+
+
 def _roles(workload: Workload) -> Iterator[_Role]:
     spec = workload.spec
-    ended = any(
-        each.type in _ENDED and each.status == "True" for each in workload.status.conditions
-    )
-    if ended or spec.suspend or spec.run_policy.suspend:
+    if _has_ended(workload) or is_suspended(workload):
         return
     if isinstance(workload, KubeflowJob):
         for name, each in getattr(spec, f"{workload.ROLES}_replica_specs").items():

@@ -14,7 +14,8 @@ from moorage.objects.text import decode_text
 _DELIMITERS = ",;\t|"
 _ARCHIVES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")
 _HEADER_WITHIN_ROWS = 50
-_BLANKS = frozenset(("", "-", "na", "n/a", "#n/a", "nan", "null", "none"))
+_NO_VALUE = frozenset(("-", "na", "n/a", "#n/a", "nan", "null", "none"))
+_AMOUNT = re.compile(r"[0-9][0-9.,]* ?(?:m|[KMGT]i?B?)?")
 _PLAIN = re.compile(r"\+?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,2})?")
 _SPACED_GROUPS = re.compile(r"(?<=[0-9])[ \u00a0\u202f'\u2019_](?=[0-9]{3}\b)")
 _AMBIGUOUS = re.compile(r"[1-9][0-9]{0,2}[.,][0-9]{3}")
@@ -37,12 +38,16 @@ class Row:
         self.cells = cells
 
     def text(self, column: str) -> str:
-        """Empty if the sheet has no such column, or the cell says that it has no value."""
+        """Empty if the sheet has no such column."""
         index = self._sheet.columns.get(column)
         text = "" if index is None else self.cells[index]
         if "\n" in text or "\r" in text:
             raise self.error(column, "has a line break; is a quote left open?")
-        return "" if text.lower() in _BLANKS else text
+        return text
+
+    def says_no_value(self, column: str) -> bool:
+        """Whether the cell is like `n/a`, which may mean none, unknown, or a name."""
+        return self.text(column).lower() in _NO_VALUE
 
     def number(self, column: str, *, whole: bool = False) -> Decimal | None:
         """None for an empty cell. The number is not negative."""
@@ -66,11 +71,15 @@ class Row:
 class Sheet:
     """`names` maps each heading that the reader knows, in lower case, to what it calls that column.
 
-    The header is the early row that has the most of them. Rows above it are titles.
+    The header is the early row that has the most of them. Rows above it are titles. `texts` are
+    the columns that hold no numbers, so that `v1.2` or `1.2` there tells nothing of decimal marks.
     """
 
-    def __init__(self, data: bytes, source: str, names: Mapping[str, str]) -> None:
+    def __init__(
+        self, data: bytes, source: str, names: Mapping[str, str], texts: Collection[str]
+    ) -> None:
         self.source = source
+        self._numeric = {*names.values()} - {*texts}
         if data.startswith(_ARCHIVES):
             raise InputError(f"{source}: is a workbook or an archive; save it as plain CSV")
         self._text = decode_text(data, source)
@@ -98,8 +107,15 @@ class Sheet:
         width = max(index for index, heading in enumerate(self.header) if heading) + 1
         needed = max(self.columns.values()) + 1
         for line, cells in self._records(self._delimiter):
-            if line <= self.line or cells == self.header or cells[0].startswith("#"):
+            if line <= self.line or cells == self.header:
                 continue
+            if cells[0].startswith("#") and not cells[0][1:2].isdigit():  # `#101` is a name
+                if sum(bool(_AMOUNT.fullmatch(cell)) for cell in cells[1:]) < 2:
+                    continue
+                raise InputError(
+                    f"{self.source}: line {line}, column 1: {cells[0][:40]!r} could be a value or "
+                    "a row that is commented out; remove the # or the row"
+                )
             if any(cells[width:]):
                 raise InputError(
                     f"{self.source}: line {line}, column {width + 1}: has no heading; "
@@ -111,6 +127,11 @@ class Sheet:
                 column = min(self.columns, key=lambda c: (self.columns[c] - len(cells)) % needed)
                 raise row.error(column, "the row ends before this column")
             yield row
+
+    def has_more_rows_than(self, most: int) -> bool:
+        if max(self._text.count("\n"), self._text.count("\r")) <= most:
+            return False
+        return next(islice(self.rows(), most + 1, None), None) is not None  # one may be of totals
 
     def read_number(self, text: str, whole: bool) -> Decimal:
         if len(text) <= _MAX_NUMBER_LENGTH:
@@ -124,9 +145,11 @@ class Sheet:
         text = _SPACED_GROUPS.sub("", text)
         marks = _decimal_marks(text)
         if _AMBIGUOUS.fullmatch(text):
-            if whole and not text.endswith("000"):
-                return text[:-4] + text[-3:]
             marks = list(self._marks_in_use)
+            # A file with commas between cells is taken to have decimal points. A decimal comma in
+            # quotes is common enough, though, to doubt `"1,500"` where a fraction would make sense.
+            if not marks and self._delimiter == "," and (whole or "." in text):
+                marks = ["."]
             if len(marks) != 1:
                 raise ValueError(
                     f"{text!r} could be {text[:-4]}{text[-3:]} or about {text[:-4]}; "
@@ -141,10 +164,10 @@ class Sheet:
         """The decimal marks of the numbers that can be read in only one way."""
         found = set()
         for row in self.rows():
-            for cell in row.cells:
+            for cell in (row.cells[self.columns[name]] for name in self._numeric & {*self.columns}):
                 if len(cell) <= _MAX_NUMBER_LENGTH and len(marks := _decimal_marks(cell)) == 1:
                     found.update(marks)
-        return found or (["."] if self._delimiter == "," else [])
+        return found
 
     def _find_header(self, names: Mapping[str, str]) -> tuple[str, int, list[str]]:
         best: tuple[int, str, int, list[str]] = 0, "", 0, []

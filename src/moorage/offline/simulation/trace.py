@@ -4,21 +4,20 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
 from decimal import Decimal
+from difflib import get_close_matches
 from pathlib import Path
 
 from moorage.objects.documents import read_file
-from moorage.objects.duration import parse_duration
 from moorage.objects.errors import InputError
 from moorage.objects.quantity import MAX_CAPACITY, parse_amount
 from moorage.offline.simulation.sheet import Row, Sheet, spelling
+from moorage.offline.simulation.times import Times
 from moorage.plugins.gpu_packing.cards import MAX_CARDS
 from moorage.plugins.gpu_packing.mix import CARD, Demand, Mix, Shape
 
 MAX_NODES = 100_000
 MAX_PODS = 1_000_000
-MAX_SECONDS = 10**10
 
 Warn = Callable[[str], None]
 
@@ -54,8 +53,9 @@ _JOB_COLUMNS = {
     "qos": "",
     "pod_phase": "",
 }
+_TEXTS = ("name", "model", "gpu_spec", "queue", "gang", "qos", "pod_phase")
+_COSTLY_TO_MISS = ("gpu", "arrival", "duration", "queue", "priority", "pods")
 _MEMORY_UNITS = {"memory_mib": 2**20, "memory_gib": 2**30}
-_CLOCK = re.compile(r"(?:([0-9]{1,5})-)?([0-9]{1,6}):([0-5]?[0-9]):([0-5]?[0-9])")
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ class Workload:
 
 
 def read_nodes(path: Path, warn: Warn) -> list[Machine]:
-    sheet = _open(path, _NODE_COLUMNS, warn)
+    sheet = _open(path, _NODE_COLUMNS, MAX_NODES, "nodes", warn)
     if "cpu_milli" in sheet.columns:
         sheet.require("gpu")
     machines: dict[str, Machine] = {}
@@ -118,7 +118,7 @@ def read_nodes(path: Path, warn: Warn) -> list[Machine]:
             raise InputError(f"{path}: line {row.line}: the limit is {MAX_NODES:,} nodes")
         cards = _scaled(row, "gpu", 1, MAX_CARDS)
         amounts = _cpu_and_memory(sheet, row)
-        machines[name] = Machine(name, *amounts, cards, row.text("model"), _labels(sheet, row))
+        machines[name] = Machine(name, *amounts, cards, _model(row, "model"), _labels(sheet, row))
     if not machines:
         raise InputError(f"{path}: line {sheet.line}: there are no nodes under the header")
     return list(machines.values())
@@ -126,7 +126,7 @@ def read_nodes(path: Path, warn: Warn) -> list[Machine]:
 
 def read_jobs(path: Path, warn: Warn, timed: bool | None = None) -> Workload:
     """Unless `timed` says otherwise, times count if the file has `arrival` or `duration`."""
-    sheet = _open(path, _JOB_COLUMNS, warn)
+    sheet = _open(path, _JOB_COLUMNS, MAX_PODS, "pods", warn)
     if sheet.columns.keys() & {"cpu_milli", "gpu_milli", "num_gpu"} and "gpu" not in sheet.columns:
         sheet.require("num_gpu")
         sheet.require("gpu_milli")
@@ -135,11 +135,14 @@ def read_jobs(path: Path, warn: Warn, timed: bool | None = None) -> Workload:
     if timed:
         sheet.require("duration", "deletion_time")
     jobs: dict[str | int, Job] = {}
-    pods = 0
+    queues: dict[str, str] = {}
+    pods, clock = 0, Times(sheet)
     for row in _without_totals(sheet, warn):
-        name, gang = _name(row), row.text("gang")
-        times = _times(sheet, row) if timed else (0.0, 0.0)
-        own = Job(gang or name, *times, row.text("queue"), _priority(row))
+        name, gang = _name(row), _optional_name(row, "gang")
+        times = clock.read(row) if timed else (0.0, 0.0)
+        queue = _optional_name(row, "queue").lower()  # as the queue tree reads it
+        queue = queues.setdefault(queue.removeprefix("root."), queue)
+        own = Job(gang or name, *times, queue, _priority(row))
         job = jobs.setdefault(gang or row.line, own)
         for column in ("queue", "priority"):
             if getattr(job, column) != getattr(own, column):
@@ -153,13 +156,16 @@ def read_jobs(path: Path, warn: Warn, timed: bool | None = None) -> Workload:
         job.members += [Member(name, _shape(sheet, row), _labels(sheet, row))] * count
     if not jobs:
         raise InputError(f"{path}: line {sheet.line}: there are no pods under the header")
+    clock.check()
     return Workload(list(jobs.values()), timed)
 
 
-def _open(path: Path, columns: Mapping[str, str], warn: Warn) -> Sheet:
+def _open(path: Path, columns: Mapping[str, str], most: int, what: str, warn: Warn) -> Sheet:
     names = {name: name for name in columns}
     names |= {spelling(each): name for name in columns for each in (name, *columns[name].split())}
-    sheet = Sheet(read_file(path), str(path), names)
+    sheet = Sheet(read_file(path), str(path), names, _TEXTS)
+    if sheet.has_more_rows_than(most):
+        raise InputError(f"{path}: the limit is {most:,} {what}")
     sheet.require("name")
     sheet.require("cpu_milli", "cpu")
     sheet.require("memory_mib", "memory_gib", "memory")
@@ -168,17 +174,45 @@ def _open(path: Path, columns: Mapping[str, str], warn: Warn) -> Sheet:
             raise InputError(
                 f"{path}: line {sheet.line}: has columns {' and '.join(both)}; keep one"
             )
+    present = {*sheet.columns, *(["gpu"] if "num_gpu" in sheet.columns else ())}
+    missing = [each for each in _COSTLY_TO_MISS if each in columns and each not in present]
+    for heading, index in sheet.others.items():
+        word = spelling(heading)[:40]
+        meant = [each for each in missing if each in word] or get_close_matches(
+            word, missing, 1, 0.8
+        )
+        if meant:
+            raise InputError(
+                f"{path}: line {sheet.line}, column {index + 1} ({heading}): is it {meant[0]}? "
+                f"Call it that, or give it a name less like that if it is only a label"
+            )
     if sheet.others:
         warn(f"{path}: these columns are read as labels: {', '.join(sheet.others)[:300]}")
     return sheet
 
 
 def _without_totals(sheet: Sheet, warn: Warn) -> Iterator[Row]:
+    column = "cpu" if "cpu" in sheet.columns else "cpu_milli"
+    above = 0
     for row in sheet.rows():
-        if spelling(row.text("name")).rstrip(":") in ("total", "totals", "grandtotal"):
+        if spelling(row.text("name")).rstrip(":") not in ("total", "totals", "grandtotal"):
+            yield row
+            above += _amount(row, column)
+        elif not row.text(column) or 0 < above == _amount(row, column):
             warn(f"{sheet.source}: line {row.line} is left out, as a row of totals")
         else:
-            yield row
+            problem = f"looks like a row of totals, but its {column} is not the sum of those above"
+            raise row.error("name", f"{problem}; delete or rename it")
+
+
+def _optional_name(row: Row, column: str) -> str:
+    if row.says_no_value(column):
+        raise row.error(column, f"{row.text(column)!r} could be a name or none; empty or rename it")
+    return row.text(column)
+
+
+def _model(row: Row, column: str) -> str:
+    return "" if row.says_no_value(column) else row.text(column)
 
 
 def _name(row: Row) -> str:
@@ -214,8 +248,12 @@ def _amount(row: Row, column: str) -> int:
         unit = _MEMORY_UNITS.get(column, 1)
         return _scaled(row, column, unit, MAX_CAPACITY, whole=column != "memory_gib")
     text = row.text(column)
-    if not text[-1].isalpha():
+    if not text[-1].isalpha() or not re.match(r"[-+.0-9]", text):
         amount = _scaled(row, column, 1000 if column == "cpu" else 1, MAX_CAPACITY, whole=False)
+    elif column == "cpu" and not text.endswith("m"):
+        raise row.error(column, f"{text[:40]!r} is not a number of CPUs; write one like 4 or 500m")
+    elif re.match(r"[1-9][0-9]{0,2}\.[0-9]{3} ?m$", text):
+        raise row.error(column, f"{text!r} could hold a thousands separator; remove it")
     else:
         try:
             amount = parse_amount(column, text.replace(" ", "").removesuffix("B"))
@@ -245,7 +283,7 @@ def _shape(sheet: Sheet, row: Row) -> Shape:
     cards, share = divmod(total, CARD)
     if cards and share:
         raise row.error(column, "must be a share of one card, such as 0.5, or whole cards")
-    models = {each.strip() for each in row.text("gpu_spec").split("|")} - {""} if total else ()
+    models = {each.strip() for each in _model(row, "gpu_spec").split("|")} - {""} if total else ()
     return Shape(Demand(*_cpu_and_memory(sheet, row), cards, share), tuple(sorted(models)))
 
 
@@ -254,38 +292,3 @@ def _priority(row: Row) -> int:
     if re.fullmatch(r"-[0-9]{1,9}(\.0+)?", text):
         return int(Decimal(text))
     return _scaled(row, "priority", 1, 10**9)
-
-
-def _times(sheet: Sheet, row: Row) -> tuple[float, float]:
-    start = "arrival" if "arrival" in sheet.columns else "creation_time"
-    column = "duration" if "duration" in sheet.columns else "deletion_time"
-    for each in (start, column):
-        if each in sheet.columns and not row.text(each):
-            raise row.error(each, "is empty")
-    arrival = _seconds(row, start)
-    if column == "duration":
-        return arrival, _seconds(row, column)
-    started = _seconds(row, "scheduled_time") or arrival
-    return arrival, max(_seconds(row, column) - started, 0.0)
-
-
-def _seconds(row: Row, column: str) -> float:
-    """Seconds, `1h30m`, `1:30:00`, Slurm's `2-01:30:00`, or for a moment an ISO date."""
-    text = row.text(column)
-    if not re.search(r"[:hmsT]|[0-9]-", text):
-        return _scaled(row, column, 1000, 1000 * MAX_SECONDS, whole=False) / 1000
-    try:
-        if clock := _CLOCK.fullmatch(text):
-            parts = zip(clock.groups("0"), (86400, 3600, 60, 1), strict=True)
-            seconds: float = sum(int(part) * unit for part, unit in parts)
-        elif "-" in text[1:] and column != "duration":
-            moment = datetime.fromisoformat(text)
-            seconds = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-        else:
-            seconds = parse_duration(text.replace(" ", ""))
-    except ValueError:
-        forms = "90, 1h30m or 1:30:00" if column == "duration" else "90 or 2025-03-01 09:30:00"
-        raise row.error(column, f"{text[:40]!r} is not a time; write one like {forms}") from None
-    if not 0 <= seconds <= MAX_SECONDS:
-        raise row.error(column, f"{text!r} is out of range")
-    return seconds
