@@ -30,6 +30,8 @@ spec:
             - --bind-address=0.0.0.0
             - --logging-format=json
           env:
+            - name: NAMESPACE # the only place where it looks for queues
+              valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
             - name: POD_NAME # Events about reloaded files are recorded on this pod
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
           ports:

@@ -105,6 +105,11 @@ rules:
   - apiGroups: [scheduling.volcano.sh]
     resources: [podgroups]
     verbs: [patch]
+  # In kube-system, `moorage.NAME` for each scheduler name served, so that no two copies both lead.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [moorage.moorage, moorage.default-scheduler, moorage.volcano, moorage.yunikorn]
+    verbs: [create, get, list, update, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -123,6 +128,10 @@ rules:
     resources: [configmaps]
     resourceNames: [yunikorn-configs, yunikorn-defaults]
     verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [moorage-last-valid-queues]
+    verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -142,6 +151,11 @@ rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     verbs: [create, get, list, update, watch]
+  # Its copy of the queues, for a restart while they are deleted or invalid.
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [moorage-last-valid-queues]
+    verbs: [create, patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

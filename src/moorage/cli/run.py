@@ -46,7 +46,7 @@ def command(
     allow_host: Annotated[
         list[str] | None, _flag("NAME", "Also answer to this host name on loopback. Repeatable.")
     ] = None,
-    leader_elect: Annotated[bool | None, _flag(None, "Stand by until the Lease is ours.")] = None,
+    leader_elect: Annotated[bool | None, _flag(None, "Hold a Lease. [default: on]")] = None,
     leader_elect_lease_duration: Annotated[_Text, _flag("15s", "How long standbys wait.")] = None,
     leader_elect_renew_deadline: Annotated[_Text, _flag("10s", "When a leader gives up.")] = None,
     leader_elect_retry_period: Annotated[_Text, _flag("2s", "Time between tries.")] = None,

@@ -130,6 +130,9 @@ class Attempts:
     def bind_failed(self, task: Task, message: str) -> None:
         gang, bind = task.gang, task.bind
         assert bind is not None
+        if bind.node not in self._ledger.cluster.table.rows:  # no slot is left to keep
+            self._requeue(task, [task])
+            return
         if gang is None or gang.started or gang.loose or task.leaving:
             self._fail(task, [task], message)
             return

@@ -13,7 +13,7 @@ import msgspec
 from moorage.kube.connections import Answer, Pool
 from moorage.kube.credentials import Credentials
 from moorage.kube.decoding import Page, Undecodable, decoder, parse, peek_next_page, unzipped
-from moorage.kube.errors import KubeError, TransportError, api_error
+from moorage.kube.errors import Gone, NotSent, TransportError, Unreadable, api_error
 from moorage.kube.pacing import RateLimit
 from moorage.lifetime import Lifetime
 from moorage.objects.meta import Object
@@ -47,7 +47,7 @@ def path_of(kind: type[Object], namespace: str = "", name: str = "", subresource
 class Client:
     """Every method raises a `KubeError` if it fails. Make one with `connect`.
 
-    A 429, or a 5xx to a read that names a delay, is retried after that delay, and a 401 once with
+    A 429, or a 5xx to a read, is retried if it names a delay in Retry-After, and a 401 once with
     renewed credentials. Nothing else is retried, since only the caller knows whether that is safe.
     """
 
@@ -67,19 +67,32 @@ class Client:
 
     async def get(self, kind: type[T], name: str, namespace: str = "") -> T:
         found = decoder(kind).object(await self.request("GET", path_of(kind, namespace, name)))
-        if isinstance(found, Undecodable):
-            raise KubeError(f"{kind.KIND} {found.key} cannot be read: {found.problem}")
-        return found
+        if not isinstance(found, Undecodable):
+            return found
+        if not found.usable:
+            problem = f"{kind.KIND} {found.remains.key} cannot be read: {found.problem}"
+            raise Unreadable(problem, found.remains)
+        return found.remains
 
     async def get_manifest(self, kind: type[Object], name: str, namespace: str = "") -> Manifest:
         """The whole object, as `update` needs it."""
         return parse(await self.request("GET", path_of(kind, namespace, name)), Manifest)
 
     async def pages(
-        self, kind: type[T], namespace: str = "", *, fields: str = "", labels: str = ""
+        self,
+        kind: type[T],
+        namespace: str = "",
+        *,
+        fields: str = "",
+        labels: str = "",
+        whole: bool = False,
     ) -> AsyncIterator[Page[T]]:
-        """One consistent, current list. `fields` and `labels` are selectors."""
-        params = {"limit": str(PAGE_SIZE), "fieldSelector": fields, "labelSelector": labels}
+        """One consistent, current list. `fields` and `labels` are selectors.
+
+        Raises `Gone` if the list expires between pages. A `whole` one, of one page, cannot.
+        """
+        limit = "" if whole else str(PAGE_SIZE)
+        params = {"limit": limit, "fieldSelector": fields, "labelSelector": labels}
 
         def fetch(token: str) -> asyncio.Task[bytes]:
             path, query = path_of(kind, namespace), params | {"continue": token}
@@ -108,9 +121,20 @@ class Client:
     async def list(
         self, kind: type[T], namespace: str = "", *, fields: str = "", labels: str = ""
     ) -> list[T]:
-        """The objects that can be decoded. `pages` tells of the others."""
-        pages = self.pages(kind, namespace, fields=fields, labels=labels)
-        return [item async for page in pages for item in page.items]
+        """The objects that can be used. `pages` tells of the others."""
+
+        async def collect(whole: bool) -> list[T]:
+            found = []
+            async for page in self.pages(
+                kind, namespace, fields=fields, labels=labels, whole=whole
+            ):
+                found += page.items + [bad.remains for bad in page.undecodable if bad.usable]
+            return found
+
+        try:
+            return await collect(whole=False)
+        except Gone:
+            return await collect(whole=True)
 
     async def create(self, kind: type[Object], manifest: Mapping[str, Any]) -> Manifest:
         path = path_of(kind, manifest.get("metadata", {}).get("namespace", ""))
@@ -138,6 +162,17 @@ class Client:
         path = path_of(kind, namespace, name, subresource)
         return parse(await self.request("PATCH", path, patch, content_type=how.value), Manifest)
 
+    async def apply(self, kind: type[Object], manifest: Mapping[str, Any], manager: str) -> None:
+        """Server-side apply. Unlike a POST, it can be granted for one name alone."""
+        meta = manifest["metadata"]
+        await self.request(
+            "PATCH",
+            path_of(kind, meta.get("namespace", ""), meta["name"]),
+            {"apiVersion": kind.API_VERSION, "kind": kind.KIND, **manifest},
+            params={"fieldManager": manager, "force": "true"},
+            content_type="application/apply-patch+yaml",
+        )
+
     async def delete(
         self,
         kind: type[Object],
@@ -163,15 +198,21 @@ class Client:
         content_type: str = JSON,
         timeout: float = TIMEOUT_SECONDS,
         compressed: bool = False,
+        check: Callable[[], None] | None = None,
     ) -> bytes:
-        """Send `body`, as JSON unless it is bytes, and return the body of a successful answer."""
-        data = body if isinstance(body, bytes) else b"" if body is None else _encode(body)
+        """Send `body`, as JSON unless it is bytes, and return the body of a successful answer.
+
+        `check` is called after each wait for the rate limit or for a retry. It raises to give up.
+        """
+        data = body if isinstance(body, bytes) else b"" if body is None else encode(body)
         target = _target(path, params) if params else path
         headers = f"Content-Type: {content_type}\r\n" + "Accept-Encoding: gzip\r\n" * compressed
         renewed = False
         for retries_left in range(_RETRIES, -1, -1):
             if self._limit is not None:
                 await self._limit.wait()
+            if check is not None:
+                check()
             status, answer, retry_after = await self._send(method, target, data, headers, timeout)
             if compressed:
                 answer = unzipped(answer)
@@ -179,8 +220,10 @@ class Client:
                 return answer
             if status == 401 and not renewed:
                 renewed = True
-            elif retries_left and (
-                status == 429 or (status >= 500 and retry_after and method == "GET")
+            elif (
+                retries_left
+                and retry_after
+                and (status == 429 or (status >= 500 and method == "GET"))
             ):
                 await asyncio.sleep(_delay(retry_after))
             else:
@@ -266,6 +309,13 @@ async def connect(
     )
     lifetime.defer("API client", pool.close)
     return Client(pool, credentials, RateLimit(qps, burst) if qps > 0 else None, user_agent)
+
+
+def encode(body: Any) -> bytes:
+    try:
+        return _encode(body)
+    except (ValueError, TypeError, OverflowError, RecursionError, msgspec.EncodeError) as error:
+        raise NotSent(f"it cannot be written as JSON: {error}") from None
 
 
 def _target(path: str, params: Mapping[str, str]) -> str:

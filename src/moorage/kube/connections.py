@@ -15,7 +15,7 @@ from urllib.parse import SplitResult, unquote, urlsplit
 
 import httptools
 
-from moorage.kube.errors import TransportError, Unreachable
+from moorage.kube.errors import TimedOut, TransportError, Unreachable
 
 CONNECT_SECONDS = 10.0
 
@@ -49,7 +49,7 @@ class Connection(asyncio.Protocol):
         waiter: asyncio.Future[Answer] = self._loop.create_future()
         self._waiter = waiter
         self._on_data, self._retry_after = on_data, b""
-        timer = self._loop.call_later(timeout, self._break, f"timed out after {timeout:g} s")
+        timer = self._loop.call_later(timeout, self._time_out, timeout)
         try:
             return await waiter
         except BaseException:
@@ -107,6 +107,9 @@ class Connection(asyncio.Protocol):
             self._on_data(data)
         except Exception as error:
             self._fail(error)
+
+    def _time_out(self, seconds: float) -> None:
+        self._fail(TimedOut(f"no answer from {self._server}: timed out after {seconds:g} s"))
 
     def _break(self, why: str) -> None:
         self._fail(TransportError(f"no answer from {self._server}: {why}"))

@@ -1,8 +1,11 @@
 """Lists and watch events as typed objects. One object that does not decode harms no other."""
 
+import json
+import re
 import zlib
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from types import UnionType
+from typing import Any, Generic, TypeVar, get_args, get_origin
 
 import msgspec
 
@@ -12,21 +15,18 @@ from moorage.objects.meta import Object
 
 T = TypeVar("T", bound=Object)
 _Item = TypeVar("_Item")
+FieldPath = tuple[str, ...]
 
 _GZIP = b"\x1f\x8b"  # no JSON begins so
 _LARGEST_ANSWER_BYTES = 4 << 30  # a full page of the largest objects that etcd takes
+_FAILURES = (msgspec.DecodeError, UnicodeError, RecursionError)
+_DEEPEST = 100  # far below any field that we read
+_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"|([\[{])|([\]}])')
 
 
 class _Identifiers(msgspec.Struct, rename="camel", gc=False):
-    name: str = ""
-    namespace: str = ""
-    uid: str = ""
     resource_version: str = ""
     next_page: str = msgspec.field(default="", name="continue")
-
-
-class _Stub(msgspec.Struct, gc=False):
-    metadata: _Identifiers
 
 
 class _Page(msgspec.Struct, Generic[_Item], gc=False):
@@ -40,19 +40,24 @@ class _Event(msgspec.Struct, Generic[_Item], gc=False):
 
 
 @dataclass(frozen=True)
-class Undecodable:
-    """What can be told of an object whose fields do not have the types that we expect."""
+class Undecodable(Generic[T]):
+    """An object with fields that do not have the types that we expect."""
 
-    key: str
-    uid: str
-    resource_version: str
+    remains: T
+    """The object without those fields."""
+    lost: list[FieldPath]
     problem: str
+
+    @property
+    def usable(self) -> bool:
+        """Whether all that its author asked for could be read."""
+        return all(path[0] == "status" for path in self.lost)
 
 
 @dataclass(frozen=True)
 class Page(Generic[T]):
     items: list[T]
-    undecodable: list[Undecodable]
+    undecodable: list[Undecodable[T]]
     resource_version: str
     next_page: str
 
@@ -65,22 +70,15 @@ class Decoder(Generic[T]):
         self._page = msgspec.json.Decoder(_Page[kind])  # type: ignore[valid-type]
         self._event = msgspec.json.Decoder(_Event[kind])  # type: ignore[valid-type]
 
-    def object(self, data: bytes | msgspec.Raw) -> T | Undecodable:
-        try:
-            return msgspec.convert(without_nulls(msgspec.json.decode(data)), self._kind)
-        except (msgspec.ValidationError, UnicodeDecodeError, RecursionError) as error:
-            meta = parse(data, _Stub).metadata
-            key = f"{meta.namespace}/{meta.name}" if meta.namespace else meta.name
-            return Undecodable(key, meta.uid, meta.resource_version, str(error))
-        except msgspec.DecodeError as error:
-            raise TransportError(f"the answer is garbled: {error}") from None
+    def object(self, data: bytes) -> T | Undecodable[T]:
+        return self._convert(_parse_slowly(data, dict[str, Any]))
 
     def page(self, data: bytes) -> Page[T]:
         try:
             page = self._page.decode(data)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-            raw = parse(data, _Page[msgspec.Raw])
-            objects = [self.object(item) for item in raw.items or ()]
+        except _FAILURES:
+            raw = _parse_slowly(data, _Page[dict[str, Any]])
+            objects = [self._convert(item) for item in raw.items or ()]
             return Page(
                 [each for each in objects if not isinstance(each, Undecodable)],
                 [each for each in objects if isinstance(each, Undecodable)],
@@ -89,18 +87,28 @@ class Decoder(Generic[T]):
             )
         return Page(page.items or [], [], page.metadata.resource_version, page.metadata.next_page)
 
-    def event(self, line: bytes) -> tuple[str, T | Undecodable]:
+    def event(self, line: bytes) -> tuple[str, T | Undecodable[T]]:
         """An event's type and object. An ERROR event is raised."""
         try:
             event = self._event.decode(line)
             if event.type != "ERROR":
                 return event.type, event.object
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        except _FAILURES:
             pass
-        raw = parse(line, _Event[msgspec.Raw])
+        raw = _parse_slowly(line, _Event[dict[str, Any]])
         if raw.type == "ERROR":
-            raise api_error(0, raw.object)
-        return raw.type, self.object(raw.object)
+            raise api_error(0, json.dumps(raw.object).encode())
+        return raw.type, self._convert(raw.object)
+
+    def _convert(self, manifest: dict[str, Any]) -> T | Undecodable[T]:
+        try:
+            return msgspec.convert(manifest, self._kind)
+        except _FAILURES as error:
+            lost: list[FieldPath] = []
+            readable = _readable_part(manifest, self._kind, (), lost)
+            if readable is None or "metadata" not in readable:
+                raise TransportError(f"the answer is garbled: {error}") from None
+            return Undecodable(msgspec.convert(readable, self._kind), lost, str(error))
 
 
 _decoders: dict[type, Decoder[Any]] = {}
@@ -129,13 +137,80 @@ def peek_next_page(data: bytes) -> str:
     """A list's continue token, if it comes before the items, as it does for built-in kinds."""
     end = data.find(b',"items":[', 0, 4096)
     try:
-        return parse(data[:end] + b"}", _Stub).metadata.next_page if end > 0 else ""
+        return parse(data[:end] + b"}", _Page[None]).metadata.next_page if end > 0 else ""
     except TransportError:
         return ""
 
 
-def parse(data: bytes | msgspec.Raw, type_: type[_Item]) -> _Item:
+def parse(data: bytes, type_: type[_Item]) -> _Item:
     try:
         return msgspec.json.decode(data, type=type_)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+    except _FAILURES:
+        return _parse_slowly(data, type_)
+
+
+def _parse_slowly(data: bytes, type_: type[_Item]) -> _Item:
+    """Takes all JSON that Go does: half a surrogate pair, 1e999, or 10,000 levels of nesting.
+
+    Any tenant can store those in a field that the server does not look into.
+    """
+    text = data.decode(errors="replace")
+    try:
+        try:
+            value = without_nulls(json.loads(text, parse_int=_integer))
+        except RecursionError:
+            value = without_nulls(json.loads(_shallow(text), parse_int=_integer))
+        return msgspec.convert(value, type_)
+    except (ValueError, *_FAILURES) as error:
         raise TransportError(f"the answer is garbled: {error}") from None
+
+
+def _integer(digits: str) -> int | float:
+    """Python refuses to read an integer of thousands of digits."""
+    return int(digits) if len(digits) < 100 else float(digits)
+
+
+def _shallow(text: str) -> str:
+    """JSON with null in place of whatever is nested too deeply."""
+    kept, start, depth = [], 0, 0
+    for token in _STRING_OR_BRACKET.finditer(text):
+        if token[1]:
+            depth += 1
+            if depth == _DEEPEST:
+                kept.append(text[start : token.start()] + "null")
+        elif token[2]:
+            if depth == _DEEPEST:
+                start = token.end()
+            depth -= 1
+    return "".join(kept) + text[start:]
+
+
+def _readable_part(value: Any, type_: Any, path: FieldPath, lost: list[FieldPath]) -> Any:
+    """`value` without the fields that are not as `type_` says, or None. Adds those to `lost`."""
+    if _is_a(value, type_):
+        return value
+    inner = get_args(type_)[0] if get_origin(type_) is UnionType else type_
+    part: Any = None
+    if isinstance(value, list) and get_origin(inner) is tuple:
+        items = (_readable_part(item, get_args(inner)[0], path, lost) for item in value)
+        part = [item for item in items if item is not None]
+    elif isinstance(value, dict) and isinstance(inner, type) and issubclass(inner, msgspec.Struct):
+        types = {field.encode_name: field.type for field in msgspec.structs.fields(inner)}
+        part = {
+            name: kept
+            for name, item in value.items()
+            if name in types
+            and (kept := _readable_part(item, types[name], (*path, name), lost)) is not None
+        }
+    if part is not None and _is_a(part, type_):
+        return part
+    lost.append(path)
+    return None
+
+
+def _is_a(value: Any, type_: Any) -> bool:
+    try:
+        msgspec.convert(value, type_)
+    except _FAILURES:
+        return False
+    return True

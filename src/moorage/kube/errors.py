@@ -18,12 +18,28 @@ class CredentialError(KubeError):
     """No credentials could be had, so nothing was sent."""
 
 
+class NotSent(KubeError):
+    """The request cannot be written as JSON, or is no longer wanted. Repeating it is no use."""
+
+
+class Unreadable(KubeError):
+    """The object came, and cannot be decoded. `remains` has the fields that can."""
+
+    def __init__(self, message: str, remains: Any) -> None:
+        super().__init__(message)
+        self.remains = remains
+
+
 class TransportError(KubeError):
     """No usable answer came. A write may have been applied, or may yet be."""
 
 
 class Unreachable(TransportError):
     """No connection could be made, so nothing was sent."""
+
+
+class TimedOut(TransportError):
+    """The connection stayed open, and the answer did not end in time."""
 
 
 class ApiError(KubeError):
@@ -60,7 +76,7 @@ class Invalid(ApiError):
 
 
 class TooManyRequests(ApiError):
-    """429, still, after the retries."""
+    """429, with no Retry-After, or still after the retries."""
 
 
 _BY_CODE = {
@@ -94,7 +110,9 @@ def api_error(code: int, body: Any) -> ApiError:
 
 def may_pass(error: KubeError) -> bool:
     """Whether the same request could succeed later, with nothing changed on our side."""
-    return not isinstance(error, ApiError) or error.code in (401, 408, 429) or error.code >= 500
+    if isinstance(error, ApiError):
+        return error.code in (401, 408, 429) or error.code >= 500
+    return not isinstance(error, NotSent | Unreadable)
 
 
 def may_have_applied(error: KubeError) -> bool:

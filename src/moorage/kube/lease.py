@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from moorage.kube.client import Client, Manifest
-from moorage.kube.errors import Conflict, KubeError, NotFound
+from moorage.kube.errors import Conflict, Forbidden, Invalid, KubeError, NotFound
 from moorage.kube.informer import Informer
 from moorage.kube.times import micro_time
 from moorage.lifetime import Lifetime
@@ -31,6 +31,10 @@ class Lease(Object, frozen=True):
 
 class NotLeader(MoorageError):
     """We do not hold the Lease, or can no longer be sure that we do."""
+
+
+class NoLease(MoorageError):
+    """The Lease cannot be had until someone grants it, or creates its namespace."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,9 @@ class Election:
         self.identity = f"{socket.gethostname()}_{uuid.uuid4()}"
         self.error = ""
         """Why the Lease could not be read or written, until it next can."""
+        self.key = f"{namespace}/{name}"
+        self.undisturbed = False
+        """Whether nobody has led between our first look at the Lease and our taking it."""
         self._client = client
         self._namespace = namespace
         self._timing = timing
@@ -72,6 +79,9 @@ class Election:
         self._lease: Manifest = {}
         self._changed_at = clock()
         self._deadline = -math.inf
+        self._first_spec: Manifest | None = None
+        self._refused_at = math.inf
+        self._announced = ""
 
     @property
     def leading(self) -> bool:
@@ -82,8 +92,18 @@ class Election:
         if self._clock() >= self._deadline:
             raise self._lost(self.error or "it was not renewed in time")
 
-    async def acquire(self, lifetime: Lifetime) -> None:
-        """Wait until the Lease is ours."""
+    @property
+    def exists(self) -> bool:
+        return bool(self._lease)
+
+    async def look(self) -> None:
+        """Read the Lease, and so begin to time its holder. Raises `NoLease`."""
+        await self._try(self._read, self._timing.renew_deadline)
+
+    async def acquire(
+        self, lifetime: Lifetime, on_wait: Callable[[], object] = lambda: None
+    ) -> None:
+        """Wait until the Lease is ours. Raises `NoLease`."""
         changed = asyncio.Event()
         async with lifetime.child("watch of the Lease") as waiting:
             # Only a hint to look again, so that a released Lease is taken at once.
@@ -96,13 +116,14 @@ class Election:
             )
             if not await self._try(self.try_acquire, self._timing.renew_deadline):
                 watch.start(waiting)
+                on_wait()
             while not self.leading:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(self._timing.retry_period * random.uniform(1, 1.2)):
                         await changed.wait()
                 changed.clear()
                 await self._try(self.try_acquire, self._timing.renew_deadline)
-        log.info("leading: took the Lease %s/%s as %s", self._namespace, self.name, self.identity)
+        log.info("leading: took the Lease %s as %s", self.key, self.identity)
 
     async def hold(self, check_health: Callable[[], None] = lambda: None) -> None:
         """Renew the Lease until `check_health` raises, or renewals fail for too long."""
@@ -122,18 +143,19 @@ class Election:
         await self._read()  # a renewal that was cut short may have landed
         if self._holder == self.identity:
             await self._write({"holderIdentity": "", "leaseDurationSeconds": 1})
-            log.info("released the Lease %s/%s", self._namespace, self.name)
+            log.info("released the Lease %s", self.key)
 
     async def try_acquire(self) -> bool:
-        before = self._holder
         await self._read()
         spec = self._lease.get("spec", {})
         if self._holder not in ("", self.identity):
-            if self._holder != before:
-                log.info("standing by: %s holds the Lease", self._holder)
+            if self._holder != self._announced:
+                self._announced = self._holder
+                log.info("standing by: %s holds the Lease %s", self._holder, self.key)
             # Our own clock only: the holder's may be set to anything.
             if self._clock() - self._changed_at < spec.get("leaseDurationSeconds", 0):
                 return False
+        self.undisturbed = not self._holder and spec == self._first_spec
         transitions = spec.get("leaseTransitions", -1) + (self._holder != self.identity)
         await self._claim(acquireTime=micro_time(time.time()), leaseTransitions=transitions)
         return True
@@ -156,12 +178,28 @@ class Election:
         except Conflict:
             return False
         except (KubeError, TimeoutError) as error:
-            if (problem := str(error) or "timed out") != self.error:
-                log.warning("cannot use the Lease %s/%s: %s", self._namespace, self.name, problem)
+            problem = str(error) or "timed out"
+            if isinstance(error, Forbidden | NotFound):
+                problem += f"; {self._remedy(error)}"
+                # An API server that has just started may refuse for a moment what it will allow.
+                self._refused_at = min(self._refused_at, self._clock())
+                patience = self._timing.lease_duration if self._announced or self.leading else 0
+                if self._clock() - self._refused_at >= patience:
+                    raise NoLease(f"cannot hold the Lease {self.key}: {problem}") from None
+            if problem != self.error:
+                log.warning("cannot use the Lease %s: %s", self.key, problem)
             self.error = problem
             return False
-        self.error = ""
+        self.error, self._refused_at = "", math.inf
         return done
+
+    def _remedy(self, error: KubeError) -> str:
+        if isinstance(error, NotFound):
+            return f"create the namespace {self._namespace}"
+        return (
+            "grant create, get, list, update and watch on leases.coordination.k8s.io "
+            f"in the namespace {self._namespace}"
+        )
 
     @property
     def _holder(self) -> str:
@@ -177,10 +215,12 @@ class Election:
                 self._lease = {}
             else:
                 self._lease.pop("metadata", None)
-            return
-        if lease.get("spec") != self._lease.get("spec"):
-            self._changed_at = self._clock()
-        self._lease = lease
+        else:
+            if lease.get("spec") != self._lease.get("spec"):
+                self._changed_at = self._clock()
+            self._lease = lease
+        if self._first_spec is None:
+            self._first_spec = self._lease.get("spec", {})
 
     async def _claim(self, **fields: object) -> None:
         began = self._clock()
@@ -192,11 +232,16 @@ class Election:
 
     async def _write(self, fields: Manifest) -> None:
         spec = {**self._lease.get("spec", {}), **fields, "renewTime": micro_time(time.time())}
-        if "metadata" in self._lease:
-            self._lease = await self._client.update(Lease, {**self._lease, "spec": spec})
-        else:
-            metadata = {"name": self.name, "namespace": self._namespace}
-            self._lease = await self._client.create(Lease, {"metadata": metadata, "spec": spec})
+        # A PUT creates a Lease too, and unlike a POST can be granted for one name alone.
+        absent = {"metadata": {"name": self.name, "namespace": self._namespace}}
+        try:
+            self._lease = await self._client.update(Lease, {**absent, **self._lease, "spec": spec})
+        except Invalid as error:
+            if "metadata" not in self._lease:
+                await self._read()
+                if "metadata" in self._lease:  # another has just created it
+                    raise Conflict(409, str(error)) from None
+            raise
 
     def _lost(self, why: str) -> NotLeader:
-        return NotLeader(f"lost the Lease {self._namespace}/{self.name}: {why}")
+        return NotLeader(f"lost the Lease {self.key}: {why}")

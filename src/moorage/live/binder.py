@@ -7,10 +7,17 @@ land only while the pod is unchanged: seeing another version, or making one, set
 import asyncio
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from moorage.kube.client import Client, Patch
-from moorage.kube.errors import Conflict, KubeError, NotFound, may_have_applied, may_pass
+from moorage.kube.errors import (
+    Conflict,
+    KubeError,
+    NotFound,
+    Unreadable,
+    may_have_applied,
+    may_pass,
+)
 from moorage.kube.pacing import Backoff
 from moorage.kube.times import second_time
 from moorage.live.conditions import unscheduled
@@ -36,14 +43,19 @@ class Binder:
         self._turn = asyncio.Semaphore(CONCURRENT_BINDS)
         self._unsettled: dict[str, Pod] = {}
 
-    async def bind(self, pod: Pod, node: str, annotations: Mapping[str, str]) -> None:
-        """Return once the pod is on `node`, or raise `NotBound`. Lasts as long as any doubt."""
+    async def bind(
+        self, pod: Pod, node: str, annotations: Mapping[str, str], check: Callable[[], None]
+    ) -> None:
+        """Return once the pod is on `node`, or raise `NotBound`. Lasts as long as any doubt.
+
+        `check` is called before each request leaves, and raises `NotSent` to call the bind off.
+        """
         backoff = Backoff(0.2, 10.0)
         tries = 0
         while True:
             tries += 1
             try:
-                return await self._post(pod, node, annotations)
+                return await self._post(pod, node, annotations, check)
             except KubeError as error:
                 failure = error
             give_up = tries >= _TRIES or not (isinstance(failure, Conflict) or may_pass(failure))
@@ -72,7 +84,9 @@ class Binder:
     def settled(self) -> bool:
         return not self._unsettled
 
-    async def _post(self, pod: Pod, node: str, annotations: Mapping[str, str]) -> None:
+    async def _post(
+        self, pod: Pod, node: str, annotations: Mapping[str, str], check: Callable[[], None]
+    ) -> None:
         meta = pod.metadata
         binding = {
             "apiVersion": "v1",
@@ -91,7 +105,7 @@ class Binder:
             in_doubt = meta.uid in self._unsettled
             self._unsettled[meta.uid] = pod
             try:
-                await self._client.request("POST", path, binding)
+                await self._client.request("POST", path, binding, check=check)
             except KubeError as error:
                 if may_have_applied(error):
                     self.doubts += 1
@@ -122,6 +136,10 @@ class Binder:
                 now = await self._client.get(Pod, pod.name, pod.namespace)
         except NotFound:
             return None
+        except Unreadable as error:
+            now = error.remains
+            if not now.spec.node_name:  # it has changed, so no request of ours can land
+                return None
         return now if now.uid == pod.uid else None
 
     async def _touch(self, pod: Pod, message: str) -> None:

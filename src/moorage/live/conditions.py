@@ -9,9 +9,11 @@ from typing import Any
 from moorage.engine.actions import SetCondition
 from moorage.kube.client import Client, Patch, path_of
 from moorage.kube.errors import Conflict, KubeError, NotFound, may_pass
+from moorage.kube.lease import NotLeader
 from moorage.kube.pacing import Backoff
 from moorage.kube.times import second_time
 from moorage.lifetime import Lifetime
+from moorage.live.faults import Faults
 from moorage.objects.pod import Pod
 
 log = logging.getLogger(__name__)
@@ -20,13 +22,18 @@ WRITERS = 16
 _CONFLICT_TRIES = 5
 
 
+def sendable(message: str) -> str:
+    """A message may quote JSON from an annotation, which can spell half a surrogate pair."""
+    return message.encode(errors="backslashreplace").decode()
+
+
 def unscheduled(pod: Pod, reason: str, message: str) -> dict[str, Any]:
     """A false PodScheduled condition, to be merged into the one that `pod` has."""
     condition: dict[str, Any] = {
         "type": "PodScheduled",
         "status": "False",
         "reason": reason,
-        "message": message,
+        "message": sendable(message),
         "observedGeneration": pod.metadata.generation,
     }
     if (old := pod.condition("PodScheduled")) is None or old.status != "False":
@@ -67,7 +74,8 @@ async def patch_pending(
 class ConditionWriter:
     """Writes each pod's latest condition, one write at a time for a pod, until it gets through."""
 
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: Client, faults: Faults) -> None:
+        self._faults = faults
         self._client = client
         self._wanted: dict[str, SetCondition | None] = {}
         """By UID, for the pods that are queued or being written."""
@@ -118,4 +126,8 @@ class ConditionWriter:
             if may_pass(error) or isinstance(error, Conflict):
                 return False
             log.warning("cannot set the condition of pod %s: %s", action.pod.key, error)
+        except NotLeader:
+            raise
+        except Exception as error:
+            self._faults.failed(action.pod, error)
         return True

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Coroutine, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from moorage.engine.actions import (
@@ -25,15 +26,18 @@ from moorage.framework import binding
 from moorage.framework.profile import Profile, Profiles
 from moorage.framework.step import PluginError
 from moorage.kube.client import Client
-from moorage.kube.errors import KubeError
+from moorage.kube.errors import KubeError, NotSent
+from moorage.kube.lease import NotLeader
 from moorage.lifetime import Lifetime
 from moorage.live.binder import Binder, NotBound
 from moorage.live.conditions import ConditionWriter
 from moorage.live.driver import Driver
 from moorage.live.events import Recorder
 from moorage.live.metrics import Metrics
+from moorage.live.watches import Watches
 from moorage.live.writes import write
-from moorage.objects.meta import Object
+from moorage.objects.meta import Object, ObjectMeta
+from moorage.objects.node import Node
 from moorage.objects.pod import Pod
 
 log = logging.getLogger(__name__)
@@ -51,11 +55,19 @@ class Dispatcher:
     """Everything runs in the background, and its answer is posted to the driver."""
 
     def __init__(
-        self, driver: Driver, client: Client, recorder: Recorder, metrics: Metrics, name: str
+        self,
+        driver: Driver,
+        watches: Watches,
+        client: Client,
+        recorder: Recorder,
+        metrics: Metrics,
+        name: str,
     ) -> None:
         self.binder = Binder(client)
         self.recorder = recorder
-        self._conditions = ConditionWriter(client)
+        self._conditions = ConditionWriter(client, driver.faults)
+        self._faults = driver.faults
+        self._watches = watches
         self._open_binds = self._open_writes = 0
         self._full = False
         self._driver = driver
@@ -94,35 +106,38 @@ class Dispatcher:
         return busy or self._engine.uses(profiles)
 
     def carry_out(self, actions: Sequence[Action], seconds: float) -> None:
-        self._metrics.decided(actions, self._engine.outbox.attempts, seconds)
         for action in actions:
-            match action:
-                case Bind():
-                    self._open_binds += 1
-                    self._start(self._bind(action), action.profile)
-                case Prepare():
-                    work = self._start(self._prepare(action), action.binds[0].profile)
-                    self._preparing[action.attempt] = work
-                case Consult():
-                    self._consulting.add(self._start(self._consult(action), action.profile))
-                case Abandon():
-                    if (task := self._preparing.pop(action.attempt, None)) is not None:
-                        task.cancel()
-                case SetCondition():
-                    self._conditions.set(action)
-                    level = logging.WARNING if action.reason == NO_QUEUE else logging.DEBUG
-                    log.log(level, "pod %s is pending: %s", action.pod.key, action.message)
-                    self._tell(
-                        action.pod, "Warning", "FailedScheduling", "Scheduling", action.message
-                    )
-                case Record():
-                    self._tell(
-                        action.regarding, action.type, action.reason, action.action, action.note
-                    )
-                case _:
-                    self._open_writes += 1
-                    self._start(self._write(action), None)
+            try:
+                self._begin(action)
+            except Exception as error:
+                self._faults.failed(subject_of(action), error)
         self._pace()
+        self._metrics.decided(actions, self._engine.outbox.attempts, seconds)
+
+    def _begin(self, action: Action) -> None:
+        match action:
+            case Bind():
+                self._open_binds += 1
+                node = self._engine.ledger.cluster.node(action.node)
+                self._start(action, self._bind(action, node), action.profile)
+            case Prepare():
+                work = self._start(action, self._prepare(action), action.binds[0].profile)
+                self._preparing[action.attempt] = work
+            case Consult():
+                self._consulting.add(self._start(action, self._consult(action), action.profile))
+            case Abandon():
+                if (task := self._preparing.pop(action.attempt, None)) is not None:
+                    task.cancel()
+            case SetCondition():
+                self._conditions.set(action)
+                level = logging.WARNING if action.reason == NO_QUEUE else logging.DEBUG
+                log.log(level, "pod %s is pending: %s", action.pod.key, action.message)
+                self._tell(action.pod, "Warning", "FailedScheduling", "Scheduling", action.message)
+            case Record():
+                self._tell(action.regarding, action.type, action.reason, action.action, action.note)
+            case _:
+                self._open_writes += 1
+                self._start(action, self._write(action), None)
 
     def _pace(self) -> None:
         """Hold back decisions and Events according to how much is under way."""
@@ -131,17 +146,20 @@ class Dispatcher:
         self.recorder.give_way(bool(self._open_binds or self._open_writes))
 
     def _start(
-        self, work: Coroutine[Any, Any, None], profile: Profile | None
+        self, action: Action, work: Coroutine[Any, Any, None], profile: Profile | None
     ) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
         self._tasks[task] = profile
-        task.add_done_callback(self._finished)
+        task.add_done_callback(partial(self._finished, action))
         return task
 
-    def _finished(self, task: asyncio.Task[None]) -> None:
+    def _finished(self, action: Action, task: asyncio.Task[None]) -> None:
         del self._tasks[task]
         self._consulting.discard(task)
-        if not task.cancelled() and (error := task.exception()) is not None:
+        error = None if task.cancelled() else task.exception()
+        if isinstance(error, Exception) and not isinstance(error, NotLeader):
+            self._faults.failed(subject_of(action), error)
+        elif error is not None:
             self._lifetime.request_stop(error)
 
     def _tell(self, about: Object, type_: str, reason: str, action: str, note: str) -> None:
@@ -149,36 +167,50 @@ class Dispatcher:
         self.recorder.record(name, about, type_, reason, action, note)
 
     async def _prepare(self, action: Prepare) -> None:
-        began = time.monotonic()
+        pod, began = subject_of(action), time.monotonic()
         try:
             await binding.prepare(action.binds)
-        except PluginError as error:
-            self._metrics.prepared(error, time.monotonic() - began)
-            self._driver.post(self._engine.prepare_failed, action.attempt, error)
+        except Exception as error:
+            failure = self._as_plugin_error(pod, "permit", error)
+            self._driver.post(pod, self._engine.prepare_failed, action.attempt, failure)
+            self._metrics.prepared(failure, time.monotonic() - began)
         else:
+            self._driver.post(pod, self._engine.prepared, action.attempt)
             self._metrics.prepared(None, time.monotonic() - began)
-            self._driver.post(self._engine.prepared, action.attempt)
         self._preparing.pop(action.attempt, None)
 
     async def _consult(self, action: Consult) -> None:
-        answers = await action.extenders.answer(action.questions)
-        self._driver.post(self._engine.consulted, action.attempt, answers)
+        pod = subject_of(action)
+        try:
+            answers = await action.extenders.answer(action.questions)
+        except Exception as error:
+            answers = self._as_plugin_error(pod, "filter", error)
+        self._driver.post(pod, self._engine.consulted, action.attempt, answers)
 
-    async def _bind(self, bind: Bind) -> None:
+    def _as_plugin_error(self, pod: Object, hook: str, error: Exception) -> PluginError:
+        """The engine holds the pod's room until it gets an answer, so even a defect gives one."""
+        if isinstance(error, NotLeader):
+            raise error
+        if isinstance(error, PluginError):
+            return error
+        self._faults.failed(pod, error)
+        return PluginError("Moorage", hook, repr(error))
+
+    async def _bind(self, bind: Bind, node: Node | None) -> None:
         pod, began = bind.pod, time.monotonic()
         try:
-            failure = await self._try_binders(bind)
+            failure = await self._try_binders(bind, node)
         except BaseException:  # cancelled, or no longer the leader
-            self._driver.post(self._engine.bind_failed, bind, "the scheduler is stopping")
+            self._driver.post(pod, self._engine.bind_failed, bind, "the scheduler is stopping")
             raise
         finally:
             self._open_binds -= 1
             self._pace()
         if failure:
             log.warning("cannot bind pod %s to %s: %s", pod.key, bind.node, failure)
-            self._driver.post(self._engine.bind_failed, bind, failure)
+            self._driver.post(pod, self._engine.bind_failed, bind, failure)
             return
-        self._driver.post(self._engine.bound, bind)
+        self._driver.post(pod, self._engine.bound, bind)
         self._conditions.withdraw(pod.uid)
         self._metrics.bound(bind, time.monotonic() - began, self._driver.now())
         note = f"Successfully assigned {pod.key} to {bind.node}"
@@ -186,26 +218,39 @@ class Dispatcher:
         self.recorder.record(bind.profile.name, pod, "Normal", "Scheduled", "Binding", note)
         await binding.post_bind(bind)
 
-    async def _try_binders(self, bind: Bind) -> str:
+    async def _try_binders(self, bind: Bind, node: Node | None) -> str:
         """Why the pod is surely not bound to that node, or nothing if it is."""
+
+        def check_node() -> None:
+            # The API server would bind a pod to a node that does not exist.
+            if node is None or not self._watches.has(node):
+                raise NotSent(f"node {bind.node} has been deleted")
+
         try:
+            check_node()
             if not await binding.bind_by_plugin(bind):
-                await self.binder.bind(bind.pod, bind.node, bind.annotations)
-        except NotBound as error:
+                await self.binder.bind(bind.pod, bind.node, bind.annotations, check_node)
+        except (NotBound, NotSent) as error:
             return str(PluginError(binding.DEFAULT_BINDER, "bind", str(error)))
-        except PluginError as error:
+        except Exception as error:
+            failure = self._as_plugin_error(bind.pod, "bind", error)
             # The plugin's own request may have got through.
-            return "" if await self.binder.node_of(bind.pod) == bind.node else str(error)
+            return "" if await self.binder.node_of(bind.pod) == bind.node else str(failure)
         return ""
 
     async def _write(self, action: Write) -> None:
         try:
             async with self._write_turn:
                 changed = await write(self._client, action)
-        except KubeError as error:
-            log.warning("%s failed: %s", _describe(action), error)
-            self._metrics.write_failures.labels(type(action).__name__).inc()
-            self._driver.post(self._engine.write_failed, action, str(error))
+        except NotLeader:
+            raise
+        except Exception as error:
+            about, kind = subject_of(action), type(action).__name__
+            note = f"{kind} for {about.KIND} {about.key} failed: {error}"
+            log.warning("%s", note, exc_info=not isinstance(error, KubeError))
+            self._driver.post(about, self._engine.write_failed, action, str(error))
+            self._faults.tell(about, "Warning", "FailedWriting", "Writing", note)
+            self._metrics.write_failures.labels(kind).inc()
             return
         finally:
             self._open_writes -= 1
@@ -229,7 +274,7 @@ class Dispatcher:
         await _cancel({*waiting.values(), *self._consulting})
         for attempt in waiting:
             stopping = PluginError("Moorage", "permit", "the scheduler is stopping")
-            self._driver.post(self._engine.prepare_failed, attempt, stopping)
+            self._driver.post(None, self._engine.prepare_failed, attempt, stopping)
         # Pods that passed PreBind a moment ago are reserved, and their binds not yet handed over.
         last = await self._driver.ask(lambda: self._engine.step(0))
         self.carry_out([action for action in last if isinstance(action, Bind)], 0.0)
@@ -246,8 +291,18 @@ async def _cancel(tasks: set[asyncio.Task[None]]) -> None:
         await asyncio.wait(tasks)
 
 
-def _describe(action: Write) -> str:
-    if isinstance(action, CreatePod):
-        return f"creating pod {action.manifest['metadata'].get('name')}"
-    about = action.target if isinstance(action, SetStatus) else action.pod
-    return f"{type(action).__name__} of {about.key}"
+def subject_of(action: Action) -> Object:
+    """The object to name if the action fails. For a placeholder, that is the pod that owns it."""
+    match action:
+        case CreatePod(manifest={"metadata": meta}):
+            owner = meta.get("ownerReferences", [meta])[0]
+            return Pod(ObjectMeta(owner["name"], meta["namespace"], owner.get("uid", "")))
+        case Prepare():
+            return action.binds[0].pod
+        case Consult():
+            return action.questions[0].pod
+        case SetStatus():
+            return action.target
+        case Record():
+            return action.regarding
+    return getattr(action, "pod", Pod())

@@ -9,6 +9,8 @@ from typing import Any, Protocol, TypeVar
 
 from moorage.engine.actions import Action
 from moorage.engine.engine import Engine
+from moorage.live.faults import Faults
+from moorage.objects.meta import Object
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -32,10 +34,11 @@ class Hands(Protocol):
 class Driver:
     """Hands events to the engine in order of arrival, and lets it decide once it has seen all."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, faults: Faults) -> None:
         self.engine = engine
+        self.faults = faults
         self._hands: Hands | None = None
-        self._inbox: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
+        self._inbox: deque[tuple[Object | None, Callable[..., object], tuple[Any, ...]]] = deque()
         self._wake = asyncio.Event()
         self._epoch = time.time() - time.monotonic()
 
@@ -47,9 +50,12 @@ class Driver:
         """Like Unix time, but unmoved when the wall clock jumps."""
         return self._epoch + time.monotonic()
 
-    def post(self, event: Callable[..., object], *args: Any) -> None:
-        """Have `event(*args)` called after everything posted so far. If it raises, we stop."""
-        self._inbox.append((event, args))
+    def post(self, about: Object | None, event: Callable[..., object], *args: Any) -> None:
+        """Have `event(*args)` called after everything posted so far.
+
+        If it raises, that is reported as a fault of the object that it is `about`.
+        """
+        self._inbox.append((about, event, args))
         self._wake.set()
 
     async def ask(self, question: Callable[[], T]) -> T:
@@ -63,7 +69,7 @@ class Driver:
                 except Exception as error:
                     answer.set_exception(error)
 
-        self.post(event)
+        self.post(None, event)
         return await answer
 
     async def caught_up(self) -> None:
@@ -96,8 +102,13 @@ class Driver:
         engine, inbox = self.engine, self._inbox
         engine.set_time(self.now())
         while inbox:
-            event, args = inbox.popleft()
-            event(*args)
+            about, event, args = inbox.popleft()
+            try:
+                event(*args)
+            except Exception as error:
+                if about is None:
+                    raise
+                self.faults.failed(about, error)
             if time.monotonic() > until:
                 return True
         if self._hands is None and engine.tree is not None:

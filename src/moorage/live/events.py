@@ -12,6 +12,7 @@ import msgspec
 
 from moorage.kube.client import Client, Patch
 from moorage.kube.errors import Conflict, KubeError, NotFound, may_pass
+from moorage.kube.lease import NotLeader
 from moorage.kube.pacing import Backoff
 from moorage.kube.times import micro_time
 from moorage.lifetime import Lifetime
@@ -150,14 +151,19 @@ class Recorder:
             try:
                 await self._write(series)
                 return True
-            except KubeError as error:
-                if tries_left and may_pass(error):
+            except NotLeader:
+                raise
+            except Exception as error:
+                if tries_left and isinstance(error, KubeError) and may_pass(error):
                     await backoff.sleep()
                     continue
                 # A namespace that is being deleted refuses Events, which is no news.
                 level = logging.DEBUG if "being terminated" in str(error) else logging.WARNING
                 if str(error) != self._last_problem:
-                    log.log(level, "dropping Events: %s", error)
+                    about = series.subject.regarding
+                    log.log(
+                        level, "dropping Events, as of %s %s: %s", about.kind, about.name, error
+                    )
                 self._last_problem = str(error)
                 break
         self.dropped += 1

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from moorage.framework.settings import LeaderElection, Settings, election_problems
+from moorage.framework.settings import Settings, election_problems
 from moorage.objects.errors import InputError
 
 DEFAULT_NAME = "moorage"
@@ -82,9 +82,7 @@ class Options:
     def override(self, settings: Settings) -> Settings:
         election = replace(settings.leader_election, **self.election)
         if election.leader_elect is None:
-            # Whoever tunes the election expects one, and may be running two replicas.
-            wanted = bool(self.election) or election != LeaderElection()
-            election = replace(election, leader_elect=wanted)
+            election = replace(election, leader_elect=True)
         if problems := list(election_problems(election)):
             raise InputError(*problems)
         connection = replace(settings.client_connection, **self.connection)

@@ -1,6 +1,7 @@
 """Joins the REST API, the dashboard and `explain` to a running scheduler."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
@@ -8,9 +9,10 @@ from typing import TYPE_CHECKING
 from aiohttp import web
 from prometheus_client import Gauge, generate_latest
 
-from moorage.engine.actions import Action
+from moorage.engine.actions import Action, Bind
 from moorage.kube.files import in_thread
 from moorage.lifetime import Lifetime
+from moorage.live.dispatcher import subject_of
 from moorage.web.answers import Answers
 from moorage.web.dashboard.model import Source
 from moorage.web.dashboard.recent import Recent
@@ -21,6 +23,8 @@ from moorage.web.yunikorn.routes import RestApi
 
 if TYPE_CHECKING:
     from moorage.live.scheduler import Scheduler
+
+log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 1.0
 
@@ -53,8 +57,11 @@ class Readers:
 
     def decided(self, actions: Sequence[Action], decisions: int, seconds: float) -> None:
         self._api.timings.stepped(seconds, decisions, self._engine.outbox.preemption_attempts)
-        self._scheduler.records.decided(actions)
-        self._recent.decided(actions)
+        for action in actions:
+            if type(action) is not Bind:  # the usual action, in which neither is interested
+                with self._scheduler.faults.contained(subject_of(action)):
+                    self._scheduler.records.decided([action])
+                    self._recent.decided([action])
 
     def reloaded(self, source: str, problem: str) -> None:
         self._recent.reloaded(source, problem, self._scheduler.driver.now())
@@ -82,12 +89,17 @@ class Readers:
 
     async def _keep_up(self) -> None:
         scheduler, pacer = self._scheduler, Pacer(self._busy)
-        records = scheduler.records
+        records, last_problem = scheduler.records, ""
         while True:
             now = scheduler.driver.now()
-            await pacer.run(records.tick(now))
-            if scheduler.not_ready() is None:
-                self._api.sample(now)
-                self._recent.sample(now, records.waiting)
+            try:
+                await pacer.run(records.tick(now))
+                if scheduler.not_ready() is None:
+                    self._api.sample(now)
+                    self._recent.sample(now, records.waiting)
+            except Exception as error:  # scheduling does not depend on these records
+                if repr(error) != last_problem:
+                    log.exception("the API's records are out of date")
+                last_problem = repr(error)
             self._answers.forget_old()
             await asyncio.sleep(_TICK_SECONDS)

@@ -87,8 +87,6 @@ class Reloader:
         namespace: str,
     ) -> None:
         self.config_maps: list[Informer[ConfigMap]] = []
-        self.tell: Callable[[Object, str, str, str, str], None] | None = None
-        """Records an Event. Only a leader has it."""
         self._options = options
         self._driver = driver
         self._watches = watches
@@ -190,8 +188,7 @@ class Reloader:
             note, level = f"Reloaded {what}", logging.INFO
             type_, reason = "Normal", "ConfigurationReloaded"
         log.log(level, "%s", note)
-        if self.tell is not None:
-            self.tell(edit.about, type_, reason, "Reloading", note)
+        self._driver.faults.tell(edit.about, type_, reason, "Reloading", note)
 
     def _merge(self, maps: _Maps) -> QueueConfig | None:
         previous = self._sources.maps

@@ -19,13 +19,14 @@ from moorage.framework.settings import Settings, read_settings
 from moorage.kube.client import Client, connect
 from moorage.kube.credentials import Credentials, load_credentials
 from moorage.kube.errors import KubeError
-from moorage.kube.lease import Election
+from moorage.kube.informer import failing
 from moorage.lifetime import Lifetime
 from moorage.live.collecting import collect_now_and_then
 from moorage.live.dispatcher import Dispatcher
 from moorage.live.driver import Driver
 from moorage.live.events import Recorder
-from moorage.live.leadership import Leadership
+from moorage.live.faults import Faults
+from moorage.live.leadership import Leadership, lease_name
 from moorage.live.metrics import Metrics
 from moorage.live.options import Options
 from moorage.live.plugin_sets import PluginSets
@@ -60,8 +61,9 @@ class Scheduler:
         self.credentials = self._load_credentials()
         self.namespace = options.namespace or self.credentials.namespace
         self.metrics = Metrics()
+        self.faults = Faults()
         self.clients: list[Client] = []
-        self.election: Election | None = None
+        self.leadership: Leadership | None = None
         self.dispatcher: Dispatcher | None = None
         self.shadow: Shadow | None = None
         self._ready = False
@@ -72,7 +74,7 @@ class Scheduler:
         registry = Registry(BUILT_IN, files=self.options.plugin)
         reader = await self._connect()
         writer, event_writer = await self._connect_writer(), await self._connect_writer()
-        leadership = await self._prepare_election()
+        leadership = self.leadership = await self._prepare_election()
         self.plugin_sets = PluginSets(lifetime.child("plugins"), self.options, registry, writer)
         await self.plugin_sets.start(self.settings)
         self._build_engine(lifetime.child("watches"), reader)
@@ -80,14 +82,17 @@ class Scheduler:
         lifetime.spawn("engine", self.driver.run())
 
         warm = not self.settings.delay_cache_until_active
+        if leadership is not None:
+            await leadership.look()
         if leadership is not None and not warm:
             await self._stand_by(leadership)
         await self._follow_cluster(reader)
         if leadership is not None and warm:
             await self._stand_by(leadership)
-            # The old leader's last binds may not have reached our watches yet.
-            await self.reloader.catch_up()
-            await self.watches.catch_up()
+            if not leadership.undisturbed:
+                # The old leader's last binds may not have reached our watches yet.
+                await self.reloader.catch_up()
+                await self.watches.catch_up()
         if self.shadow is not None:
             log.info("shadowing: writing nothing, and reporting at /shadow")
         else:
@@ -103,6 +108,9 @@ class Scheduler:
             return f"waiting for the list of {maps}; --no-config-maps does without them"
         lists = self.watches.waiting_for()
         return f"waiting for the list of {lists}" if lists else "reading the cluster"
+
+    def stale(self) -> str | None:
+        return failing([*self.watches.informers.values(), *self.reloader.config_maps])
 
     def _load_credentials(self) -> Credentials:
         path = self.settings.client_connection.kubeconfig
@@ -122,8 +130,8 @@ class Scheduler:
     def _check_may_write(self) -> None:
         if self.dispatcher is None:
             raise KubeError("a standby or a shadow writes nothing")
-        if self.election is not None:
-            self.election.check()
+        if self.leadership is not None:
+            self.leadership.check()
 
     async def _prepare_election(self) -> Leadership | None:
         wanted = self.settings.leader_election
@@ -132,34 +140,36 @@ class Scheduler:
         wanted = replace(
             wanted,
             resource_namespace=wanted.resource_namespace or self.namespace,
-            resource_name=wanted.resource_name or self.names[0],
+            resource_name=wanted.resource_name or lease_name(self.names[0]),
         )
         leadership = Leadership(
             may_release=lambda: self.dispatcher is None or self.dispatcher.binder.settled
         )
-        await leadership.start(self._lifetime, self._load_credentials(), wanted)
-        self.election = leadership.election
+        await leadership.start(self._lifetime, self._load_credentials(), wanted, self.names)
         self.clients.append(leadership.client)
         return leadership
 
     async def _stand_by(self, leadership: Leadership) -> None:
-        self._ready = True  # a standby that was not would hold up a rolling update
-        await leadership.win()
+        def waiting() -> None:
+            self._ready = True  # a standby that was not would hold up a rolling update
+
+        await leadership.win(waiting)
         self._ready = False
 
     def _build_engine(self, watching: Lifetime, reader: Client) -> None:
         options = self.options
         watch_all = options.shadow and not (options.scheduler_name or self.settings.scheduler_names)
         engine = Engine(self.plugin_sets.current, seed=options.seed, take_all=watch_all)
-        driver = self.driver = Driver(engine)
+        driver = self.driver = Driver(engine, self.faults)
         if options.shadow:
             self.shadow = Shadow(engine, self.metrics.registry)
         follower = self.records = Records(engine, self.shadow)
         self.watches = Watches(
             watching,
             reader,
-            partial(driver.post, follower.apply),
-            partial(driver.post, follower.delete),
+            lambda obj: driver.post(obj, follower.apply, obj),
+            lambda obj: driver.post(obj, follower.delete, obj),
+            self.faults,
         )
         self.reloader = Reloader(
             options, driver, self.watches, self.plugin_sets, self.metrics, self.namespace
@@ -180,8 +190,10 @@ class Scheduler:
     def _start_scheduling(self, writer: Client, event_writer: Client) -> None:
         recorder = Recorder(event_writer)
         recorder.start(self._lifetime)
-        self.reloader.tell = partial(recorder.record, self.names[0])
-        self.dispatcher = Dispatcher(self.driver, writer, recorder, self.metrics, self.names[0])
+        self.faults.record_with(partial(recorder.record, self.names[0]))
+        self.dispatcher = Dispatcher(
+            self.driver, self.watches, writer, recorder, self.metrics, self.names[0]
+        )
         self.plugin_sets.in_use = self.dispatcher.uses
         self.dispatcher.start(self._lifetime)
         queues = "with queues" if self.reloader.queues is not None else "by priority"

@@ -38,8 +38,8 @@ def routes(scheduler: "Scheduler", readers: Readers) -> list[web.AbstractRouteDe
     """
 
     def lease_lost() -> str | None:
-        election = scheduler.election
-        lost = election is not None and scheduler.dispatcher is not None and not election.leading
+        leadership = scheduler.leadership if scheduler.dispatcher is not None else None
+        lost = leadership is not None and not leadership.leading
         return "the Lease was not renewed in time" if lost else None
 
     async def configz(request: web.Request) -> web.Response:
@@ -53,7 +53,10 @@ def routes(scheduler: "Scheduler", readers: Readers) -> list[web.AbstractRouteDe
         return await write_resource_metrics(request, pods)
 
     return [
-        *health_routes(live={"leaderElection": lease_lost}, ready={"sync": scheduler.not_ready}),
+        *health_routes(
+            live={"leaderElection": lease_lost},
+            ready={"sync": scheduler.not_ready, "watches": scheduler.stale},
+        ),
         metrics_route(scheduler.metrics.registry),
         web.get("/metrics/resources", resources),
         web.get("/configz", configz),

@@ -72,8 +72,8 @@ def _of_engine(engine: Engine) -> Iterator[Metric]:
 
 
 def _of_reads(scheduler: "Scheduler") -> Iterator[Metric]:
-    if (election := scheduler.election) is not None:
-        leading = {election.name: election.leading}
+    if (leadership := scheduler.leadership) is not None:
+        leading = {leadership.election.name: leadership.leading}
         yield _family("leader_election_master_status", "1 on the leader.", "name", leading)
     host = urlsplit(scheduler.credentials.server).netloc
     requests: Counter[tuple[str, str, str]] = Counter()

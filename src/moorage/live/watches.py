@@ -1,6 +1,7 @@
 """The informers that feed the engine."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
@@ -8,12 +9,14 @@ from moorage.framework.profile import Profiles
 from moorage.kube.client import Client
 from moorage.kube.informer import Informer, age_order
 from moorage.lifetime import Lifetime
+from moorage.live.faults import Faults, filling_its_node, running_stand_in
 from moorage.objects.kinds import PriorityClass
 from moorage.objects.meta import Object
 from moorage.objects.pod import Pod
 from moorage.queues import QueueConfig
 
 T = TypeVar("T", bound=Object)
+log = logging.getLogger(__name__)
 
 # Every server has these. Any other group or version may be absent, and appear later.
 _ALWAYS_SERVED = frozenset(("v1", "apps/v1", "policy/v1", "scheduling.k8s.io/v1"))
@@ -26,12 +29,14 @@ class Watches:
         client: Client,
         on_apply: Callable[[Object], None],
         on_delete: Callable[[Object], None],
+        faults: Faults,
     ) -> None:
         self.informers: dict[type[Object], Informer[Object]] = {}
         """The kinds that the engine is told about."""
         self._lifetime = lifetime
         self._client = client
-        self._on_apply, self._on_delete = on_apply, on_delete
+        self._pass_on, self._on_delete = on_apply, on_delete
+        self._faults = faults
         self._starting: list[Informer[Object]] = []
 
     async def add(self, kinds: Iterable[type[Object]], *, bound_early: bool = False) -> None:
@@ -89,12 +94,33 @@ class Watches:
         informer = self.informers.get(kind)
         return cast(list[T], list(informer.objects.values())) if informer else []
 
+    def has(self, obj: Object) -> bool:
+        """Whether the latest news, which the engine may not have had yet, is that it exists."""
+        now = self.informers[type(obj)].objects.get(obj.key)
+        return now is not None and now.uid == obj.uid
+
     def waiting_for(self) -> str:
         """The lists that have not come, and why."""
         return unlisted([*self.informers.values(), *self._starting])
 
     def _informer(self, kind: type[Object]) -> Informer[Object]:
-        return Informer(self._client, kind, optional=kind.API_VERSION not in _ALWAYS_SERVED)
+        optional = kind.API_VERSION not in _ALWAYS_SERVED
+        informer: Informer[Any] = Informer(self._client, kind, optional=optional)
+        informer.on_problem = self._faults.unreadable
+        if kind is Pod:
+            informer.stand_in = running_stand_in
+        return informer
+
+    def _on_apply(self, obj: Object) -> None:
+        if type(obj) is Pod and obj.spec.node_name:
+            try:
+                obj.size  # noqa: B018 - raises for a malformed quantity
+            except ValueError as error:
+                note = f"Pod {obj.key} counts as filling its node, since {error}"
+                log.error("%s", note)
+                self._faults.unreadable(obj, note)
+                obj = filling_its_node(obj)
+        self._pass_on(obj)
 
 
 def kinds_needed(

@@ -12,7 +12,7 @@ from moorage.kube.client import Client
 from moorage.kube.errors import Conflict, Invalid, KubeError, NotFound, may_pass
 from moorage.kube.pacing import Backoff
 from moorage.kube.times import second_time
-from moorage.live.conditions import patch_pending, patch_status
+from moorage.live.conditions import patch_pending, patch_status, sendable
 from moorage.live.owners import owner_names_scheduler
 from moorage.objects.meta import Object
 from moorage.objects.pod import Pod
@@ -41,7 +41,7 @@ async def _write_once(client: Client, action: Write) -> bool:
                 "type": "DisruptionTarget",
                 "status": "True",
                 "reason": "PreemptionByScheduler",
-                "message": action.message,
+                "message": sendable(action.message),
                 "observedGeneration": pod.metadata.generation,
                 "lastTransitionTime": second_time(time.time()),
             }
@@ -57,7 +57,11 @@ async def _write_once(client: Client, action: Write) -> bool:
                 if error.reason != "AlreadyExists":  # such as a race on a ResourceQuota
                     raise
         case FailPod(pod=pod):
-            status = {"phase": "Failed", "reason": action.reason, "message": action.message}
+            status = {
+                "phase": "Failed",
+                "reason": action.reason,
+                "message": sendable(action.message),
+            }
             await patch_pending(client, pod, lambda _: status)
         case SetStatus(guarded=True):
             return await _amend(client, action.target, action.status)

@@ -77,7 +77,11 @@ def size_of(spec: "PodSpec", status: "PodStatus") -> Size:
     if size is None:
         if len(_remembered) >= _MAX_REMEMBERED:
             _remembered.clear()
-        size = _remembered[key] = _compute(spec, resized or {}, infeasible)
+        try:
+            size = _compute(spec, resized or {}, infeasible)
+        except ValueError:  # the server checks the quantities of a spec, but not those of a status
+            size = _compute(spec, {}, False)
+        _remembered[key] = size
     return size
 
 
