@@ -9,6 +9,7 @@ from aiohttp import web
 from moorage.lifetime import Lifetime
 from moorage.web import answers, pacing
 from moorage.web.answers import Answers
+from moorage.web.connections import Limits
 from moorage.web.dashboard.model import Source
 from moorage.web.dashboard.view import build_view
 from moorage.web.explaining import explain
@@ -83,6 +84,7 @@ async def test_an_answer_is_built_once_for_all_and_compressed_on_request(monkeyp
 
 async def test_a_crowd_is_refused_and_a_reader_that_stalls_is_dropped(monkeypatch):
     monkeypatch.setattr(answers, "MOST_REQUESTS", 1)
+    monkeypatch.setattr("moorage.web.server.Limits", lambda: Limits(reading_seconds=0.05))
     released = False
 
     def body():
@@ -94,7 +96,6 @@ async def test_a_crowd_is_refused_and_a_reader_that_stalls_is_dropped(monkeypatc
         first = asyncio.ensure_future(session.get(url, headers={"Accept-Encoding": "identity"}))
         await eventually(lambda: served._open)
         assert (await session.get(url)).status == 503
-        monkeypatch.setattr(answers, "SEND_SECONDS", 0.05)
         released = True
         unread = await first
         await eventually(lambda: not served._open)

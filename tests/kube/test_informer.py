@@ -114,6 +114,7 @@ async def test_a_broken_watch_resumes_and_misses_nothing(cluster, proxy, last_wo
 
 async def test_a_silent_watch_is_given_up(cluster, proxy, monkeypatch):
     monkeypatch.setattr(informer_module, "WATCH_SECONDS", 1)
+    monkeypatch.setattr(informer_module, "LATE_SECONDS", 0.2)
     proxy.inject(WATCHES, lambda call: asyncio.Event().wait(), times=1)
     _, changes = await follow(cluster, await proxy.client())
 

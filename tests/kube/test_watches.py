@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from moorage.kube import client as client_module
+from moorage.live.faults import Faults
 from moorage.live.watches import Watches
 from moorage.objects.node import Node
 from moorage.objects.pod import Pod
@@ -18,7 +19,7 @@ async def watches_of(cluster, proxy):
     def note(sign):
         return lambda obj: changes.append(f"{sign}{obj.name}")
 
-    return Watches(cluster.lifetime, await proxy.client(), note("+"), note("-")), changes
+    return Watches(cluster.lifetime, await proxy.client(), note("+"), note("-"), Faults()), changes
 
 
 async def test_pods_passed_on_early_are_corrected_if_the_list_begins_again(

@@ -94,7 +94,7 @@ async def test_a_gang_killed_half_bound_is_completed(cluster, proxy):
     ]
     await cluster.apply(node("n", cpu="4"), members)
     proxy.inject(r"POST .*/member-[23]/binding", hold(asyncio.Event()))
-    first = await cluster.run_moorage(server=proxy.url)
+    first = await cluster.run_moorage("--leader-elect=false", server=proxy.url)
     await cluster.wait_bound("default/member-0", "default/member-1")
     await cluster.apply(pod("bystander", "1"))
 

@@ -4,7 +4,6 @@ import gzip
 import json
 from itertools import cycle
 
-from moorage.objects.kinds import ConfigMap
 from moorage.objects.node import Node
 from tests.live.tools import assert_sound, metric, settings, wait_metric
 from tests.support.sandbox import eventually, node, pod
@@ -32,7 +31,7 @@ def witness(**args):
     return json.dumps(settings(profiles=[profile]))
 
 
-async def test_config_maps_are_followed_as_they_come_change_and_go(cluster):
+async def test_config_maps_are_followed_as_they_come_and_change(cluster):
     await cluster.apply(node("n"))
     moorage = await cluster.run_moorage()
     await cluster.apply(config_map("yunikorn-defaults", data={"queues.yaml": queues(1)}))
@@ -51,8 +50,9 @@ async def test_config_maps_are_followed_as_they_come_change_and_go(cluster):
     assert "service.disableGangScheduling" in event["note"]
     assert await metric(moorage, "moorage_config_last_reload_successful", source="configmap") == 0
     assert len(await cluster.placements()) == 2
-    await cluster.client.delete(ConfigMap, "yunikorn-configs", "default")
-    await cluster.client.delete(ConfigMap, "yunikorn-defaults", "default")
+    packed = base64.b64encode(gzip.compress(queues(3).encode())).decode()
+    mended = {"service.disableGangScheduling": None}
+    await cluster.apply(config_map(data=mended, binaryData={"queues.yaml.gz": packed}))
     await cluster.wait_bound("default/c")
     await assert_sound(cluster, moorage)
 

@@ -110,7 +110,9 @@ async def test_every_flag_of_the_real_kube_scheduler_is_taken(control_plane, tmp
 @pytest.mark.parametrize(
     ("in_file", "flags", "expected"),
     [
-        ({}, [], False),
+        ({}, [], True),
+        ({}, ["--leader-elect=false"], False),
+        ({"leaderElect": False}, [], False),
         ({}, ["--leader-elect"], True),
         ({}, ["--leader-elect=true"], True),
         ({}, ["--leader-elect-lease-duration", "15s"], True),

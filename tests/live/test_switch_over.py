@@ -75,7 +75,7 @@ async def test_the_two_take_turns_on_kube_schedulers_lease_and_roles(cluster):
 async def test_without_the_right_to_read_the_config_maps_it_says_what_to_do(cluster):
     await cluster.apply(STOCK_ROLE)
     kubeconfig = cluster.write_kubeconfig(token=await cluster.token("default", "stock"))
-    blocked = await cluster.run_moorage(kubeconfig=kubeconfig, wait=False)
+    blocked = await cluster.run_moorage("--leader-elect=false", kubeconfig=kubeconfig, wait=False)
 
     async def says_why():
         _, text = await blocked.get("/readyz")

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import aiohttp
 
 from moorage.lifetime import Lifetime
+from moorage.live.faults import Faults
 from moorage.live.metrics import Metrics
 from moorage.live.options import Options
 from moorage.live.serving import start_serving
@@ -74,7 +75,9 @@ async def serving(world, **options):
         metrics=world.metrics,
         records=world.records,
         shadow=None,
-        election=None,
+        leadership=None,
+        faults=Faults(),
+        stale=lambda: None,
         problem=None,
         not_ready=lambda: scheduler.problem,
     )

@@ -82,6 +82,7 @@ class Election:
         self._first_spec: Manifest | None = None
         self._refused_at = math.inf
         self._announced = ""
+        self._looked = False
 
     @property
     def leading(self) -> bool:
@@ -93,12 +94,16 @@ class Election:
             raise self._lost(self.error or "it was not renewed in time")
 
     @property
-    def exists(self) -> bool:
-        return bool(self._lease)
+    def is_new(self) -> bool:
+        """Whether the first `look` found no such Lease."""
+        return self._first_spec == {}
 
     async def look(self) -> None:
         """Read the Lease, and so begin to time its holder. Raises `NoLease`."""
         await self._try(self._read, self._timing.renew_deadline)
+        if not self._looked and not self.error:
+            self._first_spec = self._lease.get("spec", {})
+        self._looked = True
 
     async def acquire(
         self, lifetime: Lifetime, on_wait: Callable[[], object] = lambda: None
@@ -219,8 +224,6 @@ class Election:
             if lease.get("spec") != self._lease.get("spec"):
                 self._changed_at = self._clock()
             self._lease = lease
-        if self._first_spec is None:
-            self._first_spec = self._lease.get("spec", {})
 
     async def _claim(self, **fields: object) -> None:
         began = self._clock()

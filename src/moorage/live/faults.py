@@ -35,10 +35,10 @@ class Faults:
             record(*self._untold.popleft())
 
     def tell(self, about: Object, type_: str, reason: str, action: str, note: str) -> None:
-        if self._record is None:
-            self._untold.append((about, type_, reason, action, note))
-        else:
+        if self._record is not None:
             self._record(about, type_, reason, action, note)
+        elif type_ == "Warning":
+            self._untold.append((about, type_, reason, action, note))
 
     def unreadable(self, about: Object, note: str) -> None:
         self.tell(about, "Warning", "FailedReading", "Reading", note)

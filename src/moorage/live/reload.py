@@ -11,32 +11,25 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 from moorage.framework.profile import Profiles
 from moorage.framework.settings import read_settings
 from moorage.kube.client import Client
 from moorage.kube.files import follow, in_thread
-from moorage.kube.informer import Informer
 from moorage.lifetime import Lifetime
 from moorage.live.driver import Driver
 from moorage.live.metrics import Metrics
 from moorage.live.options import Options
 from moorage.live.plugin_sets import PluginSets
+from moorage.live.queue_maps import COPY_NAME, NO_MAPS, Maps, QueueMaps, same_content
 from moorage.live.watches import Watches, kinds_needed
 from moorage.objects.errors import InputError, MoorageError
 from moorage.objects.kinds import ConfigMap
 from moorage.objects.meta import Object, ObjectMeta
 from moorage.objects.pod import Pod
-from moorage.queues import (
-    CONFIG_MAP_NAMES,
-    QueueConfig,
-    merge_config_maps,
-    read_queues,
-    with_queues,
-)
+from moorage.queues import QueueConfig, merge_config_maps, read_queues, with_queues
+from moorage.queues.configmaps import check_document_kept
 
-T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 BUILD_SECONDS = 60.0
@@ -51,7 +44,6 @@ _LOG_LEVELS = {
     )
     for spelling in spellings.split()
 }
-_Maps = tuple[ConfigMap | None, ConfigMap | None]
 
 
 @dataclass(frozen=True)
@@ -86,7 +78,7 @@ class Reloader:
         metrics: Metrics,
         namespace: str,
     ) -> None:
-        self.config_maps: list[Informer[ConfigMap]] = []
+        self.maps = QueueMaps(namespace, search=not (options.namespace or options.queues))
         self._options = options
         self._driver = driver
         self._watches = watches
@@ -95,7 +87,7 @@ class Reloader:
         self._namespace = namespace
         self._sources = _QueueSources()
         self._usual_log_level = logging.getLogger("moorage").level
-        self._maps_seen: _Maps | None = None
+        self._maps_seen: Maps | None = None
         self._edits: asyncio.Queue[_Edit] = asyncio.Queue()
         # A file is no object, so its Events are about our own pod.
         name = os.getenv("POD_NAME") or socket.gethostname().lower()
@@ -105,23 +97,28 @@ class Reloader:
     def queues(self) -> QueueConfig | None:
         return self._sources.config
 
-    async def load_queues(self, lifetime: Lifetime, client: Client, file: bytes | None) -> None:
-        """Give the engine its first queues. Here a bad configuration raises InputError."""
+    async def load_queues(
+        self, lifetime: Lifetime, client: Client, file: bytes | None, *, first_run: bool
+    ) -> None:
+        """Give the engine its first queues. Raises InputError if no valid ones are known."""
         from_file = read_queues(file, str(self._options.queues)) if file is not None else None
-        for name in CONFIG_MAP_NAMES if self._options.config_maps else ():
-            informer = Informer(
-                client,
-                ConfigMap,
-                self._map_changed,
-                self._map_changed,
-                namespace=self._namespace,
-                fields=f"metadata.name={name}",
-            )
-            self.config_maps.append(informer.start(lifetime))
-        for informer in self.config_maps:
-            await informer.synced.wait()
-        self._maps_seen = self._maps()
-        await self._configure(None, _QueueSources(self._merge(self._maps_seen), from_file))
+        if self._options.config_maps:
+            await self.maps.start(lifetime, client, self._map_changed)
+        found = self._maps_seen = self.maps.current(first_run=first_run)
+        maps, copy = self.maps.filled_in(found), self.maps.last_valid
+        try:
+            merged = self._merge(maps)
+        except InputError as error:
+            if copy == NO_MAPS:
+                raise
+            edited = next(each for each in reversed(maps) if each)
+            self._report("configmap", edited, error)
+            maps, merged = copy, self._merge(copy)
+        await self._configure(None, _QueueSources(merged, from_file))
+        self.maps.accept(maps)
+        for kept, there in zip(maps, found, strict=True):
+            if kept and not there:
+                self._report_deleted(kept)
 
     def start(self, lifetime: Lifetime, config: bytes | None, queues: bytes | None) -> None:
         """`config` and `queues` are what the files held when they were read."""
@@ -136,26 +133,35 @@ class Reloader:
 
     async def catch_up(self) -> None:
         """Apply the ConfigMaps as they are now, unless an earlier reload is stuck."""
-        for informer in self.config_maps:
+        for informer in self.maps.informers:
             informer.relist()
-        for informer in self.config_maps:
+        for informer in self.maps.informers:
             await informer.synced.wait()
         with suppress(TimeoutError):
             await asyncio.wait_for(self._edits.join(), _CATCH_UP_SECONDS)
 
-    def _maps(self) -> _Maps:
-        found = {each.name: each for one in self.config_maps for each in one.objects.values()}
-        return found.get(CONFIG_MAP_NAMES[0]), found.get(CONFIG_MAP_NAMES[1])
-
     def _map_changed(self, config_map: ConfigMap) -> None:
-        def content(maps: _Maps) -> list[object]:
-            return [each and (each.data, each.binary_data) for each in maps]
-
-        if self._maps_seen is not None and content(maps := self._maps()) != content(
-            self._maps_seen
-        ):
-            self._maps_seen = maps
+        if (before := self._maps_seen) is None:
+            return
+        try:
+            maps = self._maps_seen = self.maps.current()
+        except InputError as error:
+            self._report("configmap", config_map, error)
+            return
+        if config_map.namespace != self.maps.namespace:
+            log.warning("ignoring ConfigMap %s, which is not beside the queues", config_map.key)
+        elif config_map.name not in [each.name for each in maps if each]:
+            self._report_deleted(config_map)
+        elif not same_content(maps, before):
             self._edits.put_nowait(_Edit("configmap", config_map, partial(self._reload_maps, maps)))
+
+    def _report_deleted(self, config_map: ConfigMap) -> None:
+        note = (
+            f"ConfigMap {config_map.key} is gone, and its last valid content stays in force. To do "
+            f"without it, delete the ConfigMap {self._namespace}/{COPY_NAME} too, and restart"
+        )
+        log.warning("%s", note)
+        self._driver.faults.tell(config_map, "Warning", "ConfigurationKept", "Reloading", note)
 
     def _file_changed(
         self, source: str, reload: Callable[[bytes], Awaitable[None]], content: bytes | InputError
@@ -172,15 +178,20 @@ class Reloader:
             edit = await self._edits.get()
             try:
                 await edit.apply()
-            except MoorageError as error:
-                self._report(edit, "; ".join(str(error).splitlines()))
+            except Exception as error:
+                self._report(edit.source, edit.about, error)
             else:
-                self._report(edit, "")
+                self._report(edit.source, edit.about, None)
             self._edits.task_done()
 
-    def _report(self, edit: _Edit, problem: str) -> None:
-        self._metrics.reloaded(edit.source, ok=not problem, problem=problem)
-        what = f"ConfigMap {edit.about.key}" if edit.source == "configmap" else f"--{edit.source}"
+    def _report(self, source: str, about: Object, error: Exception | None) -> None:
+        problem = "; ".join(str(error).splitlines()) if error else ""
+        if error is not None and not isinstance(error, MoorageError):
+            # Not even a bug in a reader may let an edit stop the cluster.
+            log.error("applying an edit failed", exc_info=error)
+            problem = f"it could not be applied: {error!r}"
+        self._metrics.reloaded(source, ok=not problem, problem=problem)
+        what = f"ConfigMap {about.key}" if source == "configmap" else f"--{source}"
         if problem:
             note = f"The edit of {what} was refused, and nothing changed: {problem}"
             level, type_, reason = logging.ERROR, "Warning", "ConfigurationRefused"
@@ -188,27 +199,34 @@ class Reloader:
             note, level = f"Reloaded {what}", logging.INFO
             type_, reason = "Normal", "ConfigurationReloaded"
         log.log(level, "%s", note)
-        self._driver.faults.tell(edit.about, type_, reason, "Reloading", note)
+        self._driver.faults.tell(about, type_, reason, "Reloading", note)
 
-    def _merge(self, maps: _Maps) -> QueueConfig | None:
+    def _merge(self, maps: Maps) -> QueueConfig | None:
         previous = self._sources.maps
         frozen = previous is not None and not previous.service.hot_refresh
         if frozen:
             raise InputError("service.enableConfigHotRefresh is false, so it needs a restart")
-        if maps == (None, None) and "yunikorn" not in self._plugin_sets.current.by_name:
+        if maps == NO_MAPS and "yunikorn" not in self._plugin_sets.current.by_name:
             return None
-        return merge_config_maps(*maps, previous)
+        merged = merge_config_maps(*maps, previous)
+        if self._options.queues is None:
+            check_document_kept(self.maps.last_valid, maps, merged)
+        return merged
 
-    async def _reload_maps(self, maps: _Maps) -> None:
-        merged = await _parse(self._merge, maps)
+    async def _reload_maps(self, found: Maps) -> None:
+        maps = self.maps.filled_in(found)
+        merged = await in_thread(partial(self._merge, maps))
         await self._configure(None, replace(self._sources, maps=merged))
+        self.maps.accept(maps)
 
     async def _reload_queues(self, path: Path, content: bytes) -> None:
-        queues = await _parse(read_queues, content, str(path))
+        queues = await in_thread(partial(read_queues, content, str(path)))
         await self._configure(None, replace(self._sources, file=queues))
 
     async def _reload_settings(self, path: Path, content: bytes) -> None:
-        settings = self._options.override(await _parse(read_settings, content, str(path)))
+        settings = self._options.override(
+            await in_thread(partial(read_settings, content, str(path)))
+        )
         old = self._plugin_sets.current.settings
         if (settings.leader_election, settings.client_connection) != (
             old.leader_election,
@@ -235,13 +253,3 @@ class Reloader:
         for warning in queues.warnings if queues is not None else ():
             if warning not in known:
                 log.warning("%s", warning)
-
-
-async def _parse(reader: Callable[..., T], *args: object) -> T:
-    try:
-        return await in_thread(partial(reader, *args))
-    except MoorageError:
-        raise
-    except Exception as error:  # not even a bug in a reader may let an edit stop the cluster
-        log.exception("reading an edit failed")
-        raise MoorageError(f"it could not be read: {error!r}") from error

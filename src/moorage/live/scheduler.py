@@ -104,13 +104,13 @@ class Scheduler:
             return "stopping"
         if self._ready:
             return None
-        if maps := unlisted(self.reloader.config_maps):
+        if maps := unlisted(self.reloader.maps.informers):
             return f"waiting for the list of {maps}; --no-config-maps does without them"
         lists = self.watches.waiting_for()
         return f"waiting for the list of {lists}" if lists else "reading the cluster"
 
     def stale(self) -> str | None:
-        return failing([*self.watches.informers.values(), *self.reloader.config_maps])
+        return failing([*self.watches.informers.values(), *self.reloader.maps.informers])
 
     def _load_credentials(self) -> Credentials:
         path = self.settings.client_connection.kubeconfig
@@ -178,7 +178,10 @@ class Scheduler:
 
     async def _follow_cluster(self, reader: Client) -> None:
         log.info("reading the cluster at %s", self.credentials.server)
-        await self.reloader.load_queues(self._lifetime, reader, self._queues_file)
+        first_run = self.leadership is None or self.leadership.election.is_new
+        await self.reloader.load_queues(
+            self._lifetime, reader, self._queues_file, first_run=first_run
+        )
         engine = self.driver.engine
         kinds = kinds_needed(engine.kinds, engine.profiles, engine.queues)
         # Under queues the order counts: an application's oldest pod chooses its queue.
@@ -195,6 +198,7 @@ class Scheduler:
             self.driver, self.watches, writer, recorder, self.metrics, self.names[0]
         )
         self.plugin_sets.in_use = self.dispatcher.uses
+        self._lifetime.spawn("copy of the queues", self.reloader.maps.keep_copy(writer))
         self.dispatcher.start(self._lifetime)
         queues = "with queues" if self.reloader.queues is not None else "by priority"
         log.info("scheduling pods named for %s, %s", ", ".join(self.names), queues)

@@ -84,7 +84,10 @@ def _of_reads(scheduler: "Scheduler") -> Iterator[Metric]:
         "rest_client_requests_total", "Requests to the API server.", "code method host", requests
     )
     up: dict[tuple[str, str], bool] = {}
-    informers: list[Any] = [*scheduler.watches.informers.values(), *scheduler.reloader.config_maps]
+    informers: list[Any] = [
+        *scheduler.watches.informers.values(),
+        *scheduler.reloader.maps.informers,
+    ]
     for each in informers:
         key = each.kind.API_VERSION, each.kind.PLURAL
         up[key] = up.get(key, True) and each.synced.is_set() and each.error is None

@@ -98,13 +98,11 @@ def read_queue_map(manifest: dict[str, object], source: str) -> QueueConfig:
 
 
 def _config_map(dump: Dump, name: str) -> ConfigMap | None:
-    found = [each for each in dump.of(ConfigMap).values() if each.name == name]
-    if any(
-        (each.data, each.binary_data) != (found[0].data, found[0].binary_data) for each in found
-    ):
+    found = [each for each in dump.of(ConfigMap).values() if each.name in CONFIG_MAP_NAMES]
+    if len({each.namespace for each in found}) > 1:  # `run` never mixes namespaces either
         keys = " and ".join(each.key for each in found)
         raise InputError(f"the input has different ConfigMaps {keys}; keep the one that is in use")
-    return found[0] if found else None
+    return next((each for each in found if each.name == name), None)
 
 
 def _without_queues(config_map: ConfigMap | None) -> ConfigMap | None:

@@ -92,6 +92,27 @@ def merge_config_maps(
     return replace(config, service=service, extra=extra, warnings=(*config.warnings, *warnings))
 
 
+def check_document_kept(
+    before: Iterable[ConfigMap | None], after: Iterable[ConfigMap | None], config: QueueConfig
+) -> None:
+    """Raise InputError if an edit, which gave `config`, drops the document that was in force.
+
+    The defaults' or the built-in queues would silently take its place, without its limits.
+    """
+    key = f"{config.service.policy_group}.yaml"
+
+    def holder(maps: Iterable[ConfigMap | None]) -> int:
+        found = [(n, merge_keys([each]).get(key)) for n, each in enumerate(maps)]
+        last = [(n, entry) for n, entry in found if entry is not None][-1:]
+        return next((n for n, entry in last if entry.text.strip()), -1)
+
+    if holder(after) < (was := holder(before)):
+        raise InputError(
+            f"ConfigMap {CONFIG_MAP_NAMES[was]}: the queue document {printable(key)} is missing or "
+            "empty; to lift its limits, write a document without them"
+        )
+
+
 def with_queues(config: QueueConfig, queues: QueueConfig) -> QueueConfig:
     """The service keys of `config`, with the queue document of `queues`."""
     return replace(queues, service=config.service, extra=config.extra)

@@ -16,6 +16,7 @@ from moorage.routing.batching import Hardware, Job, ModelServer
 from moorage.routing.bodies import edit_body, read_body
 from moorage.routing.refusal import Refusal
 from moorage.routing.request import Request
+from moorage.web.connections import Limits
 from moorage.web.server import Address, serve
 
 MODEL = "pretend"
@@ -50,7 +51,8 @@ class PretendServer:
             web.get("/metrics", self._metrics),
             web.get("/health", self._health),
         ]
-        return await serve(lifetime, address, routes, max_body_bytes=64 * 2**20)
+        limits = Limits(connections=20_000, request_bytes=1 << 30)  # it takes a benchmark's load
+        return await serve(lifetime, address, routes, max_body_bytes=64 * 2**20, limits=limits)
 
     async def _run(self) -> None:
         while True:

@@ -16,8 +16,6 @@ from moorage.web.pacing import Pacer, Work
 
 JSON = "application/json; charset=UTF-8"
 MOST_REQUESTS = 64
-SEND_SECONDS = 30.0
-"""How long a reader may take over one chunk."""
 
 Body = Iterator[bytes | None]
 """The pieces of an answer. As with `Work`, it may be paused at each; None is only a pause."""
@@ -154,19 +152,8 @@ class Answers:
                 if number:
                     await self.pacer.turn()
                 self.pacer.charge(len(chunk) * _SECONDS_PER_BYTE)
-                await write(request, response, chunk)
+                await response.write(chunk)
         return response
-
-
-async def write(request: web.Request, response: web.StreamResponse, chunk: bytes) -> None:
-    """Raises ConnectionError, having hung up, if the reader has stopped reading."""
-    try:
-        async with asyncio.timeout(SEND_SECONDS):
-            await response.write(chunk)
-    except TimeoutError:
-        if request.transport is not None:
-            request.transport.abort()
-        raise ConnectionResetError from None
 
 
 def _collect(body: Body, packed: bool) -> Work[list[bytes]]:

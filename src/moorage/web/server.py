@@ -1,6 +1,8 @@
 """An HTTP server that lasts as long as a lifetime."""
 
+import asyncio
 import os
+import socket
 import ssl
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import NamedTuple
@@ -10,6 +12,7 @@ from aiohttp.typedefs import Middleware
 
 from moorage.lifetime import Lifetime
 from moorage.objects.errors import InputError, MoorageError
+from moorage.web.connections import Connections, Limits
 
 _DRAIN_SECONDS = 2.0
 
@@ -39,20 +42,43 @@ async def serve(
     middlewares: Sequence[Middleware] = (),
     max_body_bytes: int = 1 << 20,
     add_headers: Callable[[web.Request, web.StreamResponse], Awaitable[None]] | None = None,
+    limits: Limits | None = None,
 ) -> Address:
     """Serve until `lifetime` stops. Returns the address, with a free port in place of 0."""
     address = Address.parse(address) if isinstance(address, str) else address
-    app = web.Application(middlewares=middlewares, client_max_size=max_body_bytes)
+    connections = Connections(limits or Limits())
+    app = web.Application(
+        middlewares=[connections.middleware, *middlewares], client_max_size=max_body_bytes
+    )
     app.add_routes(routes)
-    if add_headers is not None:
-        app.on_response_prepare.append(add_headers)
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=_DRAIN_SECONDS)
+    app.on_response_prepare.extend(filter(None, [connections.count_answer, add_headers]))
+    # A compressed body would be held at a size that nobody has counted.
+    runner = web.AppRunner(
+        app, access_log=None, shutdown_timeout=_DRAIN_SECONDS, auto_decompress=False
+    )
     await runner.setup()
+    lifetime.defer(f"connections on {address}", connections.drop_all)
+    lifetime.spawn(f"deadlines on {address}", connections.keep_deadlines())
     lifetime.defer(f"server on {address}", runner.cleanup)
+    lifetime.defer(f"port {address}", connections.stop_listening)
+    assert runner.server is not None
     try:
-        await web.TCPSite(runner, address.host, address.port, ssl_context=tls).start()
+        sockets = await _bind(address)
     except (OSError, UnicodeError) as error:
         number = getattr(error, "errno", None) or 0
         why = os.strerror(number) if number > 0 else error
         raise MoorageError(f"cannot listen on {address}: {why}") from None
-    return Address(address.host, runner.addresses[0][1])
+    for sock in sockets:
+        connections.listen(sock, runner.server, tls)
+    return Address(address.host, sockets[0].getsockname()[1])
+
+
+async def _bind(address: Address) -> list[socket.socket]:
+    """A listening socket for each address that the host has."""
+    loop = asyncio.get_running_loop()
+    server = await loop.create_server(asyncio.Protocol, *address, start_serving=False)
+    sockets = [socket.socket(fileno=os.dup(bound.fileno())) for bound in server.sockets]
+    server.close()
+    for sock in sockets:
+        sock.listen(1024)
+    return sockets

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from aiohttp import web
 
-from moorage.web.answers import JSON, Answers, Body, array, encode, record, refusal, write
+from moorage.web.answers import JSON, Answers, Body, array, encode, record, refusal
 from moorage.web.pacing import Work
 from moorage.web.yunikorn.events import Event, EventLog, describe
 from moorage.web.yunikorn.forms import Json, nanos
@@ -67,7 +67,7 @@ class EventRoutes:
         try:
             with suppress(ConnectionError):
                 await response.prepare(request)
-                await write(request, response, encode({"InstanceUUID": log.instance}) + b"\n")
+                await response.write(encode({"InstanceUUID": log.instance}) + b"\n")
                 await self._follow(request, response, start)
         finally:
             del self._open[key]
@@ -83,7 +83,7 @@ class EventRoutes:
             if found:
                 at += len(found)
                 lines, _ = await self._answers.pacer.run(_lines(found))
-                await write(request, response, lines)
+                await response.write(lines)
             if len(found) < _EVENTS_PER_WRITE:
                 await asyncio.sleep(_POLL_SECONDS)
 
