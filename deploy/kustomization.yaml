@@ -3,8 +3,8 @@
 resources:
   - namespace.yaml
   - scheduler
+  - admission
   # - shadow
-  # - admission
   # - agent
   # - topology
   # - router

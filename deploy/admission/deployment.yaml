@@ -21,6 +21,7 @@ spec:
             - --listen=0.0.0.0:9089
             - --service=moorage-admission
             - --scheduler-name=moorage
+            - --only-named # without this, every new pod is sent to Moorage
             - --logging-format=json
           ports:
             - {name: https, containerPort: 9089}

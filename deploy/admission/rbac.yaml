@@ -20,6 +20,11 @@ rules:
     resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
     resourceNames: [moorage-admission]
     verbs: [create, patch]
+  # To tell them which users the ConfigMaps trust.
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [validatingadmissionpolicies]
+    resourceNames: [moorage-no-forged-users, moorage-no-missing-users]
+    verbs: [patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -5,3 +5,4 @@ labels:
 resources:
   - rbac.yaml
   - deployment.yaml
+  - users.yaml

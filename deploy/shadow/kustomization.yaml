@@ -11,6 +11,9 @@ patches:
   - target: {name: moorage-scheduler-write}
     patch: |
       {$patch: delete, kind: Any, metadata: {name: any}}
+  - target: {name: moorage-no-forged-users}
+    patch: |
+      {$patch: delete, kind: Any, metadata: {name: any}}
   - target: {kind: Deployment}
     patch: |
       - {op: replace, path: /spec/template/spec/containers/0/args/1, value: --scheduler-name=default-scheduler}

@@ -109,10 +109,6 @@ def queues(text, **keys):
 
 
 async def test_users_are_stamped_and_forgeries_and_bad_queues_refused(cluster, sue):
-    # The sandbox's controllers act as its administrator.
-    controllers = {"admissionController.accessControl.systemUsers": "^admin$"}
-    metadata = {"name": "yunikorn-defaults", "namespace": "moorage"}
-    await cluster.client.create(ConfigMap, {"metadata": metadata, "data": controllers})
     port = free_port()
     await start(cluster, port, "--url", f"https://127.0.0.1:{port}", "--scheduler-name", "yunikorn")
     await wait_for_pods(sue, SUE)
@@ -158,7 +154,7 @@ async def test_failing_closed_refuses_pods_until_it_is_back(cluster, sue):
 
     process.send_signal(signal.SIGTERM)
     assert await process.wait() == 0
-    await wait_for_pods(sue, "failed calling webhook", annotations=FORGED)
+    await wait_for_pods(sue, "failed calling webhook")
     await cluster.apply(pod("moorage/its-own-replacement"))
 
     damage = {"apiVersion": "v1", "kind": "Secret", "data": {"ca2.pem": "bm90IFBFTQ=="}}
@@ -188,3 +184,41 @@ async def test_with_a_given_certificate_it_only_serves(cluster, sue):
         answer = await (await session.post("/mutate", json={"request": request})).json()
         assert answer["response"]["allowed"] is False
         assert "cannot read the object" in answer["response"]["status"]["message"]
+
+
+async def test_bad_settings_at_the_start_leave_it_able_to_take_the_mending_edit(cluster, sue):
+    broken = queues("", **{"admissionController.accessControl.externalUsers": "^(?!sue)"})
+    await cluster.client.create(ConfigMap, broken | {"binaryData": {"queues.yaml.gz": "AAAA"}})
+    port = free_port()
+    await start(cluster, port, "--url", f"https://127.0.0.1:{port}")
+    await wait_for_pods(sue, SUE)
+
+    await cluster.client.update(ConfigMap, queues(""))
+
+
+async def test_a_queue_edit_is_refused_if_it_drops_the_document_or_takes_too_long(cluster, sue):
+    async def edit(manifest):
+        path = "/api/v1/namespaces/moorage/configmaps/yunikorn-configs"
+        try:
+            await cluster.client.request("PUT", path, manifest, params={"dryRun": "All"})
+        except ApiError as error:
+            return str(error)
+
+    def document(count):
+        return "partitions:\n- queues:\n" + "".join(f"  - name: q{n}\n" for n in range(count))
+
+    await cluster.client.create(ConfigMap, queues(document(1)))
+    port = free_port()
+    process = await start(cluster, port, "--url", f"https://127.0.0.1:{port}")
+    assert "is missing or empty" in await eventually(lambda: edit(queues("")))
+    assert await edit(queues(document(49_000) + "  - name: q0\n"))
+
+    review = {"uid": "1", "operation": "CREATE", "kind": {"kind": "ConfigMap"}}
+    review |= {"namespace": "moorage", "object": queues(document(2000))}
+    url = f"https://127.0.0.1:{port}/validate-conf?timeout=1ms"
+    async with aiohttp.ClientSession() as session:
+        answer = await (await session.post(url, json={"request": review}, ssl=False)).json()
+    assert "could not be checked in time" in answer["response"]["status"]["message"]
+
+    await process.kill()
+    assert "failed calling webhook" in await edit(queues(document(2)))

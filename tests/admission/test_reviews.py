@@ -4,7 +4,7 @@ from base64 import b64decode
 import msgspec
 import pytest
 
-from moorage.admission.mutation import Mutator
+from moorage.admission.mutation import Mutator, Scope
 from moorage.admission.review import read_request, write_response
 from moorage.admission.settings import read_settings
 from moorage.admission.validation import review_config_map
@@ -38,11 +38,12 @@ def request(kind, manifest, *, old=None, user="sue", ns="team"):
     return read_request(json.dumps({"request": fields}).encode())
 
 
-def admit(kind, manifest, keys=None, namespace=None, classes=None, **fields):
+def admit(kind, manifest, keys=None, namespace=None, classes=None, takes_all=True, **fields):
     """The patched manifest, or the reason for refusing it."""
     entries = {f"admissionController.{key}": Entry(text, key) for key, text in (keys or {}).items()}
     asked = request(kind, manifest, **fields)
-    verdict = Mutator(read_settings(entries)[0], "moorage", namespace, classes or {}).review(asked)
+    scope = Scope(["moorage"], takes_all, "moorage")
+    verdict = Mutator(read_settings(entries)[0], scope, namespace, classes or {}).review(asked)
     response = json.loads(write_response(asked, verdict))["response"]
     if not response["allowed"]:
         return response["status"]["message"]
@@ -129,9 +130,49 @@ def test_namespaces(ns, keys, enabled, managed):
     assert (admit("Pod", pod(), keys, annotated, ns=ns) != pod()) == managed
 
 
-def test_the_schedulers_own_pods_are_left_alone():
-    own = pod(labels={"app.kubernetes.io/name": "moorage"})
-    assert admit("Pod", own) == own
+@pytest.mark.parametrize("label", ["app", "app.kubernetes.io/name"])
+def test_only_our_own_namespace_is_left_alone(label):
+    own = pod(labels={label: "moorage"})
+    assert admit("Pod", own, ns="moorage") == own
+    assert admit("Pod", own)["metadata"]["annotations"][USER_INFO] == SUE
+
+
+def test_a_pod_that_names_us_gets_its_user_whatever_the_filters_say():
+    keys = {"filtering.bypassNamespaces": "team"}
+    admitted = admit("Pod", pod(schedulerName="moorage"), keys)
+    assert admitted["metadata"]["annotations"][USER_INFO] == SUE
+
+
+@pytest.mark.parametrize("key", ["processNamespaces", "bypassNamespaces"])
+def test_a_typo_in_a_filter_takes_no_more_namespaces(key):
+    assert admit("Pod", pod(), {f"filtering.{key}": "^(ml"}) == pod()
+    entry = {f"admissionController.filtering.{key}": Entry("^ml", key)}
+    before = read_settings(entry)[0]
+    assert read_settings(dict.fromkeys(entry, Entry("^(ml", key)), before)[0] == before
+
+
+def test_the_username_label_is_vouched_for_like_the_annotation():
+    bob, sue = (pod(labels={YK + "username": name}) for name in ("bob", "sue"))
+    assert "may not set the label" in admit("Pod", bob)
+    assert "may not set the label" in admit("Job", {"spec": {"template": bob}}, old=workload())
+    assert USER_INFO not in admit("Pod", bob, user=CONTROLLER)["metadata"]["annotations"]
+    assert admit("Pod", sue)["metadata"]["annotations"][USER_INFO] == SUE
+    assert "cannot be changed" in admit("Pod", sue, old=pod())
+    assert "cannot be changed" in admit("Pod", pod(), old=bob)
+    dropped = admit("Job", workload(), old={"spec": {"template": bob}})
+    assert dropped == workload(SUE)
+
+
+def test_a_template_is_checked_and_stamped_as_it_becomes_ours():
+    def job(user, scheduler):
+        return {"spec": {"template": pod(user, schedulerName=scheduler)}}
+
+    def edit(new, old=None):
+        return admit("Deployment", new, old=old, takes_all=False)
+
+    assert edit(job(BOB, "other")) == job(BOB, "other")
+    assert "may not set" in edit(job(BOB, "moorage"), job(BOB, "other"))
+    assert edit(job(None, "moorage"), job(BOB, "other")) == job(SUE, "moorage")
 
 
 @pytest.mark.parametrize(

@@ -1,27 +1,14 @@
 """The API server accepts deploy/, and each program works with the flags and rights it is given."""
 
 import asyncio
-import contextlib
 import json
-import re
 import shutil
-from pathlib import Path
 
-import aiohttp
 import pytest
 import yaml
 
-from moorage.sandbox.control_plane import free_port
+from tests.support.deploy import DEPLOY, Container, kubectl
 from tests.support.sandbox import eventually, node, pod
-
-DEPLOY = Path(__file__).parents[2] / "deploy"
-
-
-async def kubectl(cluster, *args):
-    flags = [f"--kubeconfig={cluster.kubeconfig}", "--cache-dir=kubectl-cache", *map(str, args)]
-    process = await cluster.plane.start_program(cluster.lifetime, "kubectl", flags)
-    assert await process.wait() == 0, process.log()
-    return process.log()
 
 
 @pytest.fixture
@@ -49,45 +36,6 @@ async def test_pods_are_admitted_and_all_but_the_agent_are_restricted(cluster, w
         [container] = spec["containers"]
         assert container["image"].startswith("registry.example.com/moorage:")
         assert {*container["resources"]["requests"]} == {"cpu", "memory"}
-
-
-class Container:
-    """A workload's command, run here under its service account, with its ports on loopback."""
-
-    def __init__(self, cluster, workload):
-        self._cluster = cluster
-        self._namespace = workload["metadata"]["namespace"]
-        self._spec = workload["spec"]["template"]["spec"]
-        [self._container] = self._spec["containers"]
-        self.ports = {each["name"]: free_port() for each in self._container["ports"]}
-
-    async def start(self, *flags):
-        """`flags` come last, so they replace the workload's own."""
-        args = [arg.replace("0.0.0.0", "127.0.0.1") for arg in self._container["args"]]
-        args = [arg.replace("$(NAMESPACE)", self._namespace) for arg in args]
-        for port in self._container["ports"]:
-            pattern, here = rf"\b{port['containerPort']}$", str(self.ports[port["name"]])
-            args = [re.sub(pattern, here, arg) for arg in args]
-        token = await self._cluster.token(self._namespace, self._spec["serviceAccountName"])
-        kubeconfig = self._cluster.write_kubeconfig(token=token)
-        self.process = self._cluster.start_moorage(*args, f"--kubeconfig={kubeconfig}", *flags)
-        for probe in ("livenessProbe", "readinessProbe"):
-            await eventually(
-                lambda p=probe: self._passes(self._container[p]["httpGet"]), what=probe
-            )
-        return self
-
-    async def _passes(self, probe):
-        self.process.check()
-        url = f"{probe['scheme'].lower()}://127.0.0.1:{self.ports[probe['port']]}{probe['path']}"
-        with contextlib.suppress(aiohttp.ClientError):
-            # Like kubelet's, this probe does not check the certificate.
-            async with aiohttp.ClientSession() as session, session.get(url, ssl=False) as answer:
-                return answer.ok
-        return False
-
-    def check_nothing_was_forbidden(self):
-        assert "forbidden" not in self.process.log().lower()
 
 
 async def may(cluster, account, verb, resource, group="", subresource="", namespace="default"):
@@ -139,28 +87,6 @@ async def test_the_agent_publishes_its_node(cluster, workloads, tmp_path_factory
 
     await eventually(reports_reclaimed_resources)
     agent.check_nothing_was_forbidden()
-
-
-async def test_the_webhook_registers_itself_and_spares_moorages_own_pods(cluster, workloads):
-    webhook = Container(cluster, workloads["moorage-admission"])
-    # No Service leads anywhere here.
-    url = f"https://127.0.0.1:{webhook.ports['https']}"
-    await webhook.start("--namespace=moorage", "--service=", f"--url={url}")
-
-    async def scheduler_given(labels):
-        body = pod("p", labels=labels, schedulerName="default-scheduler")
-        path = "/api/v1/namespaces/default/pods"
-        answer = await cluster.client.request("POST", path, body, params={"dryRun": "All"})
-        return json.loads(answer)["spec"]["schedulerName"]
-
-    async def claims_pods():
-        return await scheduler_given({}) == "moorage"
-
-    await eventually(claims_pods)
-    for workload in workloads.values():
-        labels = workload["spec"]["template"]["metadata"]["labels"]
-        assert await scheduler_given(labels) == "default-scheduler"
-    webhook.check_nothing_was_forbidden()
 
 
 POOL = """

@@ -3,23 +3,29 @@
 import asyncio
 import logging
 from base64 import b64encode
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from moorage.admission import certificates
+from moorage.admission import certificates, conditions
 from moorage.admission.certificates import Authority
-from moorage.admission.mutation import WORKLOADS
-from moorage.kube.client import Client, path_of
-from moorage.kube.errors import Conflict, KubeError, NotFound
+from moorage.admission.mutation import WORKLOADS, Scope
+from moorage.admission.settings import Settings
+from moorage.kube.client import Client, Patch
+from moorage.kube.errors import Conflict, Forbidden, Invalid, KubeError, NotFound
 from moorage.objects.meta import Object
 
 log = logging.getLogger(__name__)
 
 NAME = "moorage-admission"
 """Of the Secret and of both webhook configurations."""
+POLICIES = "moorage-no-forged-users", "moorage-no-missing-users"
+"""The ValidatingAdmissionPolicies of deploy/."""
+TIMEOUT_SECONDS = 10
 _CHECK_SECONDS = 60.0
 _MAX_CONFLICTS = 5
 _NAMESPACE_NAME = "kubernetes.io/metadata.name"
@@ -43,6 +49,11 @@ class _Mutating(Object, frozen=True):
 class _Validating(_Mutating, frozen=True):
     KIND = "ValidatingWebhookConfiguration"
     PLURAL = "validatingwebhookconfigurations"
+
+
+class _Policy(_Mutating, frozen=True):
+    KIND = "ValidatingAdmissionPolicy"
+    PLURAL = "validatingadmissionpolicies"
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,11 +81,16 @@ class Endpoint:
 class Registration:
     """Replicas share the authorities through a Secret, and each issues its own certificate."""
 
-    def __init__(self, client: Client, endpoint: Endpoint, fail_closed: bool, folder: Path) -> None:
+    def __init__(
+        self, client: Client, endpoint: Endpoint, scope: Scope, fail_closed: bool, folder: Path
+    ) -> None:
         self.certificate = folder / "serving.pem"
         self._client = client
         self._endpoint = endpoint
+        self._scope = scope
         self._fail_closed = fail_closed
+        self._settings = Settings()
+        self._changed = asyncio.Event()
         self._signer = b""
         self._bundle = b""
 
@@ -115,41 +131,64 @@ class Registration:
             await self._client.patch(_Secret, NAME, self._endpoint.namespace, patch)
         return authorities
 
+    def follow(self, settings: Settings) -> None:
+        """The API server is told whom the settings trust, so that it knows while we are down."""
+        self._settings = settings
+        self._changed.set()
+
     async def register(self) -> None:
         """Create or repair both webhook configurations. Writes nothing if they are right."""
-        own = self._endpoint.namespace
-        rules = {"": ["pods"]}
-        for group, kinds in WORKLOADS.items():
-            rules.setdefault(group, []).extend(f"{kind.lower()}s" for kind in kinds)
-        # Failing closed must not stop the webhook's own pods, or the cluster's, from starting.
-        spared = sorted({own, "kube-system"})
-        policy = "Fail" if self._fail_closed else "Ignore"
-        mutating = [
-            self._webhook("mutate", "/mutate", rules, "NotIn", spared, policy),
-            self._webhook("mutate-system", "/mutate", rules, "In", spared, "Ignore"),
-        ]
-        maps = {"": ["configmaps"]}
-        validating = [self._webhook("validate", "/validate-conf", maps, "In", [own], "Ignore")]
-        for kind, webhooks in ((_Mutating, mutating), (_Validating, validating)):
-            manifest = {"apiVersion": kind.API_VERSION, "kind": kind.KIND, "webhooks": webhooks}
-            await self._client.request(
-                "PATCH",
-                path_of(kind, name=NAME),
-                {"metadata": {"name": NAME}, **manifest},
-                params={"fieldManager": NAME, "force": "true"},
-                content_type="application/apply-patch+yaml",
+        try:
+            await self._register(self._settings)
+        except Invalid as error:  # such as a regular expression that only Python can read
+            log.error(
+                "the API server refuses our settings, so it trusts no external user: %s", error
             )
+            await self._register(Settings())
+
+    async def _register(self, settings: Settings) -> None:
+        names, takes_all = self._scope.names, self._scope.takes_all
+        wanted = conditions.wanted(names, takes_all=takes_all)
+        needed = conditions.needed(names, settings, takes_all=takes_all)
+        if self._fail_closed:
+            needed = "true"
+        pods = {"": ["pods", "pods/status", "pods/binding", "bindings"]}
+        for group, kinds in WORKLOADS.items():
+            pods.setdefault(group, []).extend(f"{kind.lower()}s" for kind in kinds)
+        # Our being down must not stop our own pods, or the cluster's, from starting.
+        spared = sorted({self._scope.own_namespace, "kube-system"} - {""})
+        mutate = partial(self._webhook, path="/mutate", resources=pods)
+        mutating = [
+            mutate("vouch", "Fail", ("NotIn", spared), [wanted, needed]),
+            mutate("mutate", "Ignore", ("NotIn", spared), [wanted, f"!({needed})"]),
+            mutate("mutate-system", "Ignore", ("In", spared), [wanted]),
+        ]
+        validate = partial(self._webhook, path="/validate-conf", resources={"": ["configmaps"]})
+        own = "In", [self._endpoint.namespace]
+        validating = [validate("validate", "Fail", own, [conditions.EDITS_QUEUES])]
+        for kind, webhooks in ((_Mutating, mutating), (_Validating, validating)):
+            await self._client.apply(kind, {"metadata": {"name": NAME}, "webhooks": webhooks}, NAME)
+        await self._share_trust(settings)
+
+    async def _share_trust(self, settings: Settings) -> None:
+        condition = {"name": "not-trusted", "expression": f"!{conditions.trusted(settings)}"}
+        patch = {"spec": {"matchConditions": [condition]}}
+        for name in POLICIES:
+            # Whoever has not installed the policies has not granted this either.
+            with suppress(NotFound, Forbidden):
+                await self._client.patch(_Policy, name, "", patch, how=Patch.STRATEGIC)
 
     def _webhook(
         self,
         name: str,
+        failure_policy: str,
+        namespaces: tuple[str, list[str]],
+        tests: list[str],
+        *,
         path: str,
         resources: dict[str, list[str]],
-        operator: str,
-        namespaces: list[str],
-        failure_policy: str,
     ) -> dict[str, Any]:
-        selector = {"key": _NAMESPACE_NAME, "operator": operator, "values": namespaces}
+        selector = {"key": _NAMESPACE_NAME, "operator": namespaces[0], "values": namespaces[1]}
         return {
             "name": f"{name}.admission.moorage.dev",
             "clientConfig": self._endpoint.client_config(path, self._bundle),
@@ -164,14 +203,20 @@ class Registration:
                 for group, plurals in resources.items()
             ],
             "namespaceSelector": {"matchExpressions": [selector]},
+            "matchConditions": [
+                {"name": f"test-{number}", "expression": test} for number, test in enumerate(tests)
+            ],
             "failurePolicy": failure_policy,
+            "timeoutSeconds": TIMEOUT_SECONDS,
             "sideEffects": "None",
             "admissionReviewVersions": ["v1"],
         }
 
     async def maintain(self) -> None:
         while True:
-            await asyncio.sleep(_CHECK_SECONDS)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), _CHECK_SECONDS)
+            self._changed.clear()
             try:
                 await self.issue()
                 await self.register()

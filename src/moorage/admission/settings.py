@@ -1,19 +1,25 @@
 """The `admissionController.` keys of YuniKorn's ConfigMaps."""
 
-import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from moorage.queues.configmaps import Entry
 from moorage.queues.patterns import compile_pattern
 from moorage.queues.properties import parse_bool
 
-Patterns = tuple[re.Pattern[str], ...]
+
+class Pattern(NamedTuple):
+    text: str
+    search: Callable[[str], object]
 
 
-def _patterns(text: str) -> Patterns:
-    return tuple(compile_pattern(each.strip()) for each in text.split(",") if each.strip())
+Patterns = tuple[Pattern, ...]
+
+
+def _patterns(listed: str) -> Patterns:
+    texts = filter(None, map(str.strip, listed.split(",")))
+    return tuple(Pattern(text, compile_pattern(text).search) for text in texts)
 
 
 def any_match(patterns: Patterns, names: Iterable[str]) -> bool:
@@ -56,13 +62,22 @@ _KEYS: dict[str, tuple[str, Callable[[str], Any]]] = {
 }
 
 
-def read_settings(entries: Mapping[str, Entry]) -> tuple[Settings, list[str]]:
-    """The settings, and a warning for each bad value, whose key keeps its default."""
+# Where a bad value has no earlier one to fall back on. A typo must not send us every namespace.
+_CAUTIOUS = replace(
+    Settings(), process_namespaces=_patterns("^$"), bypass_namespaces=_patterns(".")
+)
+
+
+def read_settings(
+    entries: Mapping[str, Entry], previous: Settings | None = None
+) -> tuple[Settings, list[str]]:
+    """The settings, and a warning for each bad value, whose key keeps its `previous` one."""
     values, warnings = {}, []
     for key, (field, parse) in _KEYS.items():
         if key in entries:
             try:
                 values[field] = parse(entries[key].text)
             except ValueError as error:
-                warnings.append(f"{entries[key].source}: {error}, so the default applies")
+                values[field] = getattr(previous or _CAUTIOUS, field)
+                warnings.append(f"{entries[key].source}: {error}, so it is ignored")
     return Settings(**values), warnings

@@ -9,7 +9,7 @@ from moorage.admission.settings import read_settings
 from moorage.objects.errors import InputError
 from moorage.objects.kinds import ConfigMap
 from moorage.queues import CONFIG_MAP_NAMES, merge_config_maps
-from moorage.queues.configmaps import merge_keys
+from moorage.queues.configmaps import check_document_kept, merge_keys
 
 _MAX_SHOWN = 20
 
@@ -25,6 +25,9 @@ def review_config_map(request: Request, namespace: str, stored: Mapping[str, Con
     maps = [edited if name == edited.name else stored.get(name) for name in CONFIG_MAP_NAMES]
     try:
         config = merge_config_maps(maps[0], maps[1])
+        if request.operation == "UPDATE":
+            old = msgspec.json.decode(request.old_object, type=ConfigMap)
+            check_document_kept([old if each is edited else each for each in maps], maps, config)
     except InputError as error:
         return Verdict("\n".join(["the configuration is not valid:", *_first(error.problems)]))
     return Verdict(warnings=_first([*config.warnings, *read_settings(merge_keys(maps))[1]]))

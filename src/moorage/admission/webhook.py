@@ -3,8 +3,9 @@
 import asyncio
 import logging
 import tempfile
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -12,16 +13,18 @@ from urllib.parse import urlsplit
 import msgspec
 from aiohttp import web
 
-from moorage.admission.mutation import Mutator
-from moorage.admission.registration import Endpoint, Registration
+from moorage.admission.mutation import Mutator, Scope
+from moorage.admission.registration import TIMEOUT_SECONDS, Endpoint, Registration
 from moorage.admission.review import Request, Verdict, read_request, write_response
 from moorage.admission.settings import Settings, read_settings
 from moorage.admission.validation import review_config_map
 from moorage.kube.client import Client, connect
 from moorage.kube.credentials import load_credentials
 from moorage.kube.errors import KubeError
-from moorage.kube.informer import Informer
+from moorage.kube.files import in_thread
+from moorage.kube.informer import Informer, failing
 from moorage.lifetime import Lifetime
+from moorage.objects.duration import parse_duration
 from moorage.objects.errors import InputError
 from moorage.objects.kinds import ConfigMap, Namespace, PriorityClass
 from moorage.queues import CONFIG_MAP_NAMES
@@ -35,6 +38,7 @@ log = logging.getLogger(__name__)
 # A review holds two copies of an object, each within the API server's limit of 3 MiB.
 MAX_REVIEW_BYTES = 7 * 2**20
 _LOOK_UP_SECONDS = 2.0
+_SHARE_OF_TIMEOUT = 0.8
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +46,8 @@ class Options:
     kubeconfig: Path | None
     namespace: str
     listen: str
-    scheduler_name: str
+    scheduler_names: Sequence[str]
+    only_named: bool
     service: str
     url: str
     fail_closed: bool
@@ -78,11 +83,15 @@ def _is_https(url: str) -> bool:
 
 
 class Webhook:
-    def __init__(self, client: Client, namespace: str, scheduler_name: str) -> None:
+    def __init__(self, client: Client, namespace: str, scope: Scope) -> None:
+        self.settings = Settings()
+        self.on_settings: Callable[[Settings], None] = lambda settings: None
         self._client = client
         self._namespace = namespace
-        self._scheduler_name = scheduler_name
-        self._settings = Settings()
+        self._scope = scope
+        self._maps: dict[str, ConfigMap] = {}
+        """As in the scheduler, one that is deleted stays in force."""
+        self._validating = asyncio.Lock()
         self._started = False
         self._namespaces = Informer(client, Namespace)
         self._priority_classes = Informer(client, PriorityClass)
@@ -91,43 +100,45 @@ class Webhook:
                 client,
                 ConfigMap,
                 self._on_config_map,
-                self._on_config_map,
                 namespace=namespace,
                 fields=f"metadata.name={name}",
             )
             for name in CONFIG_MAP_NAMES
         ]
+        self.informers: list[Informer[Any]] = [self._namespaces, self._priority_classes]
+        self.informers += self._config_maps
 
     async def watch(self, lifetime: Lifetime) -> None:
         """Returns once it knows enough to answer."""
-        informers: list[Informer[Any]] = [self._namespaces, self._priority_classes]
-        informers += self._config_maps
-        for informer in informers:
+        for informer in self.informers:
             informer.start(lifetime)
-        for informer in informers:
+        for informer in self.informers:
             await informer.synced.wait()
-        self._read_settings()
+        self._read_settings(None)
         self._started = True
 
-    def _stored(self) -> dict[str, ConfigMap]:
-        return {each.name: each for one in self._config_maps for each in one.objects.values()}
-
     def _on_config_map(self, changed: ConfigMap) -> None:
-        if self._started and self._settings.hot_refresh:
-            try:
-                self._read_settings()
-            except InputError as error:
-                log.error("keeping the old settings: %s", error)
+        self._maps[changed.name] = changed
+        if self._started and self.settings.hot_refresh:
+            self._read_settings(self.settings)
 
-    def _read_settings(self) -> None:
-        self._settings, warnings = read_settings(merge_keys(self._stored().values()))
+    def _read_settings(self, previous: Settings | None) -> None:
+        maps = [self._maps[name] for name in CONFIG_MAP_NAMES if name in self._maps]
+        try:
+            entries = merge_keys(maps)
+        except InputError as error:
+            # Exiting would have the API server refuse the very edit that mends this.
+            log.error("reading the settings without any binaryData: %s", error)
+            entries = merge_keys(ConfigMap(each.metadata, each.data) for each in maps)
+        self.settings, warnings = read_settings(entries, previous)
+        self.on_settings(self.settings)
         for warning in warnings:
             log.warning("%s", warning)
 
     async def mutate(self, request: Request) -> Verdict:
         namespace = await self._find_namespace(request.namespace)
         classes = self._priority_classes.objects
-        return Mutator(self._settings, self._scheduler_name, namespace, classes).review(request)
+        return Mutator(self.settings, self._scope, namespace, classes).review(request)
 
     async def _find_namespace(self, name: str) -> Namespace | None:
         """A namespace and its first pod often come in one file, faster than the watch."""
@@ -141,24 +152,47 @@ class Webhook:
             return None
 
     async def validate(self, request: Request) -> Verdict:
-        # A large document takes long enough to read that pods would wait behind it.
-        return await asyncio.to_thread(review_config_map, request, self._namespace, self._stored())
+        # A large document takes long enough to read that pods would wait behind it. A thread cannot
+        # be stopped, so it keeps its turn even after its request has been given up.
+        await self._validating.acquire()
+        check = partial(review_config_map, request, self._namespace, dict(self._maps))
+        work = asyncio.create_task(in_thread(check))
+        work.add_done_callback(lambda _: self._validating.release())
+        return await asyncio.shield(work)
+
+
+def _patience(http: web.Request) -> float:
+    """Answer before the API server gives up, since its failurePolicy may be to accept."""
+    try:
+        timeout = parse_duration(http.query.get("timeout", ""))
+    except ValueError:
+        timeout = TIMEOUT_SECONDS
+    return _SHARE_OF_TIMEOUT * timeout
 
 
 def _route(path: str, review: Callable[[Request], Awaitable[Verdict]]) -> web.RouteDef:
     async def answer(http: web.Request) -> web.Response:
+        deadline = asyncio.get_running_loop().time() + _patience(http)
+        if (http.content_length or 0) > MAX_REVIEW_BYTES:
+            raise web.HTTPRequestEntityTooLarge(MAX_REVIEW_BYTES, http.content_length or 0)
         try:
             request = read_request(await http.read())
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise web.HTTPBadRequest(text=f"not an AdmissionReview: {error}\n") from None
+        # An HTTP error would let the object through unchecked, under failurePolicy Ignore.
         try:
-            verdict = await review(request)
+            async with asyncio.timeout_at(deadline):
+                verdict = await review(request)
+        except TimeoutError:
+            verdict = Verdict("it could not be checked in time; try again, or make it smaller")
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-            # An HTTP error would let the object through unchecked, under failurePolicy Ignore.
             verdict = Verdict(f"cannot read the object: {error}")
+        except Exception as error:
+            log.exception("cannot review %s", request.subject)
+            verdict = Verdict(f"it met a defect in Moorage: {error!r:.500}")
         if verdict.refusal:
-            what = f"{request.operation} of a {request.kind.kind} in {request.namespace}"
-            log.info("refused %s by %s: %s", what, request.user_info.username, verdict.refusal)
+            user = request.user_info.username
+            log.info("refused %s by %s: %s", request.subject, user, verdict.refusal)
         return web.Response(body=write_response(request, verdict), content_type="application/json")
 
     return web.post(path, answer)
@@ -175,25 +209,30 @@ async def start_webhook(lifetime: Lifetime, options: Options) -> Address:
     credentials = load_credentials(options.kubeconfig)
     namespace = options.namespace or credentials.namespace or "default"
     client = await connect(lifetime, credentials, user_agent="moorage-admission")
-    webhook = Webhook(client, namespace, options.scheduler_name)
+    # Beside a cluster, the kubeconfig's namespace is its user's, and holds no pods of ours.
+    own = "" if options.url and not options.namespace else namespace
+    scope = Scope(options.scheduler_names, not options.only_named, own)
+    webhook = Webhook(client, namespace, scope)
     await webhook.watch(lifetime)
     registration = None
     if tls is None:
         folder = tempfile.TemporaryDirectory(prefix="moorage-admission-")
         lifetime.defer("serving certificate", folder.cleanup)
         endpoint = Endpoint(namespace, options.service, options.url)
-        registration = Registration(client, endpoint, options.fail_closed, Path(folder.name))
+        registration = Registration(client, endpoint, scope, options.fail_closed, Path(folder.name))
+        registration.follow(webhook.settings)
+        webhook.on_settings = registration.follow
         await registration.issue()
         tls = server_tls(registration.certificate)
     routes = [
         _route("/mutate", webhook.mutate),
         _route("/validate-conf", webhook.validate),
         web.get("/health", _healthy),
-        *health_routes(),
+        *health_routes(ready={"watches": partial(failing, webhook.informers)}),
     ]
     address = await serve(lifetime, address, routes, tls=tls, max_body_bytes=MAX_REVIEW_BYTES)
     if registration:
         await registration.register()
         lifetime.spawn("registration", registration.maintain())
-    log.info("admitting pods for scheduler %s on https://%s", options.scheduler_name, address)
+    log.info("admitting pods for scheduler %s on https://%s", ", ".join(scope.names), address)
     return address

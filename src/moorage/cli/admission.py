@@ -18,15 +18,23 @@ def command(
         ),
     ] = "",
     scheduler_name: Annotated[
-        str, typer.Option(metavar="NAME", help="The schedulerName that pods are given.")
-    ] = "moorage",
+        list[str] | None,
+        typer.Option(
+            metavar="NAME",
+            help="A name that the scheduler serves. Repeatable; pods are given the first. "
+            "[default: moorage]",
+        ),
+    ] = None,
+    only_named: Annotated[
+        bool, typer.Option("--only-named", help="Leave other schedulers' pods alone.")
+    ] = False,
     listen: Annotated[str, typer.Option(metavar="HOST:PORT", help="For HTTPS.")] = "127.0.0.1:9089",
     service: Annotated[
         str, typer.Option(metavar="NAME", help="Register the webhook at this Service's port 443.")
     ] = "",
     url: Annotated[str, typer.Option("--url", metavar="URL", help="Register it at this URL.")] = "",
     fail_closed: Annotated[
-        bool, typer.Option("--fail-closed", help="Have pods refused while the webhook is down.")
+        bool, typer.Option("--fail-closed", help="While it is down, refuse all that it changes.")
     ] = False,
     tls_cert_file: Annotated[
         Path | None,
@@ -47,7 +55,8 @@ def command(
         kubeconfig=kubeconfig,
         namespace=namespace,
         listen=listen,
-        scheduler_name=scheduler_name,
+        scheduler_names=scheduler_name or ["moorage"],
+        only_named=only_named,
         service=service,
         url=url,
         fail_closed=fail_closed,

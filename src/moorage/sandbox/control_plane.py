@@ -124,8 +124,11 @@ class ControlPlane:
         *,
         flags: Sequence[str] = (),
     ) -> Process:
+        # Under the name that they have in a real cluster, which is what the webhook trusts.
+        kubeconfig = self.folder / "controllers.kubeconfig"
+        kubeconfig.write_text(self.kubeconfig_text(token=f"{self.token}-controllers"))
         flags = [
-            f"--kubeconfig={self.kubeconfig}",
+            f"--kubeconfig={kubeconfig}",
             f"--controllers={','.join(controllers)}",
             "--secure-port=0",
             "--leader-elect=false",
@@ -170,7 +173,10 @@ async def start_control_plane(
     folder, token = processes.folder, secrets.token_urlsafe(32)
     write_certificate(folder / "server.crt", folder / "server.key")
     write_key(folder / "accounts.key")
-    (folder / "tokens.csv").write_text(f"{token},admin,admin,system:masters\n")
+    (folder / "tokens.csv").write_text(
+        f"{token},admin,admin,system:masters\n"
+        f"{token}-controllers,system:kube-controller-manager,controllers,system:masters\n"
+    )
     # An empty environment: etcd would take ETCD_* variables as settings.
     etcd = processes.start(lifetime, "etcd", [programs["etcd"], *_ETCD_FLAGS], environment={})
     attempts_left = 1 if port else _PORT_ATTEMPTS
