@@ -21,10 +21,10 @@ from moorage.engine.engine import Engine
 from moorage.framework.profile import create_profiles
 from moorage.framework.registry import Registry
 from moorage.framework.settings import Settings
+from moorage.jobs.conventions.coscheduling import CoschedulingPodGroup
 from moorage.objects.meta import Object
 from moorage.objects.node import Node
 from moorage.objects.pod import Pod
-from moorage.objects.podgroup import CoschedulingPodGroup
 from moorage.queues import QueueConfig, read_queues
 
 PARENTS, LEAVES, APPLICATIONS = 10, 20, 2000

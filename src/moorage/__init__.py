@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from moorage.cluster.counter import NodeCounter
     from moorage.cluster.nodes import NodeInfo, Nodes
-    from moorage.framework.pod_plugin import Allocation, PodPlugin, Preempt, Reads, Reject
+    from moorage.framework.pod_plugin import Allocation, Amend, PodPlugin, Preempt, Reads, Reject
     from moorage.objects.meta import Object
     from moorage.objects.pod import Pod
     from moorage.routing.endpoint import Endpoint
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 # Imported on first use, so that `moorage --help` does not wait for NumPy.
 _HOMES = {
     "Allocation": "framework.pod_plugin",
+    "Amend": "framework.pod_plugin",
     "Endpoint": "routing.endpoint",
     "NodeCounter": "cluster.counter",
     "NodeInfo": "cluster.nodes",
@@ -35,6 +36,7 @@ _HOMES = {
 }
 __all__ = [
     "Allocation",
+    "Amend",
     "Endpoint",
     "NodeCounter",
     "NodeInfo",

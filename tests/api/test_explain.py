@@ -5,10 +5,9 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from moorage.engine.why_trial import why
+from moorage.jobs.conventions.coscheduling import CoschedulingPodGroup
 from moorage.lifetime import Lifetime
 from moorage.objects.errors import InputError, MoorageError
-from moorage.objects.podgroup import CoschedulingPodGroup
 from moorage.sandbox.control_plane import free_port
 from moorage.web import explaining
 from moorage.web.asking import ask, read_explanation
@@ -16,7 +15,7 @@ from moorage.web.server import serve
 from tests.support import sandbox
 from tests.support.builders import in_queue, make, members, node, pod, pod_group
 from tests.support.readers import reclaim
-from tests.support.world import World
+from tests.support.world import World, why
 
 
 async def test_a_pending_pod_has_a_cause_and_remedies_that_leave_no_trace(world, site):
@@ -28,7 +27,7 @@ async def test_a_pending_pod_has_a_cause_and_remedies_that_leave_no_trace(world,
     assert "request at most 1 nvidia.com/gpu" in [each.description for each in tune.remedies]
     assert "add 3 nodes like n2" in [each.description for each in wide.remedies]
     assert await site.json("/ws/v1/partition/default/nodes") == before
-    assert not world.engine.ready and world.engine.recount() == []
+    assert not world.engine.ready and world.engine.view.recount() == []
 
 
 async def test_an_evicted_pod_names_who_displaced_it_even_once_it_is_gone(world, site):

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from moorage.queues.resources import total_of
+from moorage.objects.resources import total_of
+from moorage.web.dashboard.building import build_page
 from moorage.web.dashboard.model import Source
-from moorage.web.dashboard.view import build_view
 from moorage.web.explaining import explain
 from moorage.web.pacing import at_once
 from moorage.web.yunikorn import applications, health, nodes
@@ -18,12 +18,14 @@ from tests.support.world import profiles
 PACKING = {"plugins": {"multiPoint": {"enabled": [{"name": "GpuPacking"}]}}}
 
 
-class ReadHistory(History):
-    records = None
-
+class UnreadHistory(History):
     def profiles(self):
         profile = PACKING if self.seed % 2 else None
         return profiles(*self.plugins, profile=profile, extenders=self.extenders)
+
+
+class ReadHistory(UnreadHistory):
+    records = None
 
     def show(self, obj, present):
         if self.records is None or self.records.engine is not self.engine:
@@ -39,9 +41,9 @@ class ReadHistory(History):
         super().act()
         engine, records = self.engine, self.records
         at_once(records.tick(engine.now))
-        assert all(fate.why for fate in at_once(explain(engine, [], [], [])).fates.values())
-        assert engine.recount() == []
-        at_once(build_view(engine, Source("active", ""), engine.now))
+        assert all(fate.why for fate in at_once(explain(engine.view, [], [], [])).fates.values())
+        assert engine.view.recount() == []
+        at_once(build_page(engine.view, Source("active", ""), engine.now))
         checks = at_once(health.check(records))["HealthChecks"]
         assert all(each["Succeeded"] for each in checks[4:]), checks
         listed = json.loads(b"".join(filter(None, nodes.nodes(records))))
@@ -49,8 +51,8 @@ class ReadHistory(History):
 
         body = applications.applications(records.active.values(), "default")
         apps = json.loads(b"".join(filter(None, body)))
-        tasks = engine.ledger.tasks.values()
-        ours = [task.pod for task in tasks if task.profile and (task.ask or not engine.tree)]
+        tasks = engine.view.tasks.values()
+        ours = [task.pod for task in tasks if task.profile and (task.ask or not engine.view.tree)]
         for field, bound in (("usedResource", True), ("pendingResource", False)):
             pods = [pod for pod in ours if bool(pod.spec.node_name) is bound]
             expected = amounts(total_of({**pod.requests, "pods": 1} for pod in pods))
@@ -59,4 +61,4 @@ class ReadHistory(History):
 
 @pytest.mark.parametrize("seed", range(1, 21))
 def test_reading_disturbs_no_decision_and_the_records_add_up(seed):
-    ReadHistory(seed).run()
+    assert ReadHistory(seed).run().log == UnreadHistory(seed, checkers=()).run().log

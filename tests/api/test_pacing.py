@@ -10,8 +10,8 @@ from moorage.lifetime import Lifetime
 from moorage.web import answers, pacing
 from moorage.web.answers import Answers
 from moorage.web.connections import Limits
+from moorage.web.dashboard.building import build_page
 from moorage.web.dashboard.model import Source
-from moorage.web.dashboard.view import build_view
 from moorage.web.explaining import explain
 from moorage.web.pacing import Pacer
 from moorage.web.server import serve
@@ -108,8 +108,8 @@ READS = {
     "applications": lambda world: applications(world.records.active.values(), "default"),
     "metrics": lambda world: exposition(world.records, Timings()),
     "health": lambda world: health.check(world.records),
-    "view": lambda world: build_view(world.engine, Source("active", ""), 0),
-    "explain": lambda world: explain(world.engine, [], [], []),
+    "view": lambda world: build_page(world.engine.view, Source("active", ""), 0),
+    "explain": lambda world: explain(world.engine.view, [], [], []),
 }
 
 
@@ -128,7 +128,7 @@ def test_the_cluster_may_change_at_any_pause_of_a_read(name):
                 pieces.append(next(read) or b"")
         except StopIteration as done:
             result = done.value
-        assert world.engine.recount() == []
+        assert world.engine.view.recount() == []
         if name in ("nodes", "applications"):
             assert json.loads(b"".join(pieces))
         if name == "health":

@@ -291,7 +291,7 @@ async def test_health_checks_find_each_fault(world, site):
         return [(each["Name"], each["DiagnosisMessage"]) for each in failed]
 
     assert await failing() == []
-    ledger = world.engine.ledger
+    ledger = world.engine._ledger
     world.add(node("n1", 1, gpu=4), node("odd", "lots"), pod("bad", "lots")).run()
     ledger.cluster.table.requested["memory"].add(1, 5)
     ledger.tree.queues["root.b"].account.used[GPU] = -1

@@ -63,7 +63,9 @@ def hint(world, name):
 
 
 def scores(world, candidate):
-    return {name: each.get(PLUGIN) for name, each in world.engine.judge(candidate).scores.items()}
+    return {
+        name: each.get(PLUGIN) for name, each in world.engine.view.judge(candidate).scores.items()
+    }
 
 
 def test_without_objects_it_takes_no_part():

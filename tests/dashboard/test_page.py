@@ -5,7 +5,7 @@ from importlib.resources import files
 import pytest
 from playwright.async_api import expect
 
-from moorage.web.dashboard import view
+from moorage.web.dashboard.building import build_page
 from tests.support.builders import in_queue, node, pod
 from tests.support.manifests import write
 from tests.support.readers import USER, RecordedWorld, by, reclaim, serving, two_teams
@@ -171,7 +171,7 @@ async def test_html_overwrites_no_input(tmp_path):
 
 
 async def test_five_thousand_nodes_fit_one_screen_and_any_can_be_found(page, monkeypatch):
-    monkeypatch.setattr(view.build_view, "__defaults__", ("", 10))
+    monkeypatch.setattr(build_page, "__defaults__", ("", 10))
     world = RecordedWorld(*(node(f"n-{n}", labels={ZONE: f"z{n % 3}"}) for n in range(5000)))
     placed = (
         pod(f"p-{n}", 1 + n % 4, on=f"n-{n}", at=-n, labels=in_queue("a", f"job-{n}."))

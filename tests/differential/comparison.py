@@ -45,7 +45,7 @@ def disagreements(objects, probes, verdicts, profiles):
     for manifest in probes:
         probe = msgspec.convert(manifest, Pod)
         theirs = verdicts[probe.key]
-        judgement = engine.judge(probe)
+        judgement = engine.view.judge(probe)
         engine.apply(probe)
         actions = engine.step()
         engine.delete(probe)

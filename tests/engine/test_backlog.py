@@ -77,7 +77,7 @@ def test_the_event_that_lets_a_pod_in_wakes_it_at_once(present, spec, event):
 
 
 def attempts(world):
-    return world.engine.outbox.attempts["unschedulable", "default-scheduler"]
+    return world.engine.view.attempts["unschedulable", "default-scheduler"]
 
 
 def test_heartbeats_our_own_writes_and_unrelated_changes_wake_nothing():
@@ -116,7 +116,7 @@ def test_refused_binds_free_the_node_and_back_off():
             world.engine.bind_failed(bind, "forbidden")
     assert [time - times[0] for time in times] == [0, 1, 3, 7, 15, 25, 35]
     assert world.why("p") == "forbidden"
-    assert not world.engine.ledger.cluster.pods
+    assert not world.engine.view.cluster.pods
 
 
 def test_an_assumed_pod_keeps_its_room_however_late_the_watch_is():
@@ -169,7 +169,7 @@ def test_nothing_is_kept_of_pods_deleted_at_any_stage():
     world.add(pod("assumed"), pod("parked", 9), pod("gated", schedulingGates=[{"name": "g"}])).run()
     world.add(pod("active")).finish("assumed", "parked", "gated", "active").run()
     engine = world.engine
-    assert not (engine.ledger.tasks or engine.attempts.open or engine.backlog.resting)
+    assert not (engine.view.tasks or engine.view.assumed or engine._backlog.resting)
     assert engine.next_time() is None
 
 

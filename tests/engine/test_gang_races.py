@@ -23,7 +23,7 @@ def test_an_older_gang_starts_on_a_node_that_both_have_reserved():
     ).run(5)
     world.add(*members("young", 2, cpu=4)).run(5)
     world.add(old[1]).run(5)
-    held = {hold.placed.node for t, hold in world.engine.ledger.holders() if "old" in t.pod.name}
+    held = {hold.placed.node for t, hold in world.engine.view.holds() if "old" in t.pod.name}
     assert "idle" in held
     (other,) = held - {"idle"}
     world.finish(f"on-{other}").run()
@@ -61,7 +61,7 @@ def test_a_gangs_backoff_may_end_before_the_next_step(error):
 @pytest.mark.parametrize("running", [0, 1])
 def test_a_plan_gives_up_on_a_gang_that_permit_keeps_refusing(running):
     gang = members("g", 2, on=["a" * running, ""])
-    world = World(node("a"), pod_group("g", 2), *gang, plugins=[Waits], timeouts=False)
+    world = World(node("a"), pod_group("g", 2), *gang, plugins=[Waits], planning=True)
     world.answering = False
     for _ in range(5):
         prepare = world.run(60).of(actions.Prepare)[-1]

@@ -91,7 +91,7 @@ def test_no_member_is_bound_until_all_have_passed_permit():
     assert len(prepare.binds) == 2
     world.engine.prepare_failed(prepare.attempt, Refused("Waits", "not now"))
     assert not world.run().of(actions.Bind)
-    assert not world.engine.attempts.open
+    assert not world.engine.view.assumed
     assert world.why("g-1") == "0/1 nodes are available: 1 not now."
 
 
@@ -305,7 +305,7 @@ def test_two_gangs_do_not_each_sit_on_half_of_what_either_needs(size):
     for name in ("old", "young"):
         world.add(pod_group(name, count), *members(name, count, cpu=size)).run(5)
     world.add(pod("small"))
-    reserved = {hold.placed.node: t.gang.name for t, hold in world.engine.ledger.holders()}
+    reserved = {hold.placed.node: t.gang.name for t, hold in world.engine.view.holds()}
     first_of_each = {gang: name for name, gang in reserved.items()}.values()
     half = running[:4] if size == 2 else [p for p in running if p.spec.node_name in first_of_each]
 

@@ -48,12 +48,12 @@ def test_rows_and_arrays_agree(nodes, requests, strategy, weights, balanced, ign
     )
     balance = NodeResourcesBalancedAllocation(resources=[{"name": name} for name in balanced])
 
-    rejects = fit.row_filter(new, cluster.table)
+    rejects = fit.one_node(new, cluster.table.cells)[0]
     assert [rejects(row) for row in rows] == [
         any(each.mask[row] for each in fit.filter(new, view)) for row in rows
     ]
     for plugin in (fit, balance):
-        if score := plugin.row_score(new, cluster.table):
+        if score := (plugin.one_node(new, cluster.table.cells) or (None, None))[1]:
             assert (
                 [score(row) for row in rows] == plugin.score(new, view) + 0 * view.free("")
             ).all()

@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from moorage.engine import actions
-from moorage.engine.gangs import Gangs
+from moorage.engine.gangs.phases import Gangs
 from moorage.objects.kinds import Namespace
 from moorage.objects.meta import OwnerReference
 from moorage.queues import QueueTree
@@ -38,7 +38,7 @@ def each_user(cpus):
 
 
 def used(world, queue):
-    return world.engine.tree.queues[f"root.{queue}"].used.get("cpu", 0) / 1000
+    return world.engine.view.tree.queues[f"root.{queue}"].used.get("cpu", 0) / 1000
 
 
 def reasons(world):
@@ -51,7 +51,7 @@ def test_namesakes_in_two_namespaces_are_billed_apart():
     pods += [pod(f"poor{n}", namespace="b", labels=in_queue("poor", "train")) for n in range(4)]
     world = World(node("n", 16), *pods, queues=queues(capped("rich", 16), capped("poor", 2))).run()
     assert (used(world, "rich"), used(world, "poor")) == (1, 2)
-    assert sorted(world.engine.tree.applications) == ["train", "train.b"]
+    assert sorted(world.engine.view.tree.applications) == ["train", "train.b"]
 
 
 @pytest.mark.parametrize("config", [None, queues({"name": "default"})])
@@ -196,4 +196,4 @@ def test_an_error_of_ours_fails_only_the_object_that_met_it(target, method, odd,
     assert any(
         "planted" in getattr(each, "note", "") + getattr(each, "message", "") for each in told
     )
-    assert "odd" in world.engine.outbox.defects[0].__notes__[0]
+    assert "odd" in world.engine.take_defects()[0].__notes__[0]

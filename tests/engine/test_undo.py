@@ -2,7 +2,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from moorage.cluster.nodes import Nodes
-from moorage.engine.tasks import Task
+from moorage.engine.state.tasks import Task
 from tests.engine.test_backlog import PORT, spread, terms
 from tests.support.builders import in_queue, node, pod, queues
 from tests.support.world import World
@@ -23,17 +23,17 @@ def build(prefix, drawn):
 
 
 def observe(engine):
-    nodes = Nodes(engine.ledger.cluster)
+    nodes = Nodes(engine.view.cluster)
     return (
         [
             nodes.requested(name, non_zero=flag).tolist()
             for name in ("cpu", "memory", "pods")
             for flag in (False, True)
         ],
-        {uid: (task.placed, task.ask.charged) for uid, task in engine.ledger.tasks.items()},
-        dict(engine.ledger.cluster.pods | engine.ledger.cluster.strays),
-        {name: used for name, used in engine.tree.root.used.items() if used},
-        [(j.feasible, j.scores, j.message) for j in map(engine.judge, PROBES)],
+        {uid: (task.placed, task.ask.charged) for uid, task in engine.view.tasks.items()},
+        dict(engine.view.cluster.pods | engine.view.cluster.strays),
+        {name: used for name, used in engine.view.tree.root.used.items() if used},
+        [(j.feasible, j.scores, str(j.cause)) for j in map(engine.view.judge, PROBES)],
     )
 
 
@@ -42,7 +42,7 @@ def observe(engine):
 def test_undo_restores_the_state_exactly(present, tried, data):
     zones = [node(name, 8, labels={"zone": name}) for name in "ab"]
     engine = World(*zones, *build("p", present), queues=queues({"name": "q"})).engine
-    ledger, before = engine.ledger, observe(engine)
+    ledger, before = engine._ledger, observe(engine)
     version = ledger.cluster.version
     with ledger.undo.trial():
         for each in build("t", tried):
@@ -55,5 +55,5 @@ def test_undo_restores_the_state_exactly(present, tried, data):
                 if data.draw(st.booleans()):
                     inner.keep()
     assert observe(engine) == before
-    assert engine.recount() == []
+    assert engine.view.recount() == []
     assert ledger.cluster.version > version or all(on == "z" for _, on, _ in tried)

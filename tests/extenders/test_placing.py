@@ -8,13 +8,12 @@ import pytest
 from aiohttp import web
 
 from moorage.engine.actions import Bind, Consult
-from moorage.engine.why_trial import why
 from moorage.objects.errors import InputError
 from moorage.objects.pod import with_allocations
 from moorage.sandbox.certificates import write_certificate
 from tests.extenders.stand_in import names, only
 from tests.support.builders import GPU, in_queue, members, node, pod, pod_group, queues
-from tests.support.world import profiles
+from tests.support.world import profiles, why
 
 NODES = [node("a"), node("b"), node("c", cpu=2)]
 

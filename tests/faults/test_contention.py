@@ -3,7 +3,7 @@
 import pytest
 
 from moorage.engine import actions
-from moorage.queues.gangs import STARTS_WITH
+from moorage.jobs.model import STARTS_WITH
 from tests.engine.test_backlog import PORT
 from tests.support.builders import members, node, pod, pod_group
 from tests.support.world import World
@@ -78,7 +78,7 @@ def test_thousands_of_gated_pods_cost_no_attempt_and_no_write():
     gated = (pod(f"gated-{index}", schedulingGates=[{"name": "g"}]) for index in range(2000))
     world = World(node("a"), *gated, pod("p")).run().add(node("b")).finish("p").run(600)
     assert [type(each) for each in world.actions] == [actions.Bind]
-    assert world.engine.outbox.attempts.total() == 1
+    assert world.engine.view.attempts.total() == 1
 
 
 def test_of_two_gangs_found_each_with_half_the_room_one_proceeds_after_the_timeout():
@@ -89,7 +89,7 @@ def test_of_two_gangs_found_each_with_half_the_room_one_proceeds_after_the_timeo
     world = World(node("a"), node("b"), *half_started("g", "a"), *half_started("h", "b"))
     assert world.run(800).evicted == []
     evicted = world.run(200).evicted
-    assert evicted and not world.engine.attempts.open
+    assert evicted and not world.engine.view.assumed
 
     world.finish(*evicted)
     world.add(*(members(name[0], 1, cpu=4, at=1010)[0] for name in evicted))  # by their controller

@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from moorage.engine import actions
-from moorage.engine.tasks import Unit
+from moorage.engine.state.tasks import Job
 from moorage.framework.binding import Refused
 from moorage.objects.resource_claims import DeviceClass
 from tests.support.builders import in_queue, make, members, node, pod, pod_group, queues
@@ -73,7 +73,7 @@ def test_a_namesake_inherits_nothing_whatever_the_stage(stage, config):
     assert world.run().placed == {"p": "a"}
     assert [(each.pod.uid, each.attempts) for each in world.of(actions.Bind)] == [(new.uid, 1)]
     assert not world.of(actions.SetCondition)
-    assert list(world.engine.ledger.tasks) == [new.uid]
+    assert list(world.engine.view.tasks) == [new.uid]
 
 
 def records_within(engine):
@@ -83,7 +83,7 @@ def records_within(engine):
         each = todo.pop()
         if id(each) not in seen and not isinstance(each, type | ModuleType | FunctionType):
             seen.add(id(each))
-            records += isinstance(each, Unit)
+            records += isinstance(each, Job)
             todo += gc.get_referents(each)
     return records
 
@@ -128,5 +128,5 @@ def test_churn_leaves_no_more_than_the_heaps_slack(live_through, config):
         live_through(world, turn)
     engine = world.engine
     assert records_within(engine) < 550
-    assert [task.pod.name for task in engine.ledger.tasks.values()] == ["stays"]
-    assert not (engine.attempts.open or engine.roster.gangs or engine.recount())
+    assert [task.pod.name for task in engine.view.tasks.values()] == ["stays"]
+    assert not (engine.view.assumed or engine._memberships.gangs or engine.view.recount())

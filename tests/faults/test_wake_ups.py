@@ -133,5 +133,5 @@ def test_pods_that_no_departure_can_help_are_not_tried_again_at_each():
     hopeless = pod("larger than the node", 5), pod("without its claim", volumes=volumes)
     world = World(node("a"), X, pod("y", on="a"), *hopeless, pod("hopeful", 4)).run()
     world.finish("x").run(20)
-    tried = {task.pod.name: task.attempts for task in world.engine.ledger.tasks.values()}
+    tried = {task.pod.name: task.attempts for task in world.engine.view.tasks.values()}
     assert tried == {"y": 0, "larger than the node": 1, "without its claim": 1, "hopeful": 2}

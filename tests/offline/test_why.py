@@ -1,14 +1,14 @@
 import msgspec
 import pytest
 
-from moorage.engine.why_trial import why
+from moorage.jobs.conventions import GROUP_KINDS
 from moorage.lifetime import Lifetime
 from moorage.objects.pod import Pod
-from moorage.objects.podgroup import POD_GROUP_KINDS
 from moorage.offline import explaining
 from moorage.offline.planning import plan_anew
 from moorage.offline.policy import Policy
 from tests.support.manifests import gang, manifest, node, pod, pod_spec, queues, workload, write
+from tests.support.world import why
 
 TAINTED = {"taints": [{"key": "team", "value": "a", "effect": "NoSchedule"}]}
 PORT = [{"name": "c", "ports": [{"containerPort": 80, "hostPort": 80}]}]
@@ -183,17 +183,17 @@ def test_the_cause_and_the_smallest_remedies(moorage, check_remedies, tmp_path, 
 @pytest.mark.parametrize("name", SITUATIONS)
 async def test_trials_on_a_running_engine_agree_and_leave_no_trace(read, name):
     manifests, kind, remedies = SITUATIONS[name]
-    dump = read(*manifests, kinds=POD_GROUP_KINDS)
+    dump = read(*manifests, kinds=GROUP_KINDS)
     async with Lifetime() as lifetime:
         plan = await plan_anew(lifetime, dump, Policy.read(None, None, []))
         engine, before = plan.engine, plan.outcome()
-        nodes = list(engine.ledger.cluster.table.nodes)
+        nodes = list(engine.view.cluster.table.nodes)
         found = why(engine, dump.of(Pod)[subject(dump.of(Pod))].uid)
         assert (found.cause.kind, [each.description for each in found.remedies]) == (kind, remedies)
         assert msgspec.to_builtins(found)["cause"]["kind"] == kind
-        assert (engine.recount(), engine.ready) == ([], False)
-        assert engine.ledger.cluster.table.nodes == nodes
-        engine.backlog.wake_all()
+        assert (engine.view.recount(), engine.ready) == ([], False)
+        assert engine.view.cluster.table.nodes == nodes
+        engine._backlog.wake_all()
         await plan.run()
         assert plan.outcome() == before
 

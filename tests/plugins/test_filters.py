@@ -19,8 +19,8 @@ def verdict(objects, candidate, args=None):
     """Why the node `n` is ruled out."""
     config = [{"name": name, "args": each} for name, each in (args or {}).items()]
     engine = World(*objects, profile={"pluginConfig": config}).engine
-    row = engine.ledger.cluster.table.rows["n"]
-    rejections = engine.judge(candidate).diagnosis.rejections
+    row = engine.view.cluster.table.rows["n"]
+    rejections = engine.view.judge(candidate).diagnosis.rejections
     return ", ".join(sorted(each.reason for each in rejections if row in each.rows))
 
 

@@ -12,7 +12,7 @@ MIB = 2**20
 
 def scores(plugin, objects, candidate, args=None):
     config = [{"name": plugin, "args": args}] if args else []
-    judgement = World(*objects, profile={"pluginConfig": config}).engine.judge(candidate)
+    judgement = World(*objects, profile={"pluginConfig": config}).engine.view.judge(candidate)
     return [judgement.scores[name].get(plugin) for name in sorted(judgement.scores)]
 
 

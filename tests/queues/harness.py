@@ -108,7 +108,7 @@ class Harness:
             self.tries += 1
             if blocked := self.tree.blocked([ask]):
                 self.blocked[ask.pod.name] = blocked
-                self.tree.hold(ask, blocked)
+                self.tree.block(ask, blocked)
             else:
                 self.tree.charge(ask)
                 self.tree.commit(ask, self.now)

@@ -5,8 +5,8 @@ from itertools import combinations
 
 import pytest
 
+from moorage.jobs.conventions.volcano import VolcanoPodGroup
 from moorage.objects.kinds import PodDisruptionBudget
-from moorage.objects.podgroup import VolcanoPodGroup
 from tests.support.builders import in_queue, make, members, node, pod, pod_group, queues
 from tests.support.world import World
 

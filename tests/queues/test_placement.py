@@ -1,6 +1,7 @@
 import pytest
 
-from moorage.queues import Rejected, application_id, conflicts_in
+from moorage.jobs.yunikorn_labels import application_id
+from moorage.queues import Rejected, conflicts_in
 from moorage.queues.access import User, parse_acl
 from moorage.queues.metadata import user_of
 from tests.queues.harness import YK, Harness, namespace, pod, queue

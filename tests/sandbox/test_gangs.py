@@ -7,8 +7,8 @@ from collections import Counter
 
 import pytest
 
+from moorage.jobs.yunikorn_labels import is_placeholder
 from moorage.objects.pod import Pod
-from moorage.queues import is_placeholder
 from moorage.sandbox.nodes import GPU, RUN_SECONDS, STOP_SECONDS
 from tests.support.faults import BINDINGS, Proxy, lose_request
 from tests.support.sandbox import eventually, node, pod

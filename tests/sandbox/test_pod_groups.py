@@ -2,7 +2,9 @@
 
 import pytest
 
-from moorage.objects.podgroup import CoschedulingPodGroup, KaiPodGroup, VolcanoPodGroup
+from moorage.jobs.conventions.coscheduling import CoschedulingPodGroup
+from moorage.jobs.conventions.kai import KaiPodGroup
+from moorage.jobs.conventions.volcano import VolcanoPodGroup
 from tests.support.sandbox import definition, eventually, node, pod
 
 VOLCANO = {"annotations": {"scheduling.k8s.io/group-name": "g"}}

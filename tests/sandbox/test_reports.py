@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from moorage.queues import is_placeholder
+from moorage.jobs.yunikorn_labels import is_placeholder
 from tests.support.sandbox import eventually
 
 CASES = Path(__file__).parents[1] / "cases"

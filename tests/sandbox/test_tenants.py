@@ -5,7 +5,7 @@ import signal
 
 import yaml
 
-from moorage.objects.podgroup import CoschedulingPodGroup
+from moorage.jobs.conventions.coscheduling import CoschedulingPodGroup
 from tests.support.sandbox import definition, eventually, node, pod
 
 YK = "yunikorn.apache.org/"

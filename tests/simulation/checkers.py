@@ -3,10 +3,9 @@
 import json
 from collections import Counter
 
-from moorage.cluster.nodes import Nodes
 from moorage.engine import actions
+from moorage.jobs.conventions.coscheduling import CoschedulingPodGroup
 from moorage.objects.node import ZONE, Node
-from moorage.objects.podgroup import CoschedulingPodGroup
 
 TASK_GROUPS = "yunikorn.apache.org/task-groups"
 
@@ -198,7 +197,7 @@ class NoUselessEviction(Checker):
     def decided(self, batch):
         history = self.history
         victims = {a.pod.uid: a for a in batch if isinstance(a, actions.Evict) and a.preemptor}
-        tasks = history.engine.ledger.tasks
+        tasks = history.engine.view.tasks
         for uid, action in victims.items():
             if any(action is each for each in self.asked):
                 continue  # a repeat of a refused request
@@ -228,9 +227,7 @@ class NoUselessEviction(Checker):
 class NoPodLeftBehind(Checker):
     def at_rest(self):
         history = self.history
-        reserved = {
-            hold.placed.node for _, hold in history.engine.ledger.holders() if hold.reservation
-        }
+        reserved = {hold.placed.node for _, hold in history.engine.view.holds() if hold.reservation}
         for pod in history.pods(bound=False):
             if in_gang(pod) or (
                 history.queues and over_quota(history.queues, pod, [*history.pods(True), pod])
@@ -244,25 +241,26 @@ class NoPodLeftBehind(Checker):
                     or self.objection(pod, node, there)
                 ):
                     raise Broken(
-                        self, f"{pod.name} fits on {node.name}: {history.engine.waiting(pod.uid)}"
+                        self,
+                        f"{pod.name} fits on {node.name}: {history.engine.view.tasks[pod.uid].cause}",
                     )
 
 
 class TotalsEqualARecount(Checker):
     def decided(self, batch):
-        if batch and (problems := self.history.engine.recount()):
+        if batch and (problems := self.history.engine.view.recount()):
             raise Broken(self, problems)
 
     def at_rest(self):
         engine = self.history.engine
-        if engine.ledger.tasks.keys() != {pod.uid for pod in self.history.pods()}:
+        if engine.view.tasks.keys() != {pod.uid for pod in self.history.pods()}:
             raise Broken(self, "the engine and the server know different pods")
-        if engine.attempts.open:
-            raise Broken(self, f"{list(engine.attempts.open)} are still assumed")
-        engine.ledger.see_as(float("inf"))
-        for node in Nodes(engine.ledger.cluster):
+        if engine.view.assumed:
+            raise Broken(self, f"{list(engine.view.assumed)} are still assumed")
+        used = engine.view.usage().requested
+        for row, node in enumerate(engine.view.nodes):
             for name in ("cpu", "pods"):
-                if node.requested(name) != usage(self.on(node.name))[name]:
+                if used[name][row] != usage(self.on(node.name))[name]:
                     raise Broken(self, f"{name} on {node.name} differs from the server's")
 
 

@@ -14,10 +14,10 @@ from moorage.engine.engine import Engine
 from moorage.framework.binding import Refused
 from moorage.framework.extenders.advice import Advice
 from moorage.framework.step import PluginError
+from moorage.jobs.model import STARTS_WITH
 from moorage.objects.kinds import Namespace
 from moorage.objects.node import ZONE, Node
 from moorage.objects.pod import Pod, PodCondition
-from moorage.queues.gangs import STARTS_WITH
 from tests.simulation import workload
 from tests.simulation.checkers import CHECKERS, application
 from tests.support.builders import START, make
@@ -169,7 +169,7 @@ class History:
 
     def step(self):
         batch = self.engine.step(1)
-        for defect in self.engine.outbox.defects:
+        for defect in self.engine.take_defects():
             raise defect
         for checker in self.checkers:
             checker.decided(batch)

@@ -1,10 +1,10 @@
 import pytest
 
 from moorage.cluster.columns import NodeTable
-from moorage.engine import search
-from moorage.engine.backlog import Backlog
-from moorage.engine.gangs import Gangs
-from moorage.engine.preemption import Preemption
+from moorage.engine.gangs.phases import Gangs
+from moorage.engine.state.backlog import Backlog
+from moorage.engine.state.ledger import Ledger
+from moorage.explain.remedies import search
 from moorage.plugins.node_resources_fit import NodeResourcesFit
 from moorage.plugins.taint_toleration import TaintToleration
 from tests.simulation import checkers
@@ -35,13 +35,13 @@ def forget_to_subtract(table, row, size, sign, use=NodeTable.use):
 
 
 def one_by_one(gangs, gang, spec, live, pending):
-    gangs._let_go(gang, pending)
+    gangs._release_members(gang, pending)
 
 
 PLANTED = {
     checkers.NoNodeOverfilled: (NodeResourcesFit, "filter", nothing),
     checkers.NoConstraintBroken: (TaintToleration, "filter", nothing),
-    checkers.NoQuotaExceeded: (Preemption, "blocked", nothing),
+    checkers.NoQuotaExceeded: (Ledger, "blocked", nothing),
     checkers.NoPartialGang: (Gangs, "_gather", one_by_one),
     checkers.NoUselessEviction: (search, "_by_resources", lambda node, needs, eligible: eligible),
     checkers.NoPodLeftBehind: (Backlog, "notify", nothing),

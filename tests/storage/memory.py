@@ -37,8 +37,8 @@ class Memory(World):
         return self.placed.get(name, "").removeprefix("side-") or self.why(name)
 
     def feasible(self, manifest):
-        judgement = self.engine.judge(self._typed(manifest))
+        judgement = self.engine.view.judge(self._typed(manifest))
         return sorted(name.removeprefix("side-") for name in judgement.feasible)
 
     def given(self, name, plugin):
-        return self.engine.ledger.tasks[self.pods[name].uid].placed.pod.allocations[plugin]
+        return self.engine.view.tasks[self.pods[name].uid].placed.pod.allocations[plugin]

@@ -189,7 +189,7 @@ ROWS = [
 )
 def test_the_event_wakes_the_pod(plugin, before, pod, event):
     world = Memory(before, cluster=[NODE]).run().put(pod).run(20)
-    assert world.engine.waiting("uid-p").plugins == (plugin,)
+    assert world.engine.view.tasks["uid-p"].cause.plugins == (plugin,)
     event(world)
     assert "p" in world.run(10).placed
 
@@ -198,4 +198,4 @@ def test_pods_that_only_arrive_wake_nobody():
     world = Memory(LOCAL, GPU, m.claim("a"), m.device_claim("a"), cluster=[NODE])
     world.put(WITH_VOLUME, m.pod("q", claims="a")).run(20)
     world.put(m.pod("plain"), NODE).run(20)
-    assert [world.engine.ledger.tasks[f"uid-{name}"].attempts for name in "pq"] == [1, 1]
+    assert [world.engine.view.tasks[f"uid-{name}"].attempts for name in "pq"] == [1, 1]

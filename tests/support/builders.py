@@ -5,9 +5,9 @@ from datetime import UTC, datetime
 
 import msgspec
 
+from moorage.jobs.conventions.coscheduling import CoschedulingPodGroup
 from moorage.objects.node import HOSTNAME, Node
 from moorage.objects.pod import Pod
-from moorage.objects.podgroup import CoschedulingPodGroup
 from moorage.queues import read_queues
 
 START = 1_700_000_000

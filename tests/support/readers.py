@@ -41,7 +41,7 @@ class RecordedWorld(World):
         return self
 
     def carry_out(self, action):
-        self.metrics.decided([action], self.engine.outbox.attempts, 0.002)
+        self.metrics.decided([action], self.engine.view.attempts, 0.002)
         super().carry_out(action)
 
     def run(self, seconds=0):

@@ -6,11 +6,13 @@ from msgspec.structs import replace
 from moorage import PodPlugin
 from moorage.engine import actions
 from moorage.engine.engine import Engine
+from moorage.explain.explaining import Explainer
 from moorage.framework.profile import create_profiles
 from moorage.framework.registry import Registry
 from moorage.framework.settings import API_VERSION, KIND, parse_settings
 from moorage.objects.pod import Pod
 from moorage.plugins import BUILT_IN
+from moorage.web.pacing import at_once
 from tests.support.builders import START, stamp
 
 
@@ -64,9 +66,9 @@ class World:
             elif self.engine.now < end:
                 self.engine.set_time(min(self.engine.next_time() or end, end))
             else:
-                for defect in self.engine.outbox.defects:
+                for defect in self.engine.take_defects():
                     raise defect
-                assert self.engine.recount() == []
+                assert self.engine.view.recount() == []
                 return self
         raise AssertionError("the engine never came to rest")
 
@@ -116,4 +118,11 @@ class World:
         return sorted(name for name in self.pods if name.startswith("tg-"))
 
     def why(self, name):
-        return self.engine.waiting(self.pods[name].uid).message
+        task = self.engine.view.tasks[self.pods[name].uid]
+        return str(task.barred or task.cause)
+
+
+def why(engine, uid, remedies=True):
+    """Why one pod waits on a running engine, without a pause."""
+    tasks = [task for task in [engine.view.tasks.get(uid)] if task]
+    return at_once(Explainer(engine.view, 1).why(tasks, remedies=remedies))

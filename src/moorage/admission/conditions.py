@@ -4,8 +4,8 @@ import json
 from collections.abc import Sequence
 
 from moorage.admission.settings import Patterns, Settings
+from moorage.jobs.yunikorn_labels import USER_INFO, USERNAME
 from moorage.queues import CONFIG_MAP_NAMES
-from moorage.queues.metadata import USER_INFO, USERNAME
 
 EDITS_QUEUES = f"object.metadata.?name.orValue('') in {json.dumps(CONFIG_MAP_NAMES)}"
 _BINDS_ANY_POD = (

@@ -8,10 +8,18 @@ import msgspec
 
 from moorage.admission.review import Operation, Request, UserInfo, Verdict
 from moorage.admission.settings import Patterns, Settings, any_match
+from moorage.jobs.yunikorn_labels import (
+    APP_ID,
+    OLD_APP_ID,
+    QUEUE,
+    USER_INFO,
+    USERNAME,
+    generate_application_id,
+    given_application_id,
+)
 from moorage.objects.kinds import Namespace, PriorityClass
 from moorage.objects.meta import Part
 from moorage.queues import metadata
-from moorage.queues.metadata import USER_INFO, USERNAME
 
 WORKLOADS = {
     "": ("ReplicationController",),
@@ -140,14 +148,14 @@ class Mutator:
 
     def _labels_for(self, pod: _Manifest, namespace: str) -> dict[str, str]:
         labels = {}
-        id_ = pod.labels.get(metadata.APP_ID)
-        if not metadata.given_application_id(pod.labels, pod.annotations):
-            generated = metadata.generate_application_id(namespace, self.settings.unique_ids)
-            id_ = labels[metadata.APP_ID] = generated.rstrip("-")  # it may have been cut there
+        id_ = pod.labels.get(APP_ID)
+        if not given_application_id(pod.labels, pod.annotations):
+            generated = generate_application_id(namespace, self.settings.unique_ids)
+            id_ = labels[APP_ID] = generated.rstrip("-")  # it may have been cut there
         # A label that the pod has may be one that its controller selects it by.
         for old, value in (
-            (metadata.OLD_APP_ID, id_),
-            (metadata.OLD_QUEUE, pod.labels.get(metadata.QUEUE)),
+            (OLD_APP_ID, id_),
+            (metadata.OLD_QUEUE, pod.labels.get(QUEUE)),
         ):
             if value and not pod.labels.get(old):
                 labels[old] = value

@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 
 from moorage.cli._tables import counted, heading, table
-from moorage.engine.judging import Judgement
-from moorage.engine.why_pods import Explanation, Fate
-from moorage.engine.why_remedies import Why
+from moorage.explain.answers import Explanation, Fate, Scores
+from moorage.explain.remedies import Why
 
 _ANSWERS = 20
 _NODES = 5
@@ -24,7 +23,7 @@ def print_text(found: Explanation, *, named: bool, everything: bool) -> None:
     others = {key: fate for key, fate in found.fates.items() if fate.why is None}
     if named or everything or len(found.fates) == 1:
         for key, fate in list(others.items())[:limit]:
-            _print_fate(key, fate, found.judgements.get(key, Judgement()), everything)
+            _print_fate(key, fate, found.judgements.get(key, Scores([], {}, "")), everything)
             del others[key]
     if others:
         heading("Would start" if all(f.state == "starts" for f in others.values()) else "Others")
@@ -58,7 +57,7 @@ def _why_rows(why: Why) -> Iterator[tuple[str, str]]:
         yield "or" if number else "To start", remedy.description + cost
 
 
-def _print_fate(key: str, fate: Fate, judgement: Judgement, everything: bool) -> None:
+def _print_fate(key: str, fate: Fate, judgement: Scores, everything: bool) -> None:
     phrase, colour = _STATES[fate.state]
     heading(f"{key} {phrase.format(fate.node or 'its node')}", colour)
     if fate.message:
@@ -70,7 +69,7 @@ def _print_fate(key: str, fate: Fate, judgement: Judgement, everything: bool) ->
     print()
 
 
-def _print_scores(judgement: Judgement, chosen: str, everything: bool) -> None:
+def _print_scores(judgement: Scores, chosen: str, everything: bool) -> None:
     """A column for each of the best nodes, as the cluster is now."""
     totals = {node: sum(scores.values()) for node, scores in judgement.scores.items()}
     ranked = sorted(totals, key=lambda node: (node != chosen, -totals[node]))

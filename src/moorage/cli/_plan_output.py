@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from moorage.cli._tables import brief, counted, heading, table
+from moorage.cli._tables import counted, heading, table
 from moorage.objects.quantity import format_amount
 from moorage.offline.planning import Outcome, QueueUse
 from moorage.offline.whatif import Difference, Result
@@ -54,9 +54,9 @@ def print_text(result: Result, everything: bool) -> None:
     if difference is None:
         _section("Placed", outcome.placed, "green", limit)
         _section("Evicted", outcome.evicted, "red", limit)
-        _section("Pending", outcome.pending, "yellow", limit)
+        _section("Pending", _briefly(outcome, outcome.pending), "yellow", limit)
     else:
-        _print_difference(difference, limit)
+        _print_difference(outcome, difference, limit)
     rows = list(_queue_rows(outcome, difference.baseline if difference else outcome))
     if rows:
         heading("Queues")
@@ -69,7 +69,7 @@ def print_text(result: Result, everything: bool) -> None:
     if result.fits is not None:
         print()
         heading(f"{result.fits.count:,} more would fit")
-        table([("then:", brief(result.fits.reason))])
+        table([("then:", result.fits.reason)])
     elif outcome.pending and difference is None:
         print("`moorage explain` says what would start the pending pods.")
 
@@ -79,14 +79,19 @@ def _summary(outcome: Outcome) -> str:
     return f"{counted(placed, 'pod')} placed, {pending:,} pending, {evicted:,} evicted."
 
 
+def _briefly(outcome: Outcome, pods: Mapping[str, str]) -> dict[str, str]:
+    causes = outcome.causes
+    return {key: causes[key].brief if key in causes else said for key, said in pods.items()}
+
+
 def _section(title: str, pods: Mapping[str, str], colour: str, limit: int | None) -> None:
     if pods:
         heading(title, colour)
-        table(((key, brief(text)) for key, text in pods.items()), len(pods), limit)
+        table(pods.items(), len(pods), limit)
         print()
 
 
-def _print_difference(difference: Difference, limit: int | None) -> None:
+def _print_difference(outcome: Outcome, difference: Difference, limit: int | None) -> None:
     starts = {
         key: f"{node} (from {difference.drained[key]})" if key in difference.drained else node
         for key, node in difference.starts.items()
@@ -94,7 +99,7 @@ def _print_difference(difference: Difference, limit: int | None) -> None:
     _section("Would start", starts, "green", limit)
     _section("Would be evicted", difference.evicted, "red", limit)
     _section("Would no longer be evicted", dict.fromkeys(difference.spared, ""), "green", limit)
-    _section("Would wait", difference.waits, "yellow", limit)
+    _section("Would wait", _briefly(outcome, difference.waits), "yellow", limit)
     if not (starts or difference.evicted or difference.spared or difference.waits):
         print("The changes make no difference to who starts, waits or is evicted.\n")
 

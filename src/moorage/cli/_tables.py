@@ -35,10 +35,3 @@ def table(rows: Iterable[Sequence[str]], total: int = 0, limit: int | None = Non
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
-def brief(message: str) -> str:
-    """A failure message without the part that kube-scheduler adds for every pod alike."""
-    return message.replace(" no new claims to deallocate,", "").removesuffix(
-        " no new claims to deallocate"
-    )

@@ -9,7 +9,7 @@ from moorage.cli._output import Format, Output, print_json
 from moorage.objects.errors import InputError
 
 if TYPE_CHECKING:
-    from moorage.engine.why_pods import Explanation
+    from moorage.explain.answers import Explanation
     from moorage.lifetime import Lifetime
     from moorage.offline.progress import Progress
 

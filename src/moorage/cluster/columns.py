@@ -12,6 +12,7 @@ from moorage.objects.quantity import MAX_REQUEST
 from moorage.objects.size import Size
 
 Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 
 # Pods name label keys freely, and each key asked about costs a column.
@@ -176,7 +177,7 @@ class NodeTable:
     def cells(self, resource: str, non_zero: bool = False) -> tuple[memoryview, memoryview]:
         """What each row has of a resource, and what is requested there."""
         allocatable = self.allocatable.get(resource, self.zeros)
-        return allocatable.cells, self.usage(resource, non_zero).cells
+        return allocatable.cells.toreadonly(), self.usage(resource, non_zero).cells.toreadonly()
 
     def use(self, row: int, size: Size, sign: int) -> None:
         requested = self.requested

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from moorage.engine.causes import Cause
 from moorage.framework.extenders.advice import Question
 from moorage.framework.extenders.plugin import Extenders
 from moorage.framework.profile import Profile
@@ -61,11 +62,17 @@ class SetCondition(msgspec.Struct, frozen=True):
     """
 
     pod: Pod
-    reason: str
-    """`Unschedulable` only if a new node could help, since autoscalers act on that reason."""
-    message: str
+    cause: Cause
     nominated_node: str
     """The value for `status.nominatedNodeName`; empty clears it."""
+
+    @property
+    def reason(self) -> str:
+        return self.cause.reason
+
+    @property
+    def message(self) -> str:
+        return str(self.cause)
 
 
 class Evict(msgspec.Struct, frozen=True):
@@ -75,12 +82,41 @@ class Evict(msgspec.Struct, frozen=True):
     """
 
     pod: Pod
+    node: str
     scheduler_name: str
-    message: str
-    """For the DisruptionTarget condition."""
-    note: str
-    """For the Event: who displaced the pod, and why."""
-    preemptor: Pod | None
+    why: str
+    """The right by which it is evicted."""
+    preemptor: Pod | None = None
+    preemptor_gang: str = ""
+    under_queues: bool = False
+
+    @property
+    def displaced_by(self) -> str:
+        gang = f" of gang {self.preemptor_gang}" if self.preemptor_gang else ""
+        return f"{self.preemptor.key}{gang}" if self.preemptor else ""
+
+    @property
+    def message(self) -> str:
+        """For the DisruptionTarget condition."""
+        if self.preemptor and not self.under_queues:
+            return f"{self.scheduler_name}: preempting to accommodate a higher priority pod"
+        return f"{self.scheduler_name}: {self.why}"
+
+    @property
+    def note(self) -> str:
+        """For the Event, which starts as kube-scheduler's does."""
+        return self._told(f" by pod {self.preemptor.uid}" if self.preemptor else "")
+
+    @property
+    def summary(self) -> str:
+        """For people, to whom a UID means nothing."""
+        return self._told("")
+
+    def _told(self, by: str) -> str:
+        if self.preemptor is None:
+            return f"Evicted from node {self.node}: {self.why}"
+        need = f"{self.displaced_by} needs the room, and {self.why}"
+        return f"Preempted{by} on node {self.node}: {need}"
 
 
 class CreatePod(msgspec.Struct, frozen=True):

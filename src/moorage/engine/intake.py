@@ -4,13 +4,12 @@ from collections.abc import Collection
 from contextlib import suppress
 
 from moorage.cluster.placed import Placed
-from moorage.engine import topics
-from moorage.engine.attempts import Attempts
-from moorage.engine.backlog import Backlog
-from moorage.engine.ledger import FIRM, Ledger
-from moorage.engine.outbox import Outbox
-from moorage.engine.roster import Roster
-from moorage.engine.tasks import Hold, Stage, Task, Waiting
+from moorage.engine.binding.attempts import Attempts
+from moorage.engine.causes import Failure, Gated, NoQueue
+from moorage.engine.gangs.membership import Memberships
+from moorage.engine.state import topics
+from moorage.engine.state.shared import SharedState
+from moorage.engine.state.tasks import HoldKind, Stage, Task
 from moorage.framework.profile import Profile, Profiles
 from moorage.framework.step import PluginError
 from moorage.objects.kinds import SYSTEM_NAMESPACE, Namespace, PriorityClass
@@ -22,24 +21,23 @@ _NAMESPACE_WAIT_SECONDS = 2.0
 
 
 class Intake:
-    """Emits no actions, so that a standby can follow the cluster without deciding anything."""
+    """Gives each pod a task, a queue and a gang.
+
+    It emits no actions, so that a standby can follow the cluster without deciding anything.
+    """
 
     def __init__(
         self,
-        ledger: Ledger,
-        backlog: Backlog,
-        outbox: Outbox,
+        state: SharedState,
         attempts: Attempts,
-        roster: Roster,
+        memberships: Memberships,
         profiles: Profiles,
         take_all: bool,
         also_ours: Collection[str] | None,
     ) -> None:
-        self._ledger = ledger
-        self._backlog = backlog
-        self._outbox = outbox
+        self._clock, self._ledger, self._holds, self._backlog, self._outbox = state
         self._attempts = attempts
-        self._roster = roster
+        self._memberships = memberships
         self.profiles = profiles
         self._take_all = take_all
         self._also_ours = also_ours
@@ -59,7 +57,7 @@ class Intake:
         if pod.finished:
             if task is not None:
                 self._remove(task)
-            self._roster.note(pod, self.profile_for(pod) is not None, True)
+            self._memberships.note(pod, self.profile_for(pod) is not None, True)
         elif task is None:
             task = ledger.tasks[uid] = Task(pod, self.profile_for(pod), ledger.now)
             self._add(task)
@@ -69,16 +67,15 @@ class Intake:
     def delete(self, pod: Pod) -> None:
         task = self._ledger.tasks.get(pod.metadata.uid)
         if task is not None:
-            if task.gang is not None and task.placed is not None:
-                task.gang.broken = True
+            self._memberships.deleted(task)
             self._remove(task)
         if task is None or task.profile is None:
-            self._roster.note(pod, self.profile_for(pod) is not None, False)
+            self._memberships.note(pod, self.profile_for(pod) is not None, False)
 
     def _add(self, task: Task) -> None:
         pod = task.pod
         if task.profile is None:
-            self._roster.note(pod, False, True)
+            self._memberships.note(pod, False, True)
         if pod.spec.node_name:
             self._arrive(task)
         elif pod.metadata.deletion_timestamp is not None:
@@ -95,7 +92,7 @@ class Intake:
             ledger.place(task, pod.spec.node_name)
         except ValueError:
             return  # an API server would not have stored such a quantity
-        task.bound, task.waiting, task.verdict = True, None, None
+        task.bound, task.cause, task.barred = True, None, None
         if task.profile is not None:
             self.enrol(task)
         if pod.metadata.deletion_timestamp is not None or task.leaving:
@@ -106,7 +103,7 @@ class Intake:
         """Put a pending pod of ours behind its gate, in its gang, or in the backlog."""
         pod, profile = task.pod, task.profile
         assert profile is not None
-        task.verdict = task.waiting = None
+        task.barred = task.cause = None
         try:
             pod.size  # noqa: B018 - raises for a malformed quantity
             if self._gated(task, profile):
@@ -115,31 +112,31 @@ class Intake:
                 task.sort_key = profile.queue_sort.sort_key(pod)
             self.enrol(task)
         except Rejected as reason:
-            task.verdict = Waiting("rejected", str(reason))
+            task.barred = NoQueue(reason)
         except (PluginError, ValueError) as error:
-            task.verdict = Waiting("error", str(error))
+            task.barred = Failure(str(error))
         except Exception as error:
-            task.verdict = Waiting("error", self._outbox.defect(pod, error))
-        if task.verdict is not None:
-            self._roster.leave(task)
+            task.barred = Failure(self._outbox.defect(pod, error))
+        if task.barred is not None:
+            self._memberships.leave(task)
         if task.gang is None:
             self._backlog.activate(task)
         else:
             task.order = task.order or self._backlog.next_serial()
-            self._roster.mark(task.gang)
+            self._memberships.mark(task.gang)
 
     def _gated(self, task: Task, profile: Profile) -> bool:
         ledger, pod = self._ledger, task.pod
         for step in profile.pre_enqueue:
             if step.pre_enqueue and (reason := step.pre_enqueue(pod)):
-                task.waiting = Waiting("gate", reason, None, (step.name,))
-                self._roster.leave(task)
+                task.cause = Gated((step.name,), reason)
+                self._memberships.leave(task)
                 self._backlog.park(task, set(topics.of_gate(step)), stage=Stage.GATED)
                 return True
         if ledger.tree is not None and not self._take_all and task.ask is None:
             until = task.seen_at + _NAMESPACE_WAIT_SECONDS
             if ledger.now < until and ledger.cluster.get(Namespace, pod.namespace) is None:
-                self._roster.leave(task)
+                self._memberships.leave(task)
                 self._backlog.park(task, [Namespace], until, Stage.GATED)
                 return True
         return False
@@ -158,7 +155,7 @@ class Intake:
         if task.ask is not None and (task.placed is not None or task.nominated):
             ledger.settle(task, True)
         if task.gang is None:
-            self._roster.join(task)
+            self._memberships.join(task)
 
     def _join_queue(self, pod: Pod, tree: QueueTree) -> Ask:
         ledger = self._ledger
@@ -183,7 +180,7 @@ class Intake:
     def disown(self, task: Task) -> None:
         """After a reload, the pod's scheduler name is not among ours."""
         self._attempts.withdraw(task)
-        self._roster.leave(task)
+        self._memberships.leave(task)
         self._leave_queue(task)
 
     def _leave_queue(self, task: Task) -> None:
@@ -193,13 +190,12 @@ class Intake:
 
     def _adopt_nomination(self, task: Task) -> None:
         ledger, pod = self._ledger, task.pod
-        if task.verdict or task.stage is Stage.GATED or task in self._backlog.ungated:
+        if task.barred or task.stage is Stage.GATED or task in self._backlog.ungated:
             return
         self._attempts.withdraw(task)
         if node := pod.status.nominated_node_name:
-            rank = pod.priority if ledger.tree is None else FIRM
-            ledger.set_hold(task, Hold(Placed(pod, node, True), rank, False))
-            ledger.settle(task, True)
+            kind = HoldKind.NOMINATION if ledger.tree is None else HoldKind.RECLAIM
+            self._holds.keep(task, kind, Placed(pod, node))
         if task.gang is None:
             self._backlog.activate(task)
 
@@ -227,12 +223,12 @@ class Intake:
         if pod.terminating and not old.terminating:
             self._terminating(task)
         elif task.gang is not None and old.status.phase != pod.status.phase:
-            self._roster.mark(task.gang)
+            self._memberships.mark(task.gang)
         elif placed is None and task.profile and not task.leaving:
             if _edited(old, pod):
                 self._reconsider(task)
             # A standby follows the leader's nominations, so as to honour them when it takes over.
-            if not self._roster.deciding and pod.status.nominated_node_name != task.nominated:
+            if not self._memberships.deciding and pod.status.nominated_node_name != task.nominated:
                 self._adopt_nomination(task)
         elif not task.bound and self._attempts.is_preparing(task) and _edited(old, pod):
             self._attempts.edited(task)
@@ -242,17 +238,17 @@ class Intake:
         if task.placed is None or self._attempts.is_preparing(task):
             self._stop_deciding(task)
         if task.gang is not None:
-            self._roster.mark(task.gang)
+            self._memberships.mark(task.gang)
 
     def _reconsider(self, task: Task) -> None:
         """A pending pod was edited: its gates, tolerations, labels or size, for instance."""
-        if task.stage is Stage.GATED or task.verdict is not None:
+        if task.stage is Stage.GATED or task.barred is not None:
             self._backlog.remove(task)
             self.admit(task)
             return
-        for unit in (task, task.gang):
-            if unit is not None and unit.stage in (Stage.PARKED, Stage.OVER_QUOTA):
-                self._backlog.wake(unit)
+        for job in (task, task.gang):
+            if job is not None and job.stage in (Stage.PARKED, Stage.OVER_QUOTA):
+                self._backlog.wake(job)
 
     def _refresh(self, task: Task, placed: Placed) -> None:
         """Show plugins the new copy of a placed pod, and recount it if that could matter."""
@@ -277,13 +273,13 @@ class Intake:
         if task.stage is not None or task.hold is not None or task.awaited:
             self._attempts.withdraw(task)
         if task.gang is not None:
-            self._roster.drop_from_plan(task.gang, task)
+            self._memberships.drop_from_plan(task.gang, task)
 
     def _remove(self, task: Task) -> None:
         ledger = self._ledger
         task.leaving = True
         self._stop_deciding(task)
-        self._roster.leave(task)
+        self._memberships.leave(task)
         self._leave_queue(task)
         if task.placed is not None:
             ledger.lift(task)

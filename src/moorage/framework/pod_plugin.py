@@ -1,6 +1,6 @@
 """The contract of a placement plugin."""
 
-from collections.abc import Awaitable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, final
 
@@ -16,6 +16,9 @@ from moorage.objects.pod import Pod
 NODE_FIELDS = frozenset(
     ("labels", "annotations", "taints", "unschedulable", "allocatable", "images")
 ) | {"requested", "pods"}
+
+Amounts = Callable[..., tuple[Sequence[int], Sequence[int]]]
+OneNode = tuple[Callable[[int], bool] | None, Callable[[int], int] | None]
 
 
 @final
@@ -125,6 +128,19 @@ class PodPlugin(Plugin):
 
     def filter_node(self, pod: Pod, node: NodeInfo) -> str | Reject | None:
         """`filter` for one node: return a reason to rule it out. Runs last, on a sample."""
+        return None
+
+    def room_needed(self, pod: Pod) -> Mapping[str, int] | None:
+        """The amounts without which `filter` rejects a node. Victims are estimated from these."""
+        return None
+
+    def one_node(self, pod: Pod, amounts: Amounts) -> OneNode | None:
+        """A shortcut for node-local plugins: `filter` and `score` as functions of a node's index.
+
+        A placement changes one node, and on so short an array NumPy costs twenty times as much as
+        plain arithmetic. `amounts(resource, non_zero=False)` gives what each node has, and what is
+        requested there, and stays current. Return None for a function that cannot be given.
+        """
         return None
 
     def post_filter(self, pod: Pod) -> str | Preempt | Amend | None:

@@ -8,9 +8,9 @@ from typing import Any
 from moorage.framework import plugin as plugins
 from moorage.framework.extenders.plugin import Extenders
 from moorage.framework.merging import Merged, defines, merge
-from moorage.framework.pod_plugin import PodPlugin, Reads
+from moorage.framework.pod_plugin import Amend, PodPlugin, Preempt, Reads
 from moorage.framework.registry import Registry
-from moorage.framework.settings import MAX_WEIGHT, ProfileSettings, Settings
+from moorage.framework.settings import MAX_WEIGHT, NodeSort, ProfileSettings, Settings
 from moorage.framework.step import HOOK_TIMEOUT_SECONDS, Step
 from moorage.framework.view import Api
 from moorage.lifetime import Lifetime
@@ -20,6 +20,7 @@ from moorage.objects.pod import Pod
 
 DEFAULT_NAME = "default-scheduler"
 FIT = "NodeResourcesFit"
+_CLAIMS = "DynamicResources"
 
 
 class Profile:
@@ -56,6 +57,34 @@ class Profile:
         self.filter.append(step)
         self.score.append(step)
         self.bind.insert(0, step)
+
+    def sort_nodes(self, policy: NodeSort | None) -> None:
+        fit: Any = self.steps.get(FIT)
+        if fit is not None and hasattr(fit.plugin, "sort_nodes"):
+            fit.plugin.sort_nodes(policy)
+
+    def run_post_filter(
+        self, pod: Pod, stopped_at: Step | None
+    ) -> tuple[list[tuple[Step, str]], Preempt | Amend | None]:
+        """What the PostFilter plugins add to the message, and what one of them asks for.
+
+        `stopped_at` is the plugin whose PreFilter hook kept the later ones from running, if any.
+        """
+        notes: list[tuple[Step, str]] = []
+        preempt: Preempt | None = None
+        order = list(self.steps.values())
+        for step in self.post_filter:
+            # kube-scheduler's plugin for claims fails like this if its PreFilter was not reached.
+            if step.name == _CLAIMS and stopped_at and order.index(stopped_at) < order.index(step):
+                return [(step, "not found")], None
+            result = step.post_filter(pod) if step.post_filter else None
+            if isinstance(result, Preempt):
+                preempt = result  # the last wins, so a user's plugin beats the default
+            elif isinstance(result, Amend):
+                return [*notes, (step, result.message)], result
+            elif result:
+                notes.append((step, result))
+        return notes, preempt
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
 """KubeSchedulerConfiguration."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
@@ -219,3 +220,13 @@ def _is_url(text: str) -> bool:
         return url.scheme in ("http", "https") and bool(url.hostname) and url.port != 0
     except ValueError:
         return False
+
+
+@dataclass(frozen=True, slots=True)
+class NodeSort:
+    """A queue configuration's `nodesortpolicy`, which overrides how resources are scored."""
+
+    type: str
+    """`fair` or `binpacking`."""
+    weights: Mapping[str, float]
+    """By Kubernetes' resource names."""

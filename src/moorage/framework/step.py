@@ -8,7 +8,7 @@ import numpy as np
 from moorage.cluster.columns import Ints
 from moorage.framework.merging import defines
 from moorage.framework.plugin import describe
-from moorage.framework.pod_plugin import Allocation, PodPlugin, Preempt, Reject
+from moorage.framework.pod_plugin import Allocation, Amend, PodPlugin, Preempt, Reject
 from moorage.framework.view import resolve_kind
 from moorage.lifetime import interruptible
 
@@ -43,6 +43,8 @@ class Step:
         self.pre_filter = self._hook("pre_filter")
         self.filter = self._hook("filter")
         self.filter_node = self._hook("filter_node")
+        self.room_needed = self._hook("room_needed")
+        self.one_node = self._hook("one_node")
         self.post_filter = self._hook("post_filter")
         self.pre_score = self._hook("pre_score")
         self.score = self._hook("score")
@@ -74,8 +76,16 @@ class Step:
         hook: Hook = getattr(self.plugin, name)
         if self.trusted:
             return hook
-        check = _CHECKS.get(name)
+        return self._guard(
+            name, hook, self._check_one_node if name == "one_node" else _CHECKS.get(name)
+        )
 
+    def _check_one_node(self, result: Any, *args: Any) -> tuple[Hook | None, Hook | None]:
+        rejects, score = result
+        checked = self._guard("score", score, lambda got, _: int(self.checked_scores(got)))
+        return rejects and self._guard("filter", rejects, None), score and checked
+
+    def _guard(self, name: str, hook: Hook, check: Hook | None) -> Hook:
         def guarded(*args: Any) -> Any:
             try:
                 result = interruptible(hook, *args, timeout=self.timeout)
@@ -159,7 +169,8 @@ _CHECKS: dict[str, Hook] = {
     "pre_filter": _check_pre_filter,
     "filter": _check_rejects,
     "filter_node": _check_one_reject,
-    "post_filter": _expect("a message, a Preempt or None", str, Preempt),
+    "post_filter": _expect("a message, a Preempt, an Amend or None", str, Preempt, Amend),
+    "room_needed": lambda result, pod: {str(name): int(n) for name, n in result.items()},
     "score": _check_scores,
     "score_node": lambda result, *args: float(result),
     "normalize_score": _check_scores,

@@ -21,7 +21,7 @@ from moorage.engine.actions import (
     SetStatus,
     Write,
 )
-from moorage.engine.outbox import NO_QUEUE
+from moorage.engine.causes import NO_QUEUE
 from moorage.framework import binding
 from moorage.framework.profile import Profile, Profiles
 from moorage.framework.step import PluginError
@@ -112,13 +112,13 @@ class Dispatcher:
             except Exception as error:
                 self._faults.failed(subject_of(action), error)
         self._pace()
-        self._metrics.decided(actions, self._engine.outbox.attempts, seconds)
+        self._metrics.decided(actions, self._engine.view.attempts, seconds)
 
     def _begin(self, action: Action) -> None:
         match action:
             case Bind():
                 self._open_binds += 1
-                node = self._engine.ledger.cluster.node(action.node)
+                node = self._engine.view.node(action.node)
                 self._start(action, self._bind(action, node), action.profile)
             case Prepare():
                 work = self._start(action, self._prepare(action), action.binds[0].profile)

@@ -111,8 +111,8 @@ class Driver:
                 self.faults.failed(about, error)
             if time.monotonic() > until:
                 return True
-        if self._hands is None and engine.tree is not None:
-            engine.tree.tick(engine.now)  # or a standby would remember every application
+        if self._hands is None:
+            engine.tidy()
         while (hands := self._hands) is not None and not hands.full:
             # A user's plugin may take seconds over each pod.
             ours_only = all(step.trusted for step in engine.profiles.steps)
@@ -120,8 +120,8 @@ class Driver:
             actions = engine.step(_DECISIONS_PER_STEP if ours_only else 1)
             ended = time.monotonic()
             hands.carry_out(actions, ended - began)
-            while engine.outbox.defects:
-                log.error("a defect in Moorage", exc_info=engine.outbox.defects.popleft())
+            for defect in engine.take_defects():
+                log.error("a defect in Moorage", exc_info=defect)
             if not engine.ready:
                 break
             if ended > until:

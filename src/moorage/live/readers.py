@@ -33,7 +33,7 @@ class Readers:
     def __init__(self, lifetime: Lifetime, scheduler: "Scheduler") -> None:
         self._scheduler = scheduler
         self._engine = scheduler.driver.engine
-        self._recent = Recent(self._engine)
+        self._recent = Recent(self._engine.view)
         self._answers = Answers(Pacer(self._busy), scheduler.not_ready)
         # Checks of documents have a budget of their own, so that a large one starves no reader.
         self._checks, self._checking = Pacer(self._busy), asyncio.Lock()
@@ -52,11 +52,11 @@ class Readers:
 
     def routes(self) -> list[web.RouteDef]:
         now = self._scheduler.driver.now
-        pages = dashboard_routes(self._engine, self._recent, self._answers, self._source, now)
+        pages = dashboard_routes(self._engine.view, self._recent, self._answers, self._source, now)
         return [*self._api.routes(), *pages]
 
     def decided(self, actions: Sequence[Action], decisions: int, seconds: float) -> None:
-        self._api.timings.stepped(seconds, decisions, self._engine.outbox.preemption_attempts)
+        self._api.timings.stepped(seconds, decisions, self._engine.view.preemption_attempts)
         for action in actions:
             if type(action) is not Bind:  # the usual action, in which neither is interested
                 with self._scheduler.faults.contained(subject_of(action)):

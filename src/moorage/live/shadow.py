@@ -10,7 +10,7 @@ from prometheus_client import CollectorRegistry
 from prometheus_client import Counter as CounterMetric
 
 from moorage.engine.engine import Engine
-from moorage.engine.judging import Judgement
+from moorage.engine.view import Judgement
 from moorage.objects.meta import Object
 from moorage.objects.pod import Pod
 
@@ -59,13 +59,13 @@ class Shadow:
         return [web.get("/shadow", report)]
 
     def apply(self, obj: Object) -> None:
-        known = self._engine.ledger.tasks.get(obj.uid) if isinstance(obj, Pod) else None
+        known = self._engine.view.tasks.get(obj.uid) if isinstance(obj, Pod) else None
         if isinstance(obj, Pod) and known and known.profile and not known.pod.spec.node_name:
             if node := obj.spec.node_name:
-                row = self._engine.ledger.cluster.table.rows.get(node)
-                self._note(_of_placement(obj.key, node, self._engine.judge(known.pod), row))
+                row = self._engine.view.row(node)
+                self._note(_of_placement(obj.key, node, self._engine.view.judge(known.pod), row))
             elif _unschedulable(obj) not in ("", _unschedulable(known.pod)):
-                self._note(_of_refusal(obj, self._engine.judge(obj)))
+                self._note(_of_refusal(obj, self._engine.view.judge(obj)))
         self._engine.apply(obj)
 
     def delete(self, obj: Object) -> None:
@@ -93,7 +93,7 @@ def _best(judgement: Judgement) -> str:
 
 def _of_refusal(pod: Pod, judgement: Judgement) -> Finding:
     if judgement.diagnosis is None:
-        return Finding(pod.key, "unknown", "", "", judgement.message)
+        return Finding(pod.key, "unknown", "", "", str(judgement.cause))
     if not (best := _best(judgement)):
         return Finding(pod.key, "agreed", "", "", "")
     why = f"it fits {best}, but they said: {_unschedulable(pod)}"
@@ -103,7 +103,7 @@ def _of_refusal(pod: Pod, judgement: Judgement) -> Finding:
 def _of_placement(pod: str, node: str, judgement: Judgement, row: int | None) -> Finding:
     best = _best(judgement)
     if judgement.diagnosis is None:
-        return Finding(pod, "unknown", node, "", judgement.message)
+        return Finding(pod, "unknown", node, "", str(judgement.cause))
     if row is None:
         return Finding(pod, "unknown", node, best, f"we know of no node {node}")
     if node not in judgement.scores:

@@ -9,12 +9,17 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from moorage.engine.engine import Engine
-from moorage.engine.tasks import Stage, Task
+from moorage.engine.view import Stage, Task
 
 if TYPE_CHECKING:
     from moorage.live.scheduler import Scheduler
 
-_QUEUES = {Stage.ACTIVE: "active", Stage.BACKOFF: "backoff", Stage.GATED: "gated"}
+_QUEUES = {
+    Stage.ACTIVE: "active",
+    Stage.BACKOFF: "backoff",
+    Stage.CONSULTING: "backoff",
+    Stage.GATED: "gated",
+}
 
 
 def _family(name: str, text: str, labels: str, values: Mapping[Any, float]) -> Metric:
@@ -44,16 +49,16 @@ def _queue_of(task: Task) -> str:
 def _of_engine(engine: Engine) -> Iterator[Metric]:
     pending = Counter(dict.fromkeys([*_QUEUES.values(), "unschedulable"], 0))
     by_plugin: Counter[tuple[str, str]] = Counter()
-    for task in engine.ledger.tasks.values():
+    for task in engine.view.tasks.values():
         if task.placed is None and task.profile is not None and not task.leaving:
             pending[_queue_of(task)] += 1
-            for plugin in task.waiting.plugins if task.waiting else ():
+            for plugin in task.cause.plugins if task.cause else ():
                 by_plugin[plugin, task.profile.name] += 1
-    cluster, results = engine.ledger.cluster, ("scheduled", "unschedulable", "error")
+    cluster, results = engine.view.cluster, ("scheduled", "unschedulable", "error")
     sizes = {
         "nodes": len(cluster.table.names),
         "pods": len(cluster.pods) + len(cluster.strays) - cluster.held,
-        "assumed_pods": len(engine.attempts.open),
+        "assumed_pods": len(engine.view.assumed),
     }
     attempts = {(result, name): 0 for name in engine.profiles.by_name for result in results}
     yield _family("scheduler_pending_pods", "Pods that wait, by where.", "queue", pending)
@@ -65,9 +70,9 @@ def _of_engine(engine: Engine) -> Iterator[Metric]:
         "scheduler_schedule_attempts_total",
         "Attempts to place a pod.",
         "result profile",
-        attempts | engine.outbox.attempts,
+        attempts | engine.view.attempts,
     )
-    preemptions = {(): engine.outbox.preemption_attempts}
+    preemptions = {(): engine.view.preemption_attempts}
     yield _family("scheduler_preemption_attempts_total", "Searches for victims.", "", preemptions)
 
 

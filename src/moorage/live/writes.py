@@ -8,6 +8,7 @@ from typing import assert_never
 from msgspec.structs import replace
 
 from moorage.engine.actions import CreatePod, DeletePod, Evict, FailPod, SetStatus, Write
+from moorage.jobs.conventions.volcano import VolcanoPodGroup
 from moorage.kube.client import Client
 from moorage.kube.errors import Conflict, Invalid, KubeError, NotFound, may_pass
 from moorage.kube.pacing import Backoff
@@ -16,7 +17,6 @@ from moorage.live.conditions import patch_pending, patch_status, sendable
 from moorage.live.owners import owner_names_scheduler
 from moorage.objects.meta import Object
 from moorage.objects.pod import Pod
-from moorage.objects.podgroup import VolcanoPodGroup
 
 _TRIES = 4
 

@@ -14,3 +14,9 @@ class InputError(MoorageError):
     def __init__(self, *problems: str) -> None:
         super().__init__("\n".join(problems))
         self.problems = list(problems)
+
+
+def printable(text: str) -> str:
+    """Text from a file, fit to stand in a message."""
+    text = text if len(text) <= 80 else f"{text[:77]}..."
+    return text if text.isprintable() else repr(text)

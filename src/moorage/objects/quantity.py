@@ -61,3 +61,10 @@ def format_amount(resource: str, amount: int) -> str:
         exact = [f"{amount // size}{suffix}" for suffix, size in sizes if amount % size == 0]
         return min([*exact, str(amount)], key=len)
     return str(amount)
+
+
+def parse_integer(text: str, bits: int = 64) -> int:
+    bound = 2 ** (bits - 1)
+    if not re.fullmatch(r"[+-]?[0-9]{1,20}", text) or not -bound <= int(text) < bound:
+        raise ValueError(f"{text[:40]!r} is not a whole number of {bits} bits")
+    return int(text)

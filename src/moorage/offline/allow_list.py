@@ -15,12 +15,12 @@ import msgspec
 from msgspec import inspect
 from msgspec.structs import replace
 
+from moorage.jobs.conventions.yunikorn_placeholders import TASK_GROUPS
 from moorage.objects.conversion import FieldError, convert
 from moorage.objects.kinds import ConfigMap
 from moorage.objects.meta import ObjectMeta
 from moorage.offline.reading.kinds import ClaimTemplate
 from moorage.queues.configmaps import CONFIG_MAP_NAMES, SERVICE_KEYS
-from moorage.queues.gangs import TASK_GROUPS
 
 T = TypeVar("T")
 

@@ -17,9 +17,9 @@ from moorage.engine import actions
 from moorage.engine.engine import Engine
 from moorage.framework.binding import prepare
 from moorage.framework.step import PluginError
+from moorage.jobs.conventions.yunikorn_placeholders import placeholder_pod
 from moorage.objects.pod import Pod
 from moorage.objects.resource_claims import ResourceClaim, ResourceClaimStatus
-from moorage.queues import placeholder_pod
 
 PERMIT_PATIENCE_SECONDS = 10.0
 """How long to wait, in real time, for Permit hooks when there is nothing else to do."""
@@ -35,12 +35,14 @@ class Driver:
         self._observe = observe
         self._exits: list[tuple[float, int, Pod]] = []
         self._serials = count()
+        self.last_exit = engine.now
         self._permits: dict[int, asyncio.Task[None]] = {}
         self.on_slice: Callable[[], None] = lambda: None
         """Called between slices of decisions, for showing progress."""
 
     def exit_at(self, pod: Pod, time: float) -> None:
         """Have a pod leave the cluster at this time."""
+        self.last_exit = max(self.last_exit, time)
         heapq.heappush(self._exits, (time, next(self._serials), pod))
 
     def next_time(self) -> float | None:
@@ -95,7 +97,7 @@ class Driver:
         elif isinstance(action, actions.Abandon) and action.attempt in self._permits:
             await _cancel([self._permits.pop(action.attempt)])
         elif isinstance(action, actions.Evict | actions.DeletePod):
-            task = engine.ledger.tasks.get(action.pod.uid)
+            task = engine.view.tasks.get(action.pod.uid)
             grace = action.pod.spec.termination_grace_period_seconds if task and task.placed else 0
             self.exit_at(action.pod, engine.now + max(grace, 0))
         elif isinstance(action, actions.CreatePod):
@@ -107,7 +109,7 @@ class Driver:
     def _created(self, action: actions.CreatePod) -> Pod:
         """The placeholder as an API server would store it."""
         (owner,) = action.manifest["metadata"]["ownerReferences"]
-        pod = placeholder_pod(action.manifest, self.engine.ledger.tasks[owner["uid"]].pod)
+        pod = placeholder_pod(action.manifest, self.engine.view.tasks[owner["uid"]].pod)
         now = datetime.fromtimestamp(self.engine.now, UTC)
         meta = replace(pod.metadata, uid=f"placeholder-{pod.key}", creation_timestamp=now)
         return replace(pod, metadata=meta)

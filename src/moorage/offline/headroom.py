@@ -1,23 +1,18 @@
 """Counts how many more copies of a pod or a gang would start, without evicting anyone."""
 
-import re
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from msgspec.structs import replace
 
+from moorage.jobs.conventions import GROUP_KINDS, membership_of
+from moorage.jobs.yunikorn_labels import APP_ID, given_application_id
 from moorage.objects.meta import Object
 from moorage.objects.pod import Pod, PodSpec
-from moorage.objects.podgroup import POD_GROUP_KINDS
 from moorage.offline.planning import Plan
 from moorage.offline.progress import Progress
-from moorage.queues import gang_of
-from moorage.queues.metadata import APP_ID, given_application_id
 
 MAX_PODS = 500_000
-
-_NO_PREEMPTION = re.compile(r"(?: no new claims to deallocate,)? preemption: not eligible .*")
-"""The copies may not preempt, which is our doing and no part of the answer."""
 
 
 async def count_fits(plan: Plan, sample: Sequence[Object], progress: Progress) -> tuple[int, str]:
@@ -26,9 +21,9 @@ async def count_fits(plan: Plan, sample: Sequence[Object], progress: Progress) -
     The copies are added to the plan, in growing batches, so its outcome must be taken first.
     """
     pods = [each for each in sample if isinstance(each, Pod)]
-    groups = [each for each in sample if isinstance(each, POD_GROUP_KINDS)]
+    groups = [each for each in sample if isinstance(each, GROUP_KINDS)]
     for each in sample:
-        if not isinstance(each, (Pod, *POD_GROUP_KINDS)):
+        if not isinstance(each, (Pod, *GROUP_KINDS)):
             plan.engine.apply(each)
     fitted, most = 0, max(1, MAX_PODS // len(pods))
     while fitted < most:
@@ -40,7 +35,7 @@ async def count_fits(plan: Plan, sample: Sequence[Object], progress: Progress) -
         fitted += sum(all(map(plan.is_placed, copy)) for copy in copies)
         progress(f"{fitted:,} more fit so far")
         if stuck := [pod for copy in copies for pod in copy if not plan.is_placed(pod)]:
-            return fitted, _NO_PREEMPTION.sub("", plan.reason(stuck[0]))
+            return fitted, plan.cause(stuck[0]).brief
     return fitted, f"counting stops at {MAX_PODS:,} pods"
 
 
@@ -63,15 +58,19 @@ def _add_copy(plan: Plan, pods: Sequence[Pod], groups: Sequence[Object], number:
 
 def _in_own_job(pod: Pod, suffix: str) -> Pod:
     """The pod with the suffix on its application id, and on whatever names its gang."""
-    gang = gang_of(pod)
-    if gang is not None and gang.kind is not None:
+    gang = membership_of(pod)
+    if gang is not None and gang.convention.kind is not None:
         pod = replace(pod, spec=_with_own_group(pod.spec, suffix))
-        name = gang.object_key.partition("/")[2]
+        name = gang.name
         for field in ("labels", "annotations"):
             for key in [key for key, value in getattr(pod, field).items() if value == name]:
                 renamed = _with_entry(pod, field, key, name + suffix)
                 # Each convention has its own key. Others may be there for selectors to match.
-                pod = renamed if gang_of(pod) == gang and gang_of(renamed) != gang else pod
+                pod = (
+                    renamed
+                    if membership_of(pod) == gang and membership_of(renamed) != gang
+                    else pod
+                )
     application = given_application_id(pod.labels, pod.annotations)
     if application or gang:
         pod = _with_entry(pod, "labels", APP_ID, (application or pod.namespace) + suffix)

@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 
 from moorage.engine import actions
+from moorage.engine.causes import Cause, Untried
 from moorage.engine.engine import Engine
 from moorage.framework.profile import DEFAULT_NAME, Profiles
+from moorage.jobs.yunikorn_labels import is_placeholder
 from moorage.lifetime import Lifetime
 from moorage.objects.pod import Pod
 from moorage.offline.driver import Driver
@@ -15,7 +17,6 @@ from moorage.offline.dump import Dump
 from moorage.offline.policy import Policy
 from moorage.offline.progress import Progress, silent
 from moorage.offline.reading.kinds import Gap
-from moorage.queues import is_placeholder
 
 log = logging.getLogger("moorage")
 
@@ -46,6 +47,8 @@ class Outcome:
     """By path, parents first."""
     gaps: list[Gap] = field(default_factory=list)
     """What the plan could not judge. Each is among the warnings too."""
+    causes: dict[str, Cause] = field(default_factory=dict)
+    """What `pending` words."""
 
 
 class Plan:
@@ -57,12 +60,12 @@ class Plan:
         queues = policy.queues_for(dump)
         ours = _our_scheduler_names(dump, self._waiting, policy)
         self.engine = Engine(
-            profiles, queues, seed=policy.seed, take_all=True, also_ours=ours, timeouts=False
+            profiles, queues, seed=policy.seed, take_all=True, also_ours=ours, planning=True
         )
+        self.view = self.engine.view
         self._driver = Driver(self.engine, self._observe)
         self._placed: dict[str, str] = {}
-        self._evicted: dict[str, str] = {}
-        self._failed: dict[str, str] = {}
+        self.evictions: dict[str, actions.Evict] = {}
         self._warnings = dict.fromkeys([*dump.remarks, *(queues.warnings if queues else ())])
         self._gaps = dict.fromkeys(dump.gaps)
         self._load()
@@ -81,28 +84,30 @@ class Plan:
             pod
             for pod in self._waiting
             if (key := pod.key) not in self._placed
-            and key not in self._evicted
+            and key not in self.evictions
             and not is_placeholder(pod)
         ]
 
-    def reason(self, pod: Pod) -> str:
-        waiting = self.engine.waiting(pod.uid)
-        return self._failed.get(pod.key) or (waiting.message if waiting else "waiting for its turn")
+    def cause(self, pod: Pod) -> Cause:
+        task = self.view.tasks.get(pod.uid)
+        return (task and (task.barred or task.cause)) or Untried()
 
     async def run(self, progress: Progress = silent) -> None:
         total = len(self._waiting)
         self._driver.on_slice = lambda: progress(f"placed {len(self._placed):,} of {total:,} pods")
+        self.engine.arrivals_ended()
         await self._driver.run()
-        while self.engine.outbox.defects:
-            log.error("a defect in Moorage", exc_info=self.engine.outbox.defects.popleft())
+        for defect in self.engine.take_defects():
+            log.error("a defect in Moorage", exc_info=defect)
             self._gaps[_DEFECT] = self._warnings[_DEFECT.note] = None
 
     def outcome(self) -> Outcome:
-        pending = {pod.key: self.reason(pod) for pod in self.still_pending()}
+        causes = {pod.key: self.cause(pod) for pod in self.still_pending()}
+        pending = {key: str(cause) for key, cause in causes.items()}
         warnings = list(self._warnings)
         if len(warnings) > _MAX_WARNINGS:
             warnings[_MAX_WARNINGS:] = [f"and {len(warnings) - _MAX_WARNINGS:,} more warnings"]
-        tree = self.engine.tree
+        tree = self.view.tree
         queues = {
             queue.path: QueueUse(
                 {name: n for name, n in queue.used.items() if n},
@@ -111,8 +116,11 @@ class Plan:
             )
             for queue in (tree.root.walk() if tree else ())
         }
-        placed, evicted = dict(self._placed), dict(self._evicted)
-        return Outcome(placed, pending, evicted, warnings, queues, list(self._gaps))
+        placed, evicted = (
+            dict(self._placed),
+            {key: each.summary for key, each in self.evictions.items()},
+        )
+        return Outcome(placed, pending, evicted, warnings, queues, list(self._gaps), causes)
 
     def _load(self) -> None:
         engine, dump = self.engine, self.dump
@@ -128,7 +136,7 @@ class Plan:
                 if bool(pod.spec.node_name) is bound:
                     engine.apply(pod)
         # These leave out pods so long past their deadline that something must be holding them.
-        for task in engine.ledger.departing:
+        for task in self.view.departing:
             deadline = task.pod.metadata.deletion_timestamp
             self._driver.exit_at(task.pod, deadline.timestamp() if deadline else dump.time)
 
@@ -139,11 +147,7 @@ class Plan:
                 self._placed[pod.key] = action.node
         elif isinstance(action, actions.Evict) and not is_placeholder(action.pod):
             self._placed.pop(action.pod.key, None)
-            # An Event names the preemptor by UID as well, which means nothing in a plan.
-            by = f" by pod {action.preemptor.uid}" if action.preemptor else ""
-            self._evicted[action.pod.key] = action.note.replace(by, "")
-        elif isinstance(action, actions.FailPod):
-            self._failed[action.pod.key] = action.message
+            self.evictions[action.pod.key] = action
         elif isinstance(action, actions.Record) and action.type == "Warning":
             self._warnings[f"{action.regarding.key}: {action.note}"] = None
 

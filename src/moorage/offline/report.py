@@ -2,17 +2,17 @@
 
 from pathlib import Path
 
-from moorage.engine.why_pods import waiting_jobs
+from moorage.explain.selecting import waiting_jobs
 from moorage.lifetime import Lifetime
 from moorage.objects.errors import InputError
 from moorage.objects.outputs import OutputKind
-from moorage.offline.explaining import MAX_JOBS_REMEDIED, explain_jobs
+from moorage.offline.explaining import MAX_JOBS_REMEDIED, PlanExplainer
 from moorage.offline.progress import Progress
 from moorage.offline.whatif import Question, Result, answer
-from moorage.web.dashboard.model import Source, View
+from moorage.web.dashboard.building import build_page, node_detail
+from moorage.web.dashboard.model import Page, Source
 from moorage.web.dashboard.page import render
-from moorage.web.dashboard.recent import preemption_of
-from moorage.web.dashboard.view import build_view, node_detail
+from moorage.web.dashboard.recent import eviction_row
 from moorage.web.pacing import at_once
 
 _MOST_JOBS = 20_000  # a file cannot ask for more later
@@ -29,7 +29,7 @@ async def answer_with_report(
 ) -> Result:
     _check(path, question)
     result = await answer(lifetime, question, progress)
-    html = render(await _view(lifetime, question, result, progress)).html
+    html = render(await _page(lifetime, question, result, progress)).html
     with _PAGE.open(path) as stream:
         stream.write(html)
     return result
@@ -42,24 +42,23 @@ def _check(path: Path, question: Question) -> None:
     _PAGE.check(path, question.inputs)
 
 
-async def _view(lifetime: Lifetime, question: Question, result: Result, progress: Progress) -> View:
+async def _page(lifetime: Lifetime, question: Question, result: Result, progress: Progress) -> Page:
     plan, outcome, changes = result.plan, result.outcome, question.changes
-    engine = plan.engine
     name = ", ".join(path.name for path in question.files) or "the cluster"
     source = Source("plan", f"{name}, with changes" if changes else name)
-    view = at_once(build_view(engine, source, engine.now, most_jobs=_MOST_JOBS))
-    view.preemptions = [preemption_of(key, note, 0) for key, note in outcome.evicted.items()]
-    view.preempted = len(view.preemptions)
-    view.configuration.warnings = outcome.warnings
-    details = {name: node_detail(engine, name) for name in view.nodes.names}
-    view.node_details = {name: each for name, each in details.items() if each is not None}
+    page = at_once(build_page(plan.view, source, plan.view.now, most_jobs=_MOST_JOBS))
+    page.preemptions = [eviction_row(each, 0) for each in plan.evictions.values()]
+    page.preempted = len(page.preemptions)
+    page.configuration.warnings = outcome.warnings
+    details = {name: node_detail(plan.view, name) for name in page.nodes.names}
+    page.node_details = {name: each for name, each in details.items() if each is not None}
 
-    shown = {job.pod: job for job in view.jobs[:MAX_JOBS_REMEDIED] if job.waiting}
-    pending = (engine.ledger.tasks[pod.uid] for pod in plan.still_pending())
-    jobs = [some for some in waiting_jobs(pending) if any(task.pod.key in shown for task in some)]
+    shown = {job.pod: job for job in page.jobs[:MAX_JOBS_REMEDIED] if job.waiting}
+    jobs = waiting_jobs(plan.view.tasks[pod.uid] for pod in plan.still_pending())
+    pods = [task.pod for some in jobs if any(t.pod.key in shown for t in some) for task in some]
     policy = question.policy.with_files(changes.config, changes.queues)
-    whys = await explain_jobs(lifetime, plan, policy, outcome, jobs, {}, progress)
+    fates = (await PlanExplainer(lifetime, plan, policy, progress).explain(pods, {})).fates
     for key, job in shown.items():
-        if why := whys.get(key):
+        if key in fates and (why := fates[key].why):
             job.why, job.cause = why, why.cause
-    return view
+    return page

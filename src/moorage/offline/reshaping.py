@@ -9,14 +9,15 @@ from itertools import count, islice
 
 from msgspec.structs import replace
 
-from moorage.engine.why_changes import daemon_like, node_like, runs_on_every_node
+from moorage.explain.new_nodes import NAMED_AFTER_NODES, new_node, runs_on_every_node
+from moorage.jobs.yunikorn_labels import is_placeholder
 from moorage.objects.errors import InputError
 from moorage.objects.kinds import PodDisruptionBudget
 from moorage.objects.node import Node
 from moorage.objects.pod import Pod, PodStatus
 from moorage.offline.dump import Dump
 from moorage.offline.reading.kinds import Gap
-from moorage.queues import is_placeholder, pinned_node
+from moorage.queues import pinned_node
 
 
 @dataclass
@@ -110,19 +111,15 @@ def add_nodes(dump: Dump, like: Node, number: int) -> None:
     daemons = [
         pod
         for pod in dump.of(Pod).values()
-        if runs_on_every_node(pod)
-        and (pod.spec.node_name or pinned_node(pod)) == like.name
+        if (pod.spec.node_name or pinned_node(pod)) == like.name
         and not (pod.finished or pod.terminating)
     ]
     companions = [
         dump.of(kind)[like.name]
         for kind in dump.kinds
-        if kind.KIND in ("CSINode", "NodeResourceTopology") and like.name in dump.of(kind)
+        if kind.KIND in NAMED_AFTER_NODES and like.name in dump.of(kind)
     ]
     names = (f"{like.name}-new-{n}" for n in count(1))
     for name in islice((each for each in names if each not in dump.of(Node)), number):
-        dump.put(node_like(like, name))
-        for pod in daemons:
-            dump.put(daemon_like(pod, name))
-        for each in companions:
-            dump.put(replace(each, metadata=replace(each.metadata, name=name, uid=dump.new_uid())))
+        for obj in new_node(like, name, daemons, companions):
+            dump.put(obj)

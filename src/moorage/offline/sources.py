@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from moorage.framework.profile import Profiles
+from moorage.jobs.conventions import GROUP_KINDS
 from moorage.lifetime import Lifetime
 from moorage.objects.conversion import FieldError
 from moorage.objects.errors import InputError
@@ -14,7 +15,6 @@ from moorage.objects.kinds import ConfigMap
 from moorage.objects.meta import Object, ObjectMeta
 from moorage.objects.node import Node
 from moorage.objects.pod import Pod
-from moorage.objects.podgroup import POD_GROUP_KINDS
 from moorage.offline.progress import Progress
 from moorage.offline.reading.files import list_files, source_name
 from moorage.offline.reading.kinds import Gap, Snapshot
@@ -29,7 +29,7 @@ _FIELD_SELECTORS: dict[type[Object], Iterable[str]] = {
 
 def kinds_for(profiles: Profiles) -> list[type[Object]]:
     """What the engine wants, besides the kinds that are always read."""
-    return [*profiles.kinds, *POD_GROUP_KINDS]
+    return [*profiles.kinds, *GROUP_KINDS]
 
 
 async def read_sources(

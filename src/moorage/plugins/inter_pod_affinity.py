@@ -23,6 +23,10 @@ _Requirements = tuple[Requirement, ...]
 _Required = list[tuple[str, PodSelector | None]]
 _TermKey = tuple[str, PodSelector, frozenset[str], _Requirements | None]
 
+ALONE = "node(s) didn't match pod affinity rules"
+TOO_NEAR = "node(s) didn't match pod anti-affinity rules"
+REPELLED = "node(s) didn't satisfy existing pods anti-affinity rules"
+
 
 class Args(Strict, frozen=True):
     hard_pod_affinity_weight: Annotated[int, Meta(ge=0, le=100)] = 1
@@ -95,11 +99,11 @@ class InterPodAffinity(PodPlugin):
         alone = _unaccompanied(pod, terms.toward, everywhere)
         rejects: list[Reject] = []
         for mask, reason, evictable in (
-            (alone, "didn't match pod affinity rules", False),
-            (_near_any(own, everywhere), "didn't match pod anti-affinity rules", True),
+            (alone, ALONE, False),
+            (_near_any(own, everywhere), TOO_NEAR, True),
             (
                 _near_any(theirs, everywhere),
-                "didn't satisfy existing pods anti-affinity rules",
+                REPELLED,
                 True,
             ),
         ):
@@ -107,7 +111,7 @@ class InterPodAffinity(PodPlugin):
                 mask = nodes.pick(mask)
                 for earlier in rejects:
                     mask &= ~earlier.mask
-                rejects.append(Reject(mask, f"node(s) {reason}", evictable))
+                rejects.append(Reject(mask, reason, evictable))
         return rejects
 
     def score(self, pod: Pod, nodes: Nodes) -> Ints | int | None:

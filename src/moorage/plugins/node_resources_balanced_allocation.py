@@ -1,23 +1,22 @@
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from moorage.cluster.columns import Ints, NodeTable
+from moorage.cluster.columns import Ints
 from moorage.cluster.nodes import Nodes
 from moorage.framework.args import Strict
-from moorage.framework.pod_plugin import PodPlugin, Reads
+from moorage.framework.pod_plugin import Amounts, OneNode, PodPlugin, Reads
 from moorage.objects.conversion import convert
 from moorage.objects.errors import InputError
 from moorage.objects.pod import Pod
-from moorage.plugins._resources import DEFAULT_RESOURCES, ResourceSpec, RowWise, scored
+from moorage.plugins._resources import DEFAULT_RESOURCES, ResourceSpec, scored
 
 
 class Args(Strict, frozen=True):
     resources: tuple[ResourceSpec, ...] = ()
 
 
-class NodeResourcesBalancedAllocation(PodPlugin, RowWise):
+class NodeResourcesBalancedAllocation(PodPlugin):
     """Prefers nodes whose resources would be used in equal proportion."""
 
     reads = Reads(pod=["requests"], node=["allocatable", "requested"], node_local=True)
@@ -45,11 +44,11 @@ class NodeResourcesBalancedAllocation(PodPlugin, RowWise):
         score: Ints = ((1.0 - deviation) * 100.0).astype(np.int64)
         return score
 
-    def row_score(self, pod: Pod, table: NodeTable) -> Callable[[int], int] | None:
+    def one_node(self, pod: Pod, amounts: Amounts) -> OneNode | None:
         names = [each.name for each in scored(self._resources, pod.requests)]
         if len(names) != 2:
             return None
-        (has_first, used_first), (has_second, used_second) = map(table.cells, names)
+        (has_first, used_first), (has_second, used_second) = map(amounts, names)
         own_first, own_second = (pod.requests.get(name, 0) for name in names)
 
         def score(row: int) -> int:
@@ -60,7 +59,7 @@ class NodeResourcesBalancedAllocation(PodPlugin, RowWise):
             gap = (first if first < 1.0 else 1.0) - (second if second < 1.0 else 1.0)
             return int((1.0 - abs(gap) * 0.5) * 100.0)
 
-        return score
+        return None, score
 
 
 def _deviation(used: Ints, allocatable: Ints) -> Any:

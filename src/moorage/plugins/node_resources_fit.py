@@ -5,15 +5,16 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from msgspec import Meta
 
-from moorage.cluster.columns import Ints, NodeTable
+from moorage.cluster.columns import Ints
 from moorage.cluster.nodes import Nodes
 from moorage.framework.args import Strict
-from moorage.framework.pod_plugin import PodPlugin, Reads, Reject
+from moorage.framework.pod_plugin import Amounts, OneNode, PodPlugin, Reads, Reject
+from moorage.framework.settings import NodeSort
 from moorage.objects.conversion import convert
 from moorage.objects.errors import InputError
 from moorage.objects.pod import Pod
 from moorage.objects.size import is_extended
-from moorage.plugins._resources import DEFAULT_RESOURCES, ResourceSpec, RowWise, scored
+from moorage.plugins._resources import DEFAULT_RESOURCES, ResourceSpec, scored
 
 
 class Point(Strict, frozen=True):
@@ -37,7 +38,7 @@ class Args(Strict, frozen=True):
     scoring_strategy: ScoringStrategy = ScoringStrategy()
 
 
-class NodeResourcesFit(PodPlugin, RowWise):
+class NodeResourcesFit(PodPlugin):
     """Keeps nodes from being overfilled, and scores them by how full they would be."""
 
     reads = Reads(pod=["requests"], node=["allocatable", "requested"], node_local=True)
@@ -46,11 +47,11 @@ class NodeResourcesFit(PodPlugin, RowWise):
         self._args = convert(args, Args)
         if any("/" in group for group in self._args.ignored_resource_groups):
             raise InputError("ignoredResourceGroups: a group is a domain, with no '/' in it")
-        self.score_by(None)
+        self.sort_nodes(None)
 
-    def score_by(self, strategy: ScoringStrategy | None) -> None:
+    def sort_nodes(self, policy: NodeSort | None) -> None:
         """Score as a queue configuration's node sort policy says, or with None as configured."""
-        strategy = strategy or self._args.scoring_strategy
+        strategy = _strategy_for(policy) if policy else self._args.scoring_strategy
         self._resources = strategy.resources or DEFAULT_RESOURCES
         self._most = strategy.type == "MostAllocated"
         self._curve = None
@@ -64,8 +65,7 @@ class NodeResourcesFit(PodPlugin, RowWise):
             or resource.partition("/")[0] in args.ignored_resource_groups
         )
 
-    def needs(self, pod: Pod) -> dict[str, int]:
-        """What must be free on a node for this pod."""
+    def room_needed(self, pod: Pod) -> dict[str, int]:
         return {"pods": 1} | {name: n for name, n in pod.requests.items() if not self.ignores(name)}
 
     def filter(self, pod: Pod, nodes: Nodes) -> list[Reject]:
@@ -104,8 +104,11 @@ class NodeResourcesFit(PodPlugin, RowWise):
             total, weights = 2 * total + weights, 2 * weights
         return total // weights  # type: ignore[no-any-return]
 
-    def row_filter(self, pod: Pod, table: NodeTable) -> Callable[[int], bool]:
-        needs = [(*table.cells(name), amount) for name, amount in self.needs(pod).items()]
+    def one_node(self, pod: Pod, amounts: Amounts) -> OneNode:
+        return self._row_filter(pod, amounts), self._row_score(pod, amounts)
+
+    def _row_filter(self, pod: Pod, amounts: Amounts) -> Callable[[int], bool]:
+        needs = [(*amounts(name), amount) for name, amount in self.room_needed(pod).items()]
 
         def rejects(row: int) -> bool:
             for allocatable, requested, amount in needs:
@@ -115,10 +118,10 @@ class NodeResourcesFit(PodPlugin, RowWise):
 
         return rejects
 
-    def row_score(self, pod: Pod, table: NodeTable) -> Callable[[int], int] | None:
+    def _row_score(self, pod: Pod, amounts: Amounts) -> Callable[[int], int] | None:
         requests, most = pod.size.scored, self._most
         parts = [
-            (*table.cells(each.name, non_zero=True), requests.get(each.name, 0), each.weight or 1)
+            (*amounts(each.name, non_zero=True), requests.get(each.name, 0), each.weight or 1)
             for each in scored(self._resources, requests)
         ]
 
@@ -133,6 +136,17 @@ class NodeResourcesFit(PodPlugin, RowWise):
             return total // (weights or 1)
 
         return score if self._curve is None else None
+
+
+def _strategy_for(policy: NodeSort) -> ScoringStrategy:
+    heaviest = max(policy.weights.values(), default=0)
+    resources = tuple(
+        ResourceSpec(name, max(1, round(100 * weight / heaviest)))
+        for name, weight in policy.weights.items()
+        if weight > 0
+    )
+    packing = policy.type == "binpacking"
+    return ScoringStrategy("MostAllocated" if packing else "LeastAllocated", resources)
 
 
 def _curve(shape: tuple[Point, ...]) -> Ints:

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from moorage.objects.errors import printable
+from moorage.objects.resources import Resources, add, total_of
 from moorage.queues.access import EVERYONE
 from moorage.queues.config import Limit
-from moorage.queues.fields import printable
 from moorage.queues.model import Account, AccountKind, Application, Ask, Queue
-from moorage.queues.resources import Resources, add, show, to_kubernetes, total_of
+from moorage.queues.resources import show, to_kubernetes
 
 APPLICATIONS = "applications"
 
@@ -98,15 +99,15 @@ def _add_preempting(ask: Ask, sign: int) -> None:
 
 def _count(application: Application, step: int) -> None:
     for account in application.accounts:
-        if not (application.seated and account.kind == "queue"):
+        if not (application.keeps_place and account.kind == "queue"):
             account.applications += step
 
 
-def set_seated(application: Application, seated: bool) -> None:
-    if seated != application.seated and not application.charged:
+def set_keeps_place(application: Application, keeps_place: bool) -> None:
+    if keeps_place != application.keeps_place and not application.charged:
         for queue in application.queue.lineage:
-            queue.account.applications += 1 if seated else -1
-    application.seated = seated
+            queue.account.applications += 1 if keeps_place else -1
+    application.keeps_place = keeps_place
 
 
 def demand_of(asks: Sequence[Ask]) -> Resources:

@@ -7,6 +7,7 @@ share one, and are told apart by their user and their queue.
 from collections.abc import Container
 from itertools import count
 
+from moorage.jobs.yunikorn_labels import generate_application_id, is_placeholder
 from moorage.objects.pod import Pod
 from moorage.queues import metadata
 from moorage.queues.access import User
@@ -56,9 +57,9 @@ class Applications:
         made_for_another = user is metadata.NOBODY or user.name.startswith(_SERVICE_ACCOUNT)
         if parent is not None and (parent.namespace, parent.name) != (pod.namespace, name):
             parent = None
-        if parent is not None and metadata.is_placeholder(pod):
+        if parent is not None and is_placeholder(pod):
             return parent
-        if name == metadata.generate_application_id(pod.namespace, unique=False):
+        if name == generate_application_id(pod.namespace, unique=False):
             return None
         if parent is not None and made_for_another:
             return parent

@@ -4,8 +4,10 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
+from moorage.framework.settings import NodeSort
+from moorage.jobs.model import JobSettings
+from moorage.objects.resources import Resources
 from moorage.queues.access import Acl, Filter
-from moorage.queues.resources import Resources
 
 ROOT = "root"
 DEFAULT_PARTITION = "default"
@@ -83,14 +85,6 @@ class Rule:
 
 
 @dataclass(frozen=True, slots=True)
-class NodeSort:
-    type: str
-    """`fair` or `binpacking`."""
-    weights: Mapping[str, float]
-    """By Kubernetes' resource names."""
-
-
-@dataclass(frozen=True, slots=True)
 class Partition:
     name: str
     root: QueueSpec
@@ -102,17 +96,11 @@ class Partition:
 
 
 @dataclass(frozen=True, slots=True)
-class ServiceSettings:
-    """The keys of the ConfigMaps that steer scheduling. An id of 0 is unset."""
+class ServiceSettings(JobSettings):
+    """The keys of the ConfigMaps that steer scheduling."""
 
     hot_refresh: bool = True
     policy_group: str = "queues"
-    disable_gang_scheduling: bool = False
-    generate_unique_app_id: bool = False
-    placeholder_image: str = "registry.k8s.io/pause:3.7"
-    placeholder_run_as_user: int = 0
-    placeholder_run_as_group: int = 0
-    placeholder_fs_group: int = 0
 
 
 @dataclass(frozen=True, slots=True)

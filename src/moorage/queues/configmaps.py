@@ -8,13 +8,13 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from moorage.objects.duration import parse_duration
-from moorage.objects.errors import InputError
+from moorage.objects.errors import InputError, printable
 from moorage.objects.kinds import ConfigMap
+from moorage.objects.quantity import parse_integer
 from moorage.objects.text import decode_text
 from moorage.queues.config import QueueConfig, ServiceSettings
 from moorage.queues.document import MAX_DOCUMENT_BYTES, read_queues
-from moorage.queues.fields import printable
-from moorage.queues.properties import parse_bool, parse_integer
+from moorage.queues.properties import parse_bool
 
 CONFIG_MAP_NAMES = ("yunikorn-defaults", "yunikorn-configs")
 

@@ -5,8 +5,10 @@ import re
 from collections.abc import Iterable
 from dataclasses import replace
 
+from moorage.framework.settings import NodeSort
 from moorage.objects.documents import Limits, compose_documents
-from moorage.objects.errors import InputError
+from moorage.objects.errors import InputError, printable
+from moorage.objects.resources import Resources
 from moorage.objects.text import decode_text
 from moorage.queues.access import EVERYONE, GROUP_NAME, USER_NAME, Acl, Filter, Names, parse_acl
 from moorage.queues.config import (
@@ -17,7 +19,6 @@ from moorage.queues.config import (
     RECOVERY,
     ROOT,
     Limit,
-    NodeSort,
     Partition,
     QueueConfig,
     QueueSpec,
@@ -25,10 +26,10 @@ from moorage.queues.config import (
     Rule,
     Template,
 )
-from moorage.queues.fields import Field, Problems, printable
+from moorage.queues.fields import Field, Problems
 from moorage.queues.patterns import compile_pattern
 from moorage.queues.properties import trap_in
-from moorage.queues.resources import Resources, as_maximum, parse_queue_quantity, unless_zero
+from moorage.queues.resources import as_maximum, parse_queue_quantity, unless_zero
 from moorage.queues.validation import check_partition, queue_place
 
 # The webhook must refuse a bad document before the API server stops waiting and accepts it, so

@@ -12,7 +12,7 @@ from itertools import chain
 import yaml
 
 from moorage.objects.documents import plain_scalar
-from moorage.objects.errors import InputError
+from moorage.objects.errors import InputError, printable
 
 _MAX_PROBLEMS = 200
 _GIVE_UP_AFTER = 5000
@@ -53,12 +53,6 @@ class Problems:
         if len(ordered) > _MAX_PROBLEMS:
             shown.append(f"{self.source}: and {len(ordered) - _MAX_PROBLEMS} more")
         return shown
-
-
-def printable(text: str) -> str:
-    """Text from a file, fit to stand in a message."""
-    text = text if len(text) <= 80 else f"{text[:77]}..."
-    return text if text.isprintable() else repr(text)
 
 
 class Field:

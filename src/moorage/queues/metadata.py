@@ -4,46 +4,17 @@ import json
 from functools import lru_cache
 from typing import Any
 
+from moorage.jobs.yunikorn_labels import APP_ID, OLD_APP_ID, QUEUE, USER_INFO, USERNAME
 from moorage.objects.kinds import PriorityClass
 from moorage.objects.pod import Pod
 from moorage.queues.access import User
 
-APP_ID = "yunikorn.apache.org/app-id"
-QUEUE = "yunikorn.apache.org/queue"
-USER_INFO = "yunikorn.apache.org/user.info"
-USERNAME = "yunikorn.apache.org/username"
 ALLOW_PREEMPTION = "yunikorn.apache.org/allow-preemption"
 PARENT_QUEUE = "yunikorn.apache.org/parentqueue"
-PLACEHOLDER = "internal.yunikorn.apache.org/placeholder"
-OLD_APP_ID = "applicationId"
 OLD_QUEUE = "queue"
 NAMESPACE_PREFIX = "yunikorn.apache.org/namespace."
 
 NOBODY = User("nobody", ("nobody",))
-_UID_TO_COME = "uniqueautogen"
-
-
-def given_application_id(labels: dict[str, str], annotations: dict[str, str]) -> str:
-    return (
-        labels.get(APP_ID)
-        or annotations.get(APP_ID)
-        or labels.get(OLD_APP_ID)
-        or labels.get("spark-app-selector", "")
-    )
-
-
-def generate_application_id(namespace: str, unique: bool, uid: str = _UID_TO_COME) -> str:
-    return (f"{namespace[:26]}-{uid}" if unique else f"yunikorn-{namespace}-autogen")[:63]
-
-
-def application_id(pod: Pod, unique_ids: bool = False) -> str:
-    meta = pod.metadata
-    given = given_application_id(meta.labels, meta.annotations)
-    if not given:
-        return generate_application_id(meta.namespace, unique_ids, meta.uid or meta.name)
-    if given.endswith("-uniqueautogen"):
-        return given.removesuffix(_UID_TO_COME) + (meta.uid or meta.name)
-    return given
 
 
 def requested_queue(labels: dict[str, str], annotations: dict[str, str]) -> str:
@@ -90,10 +61,6 @@ def user_of(pod: Pod) -> User:
         return user
     name = pod.metadata.labels.get(USERNAME)
     return User(name, (name,)) if name else NOBODY
-
-
-def is_placeholder(pod: Pod) -> bool:
-    return pod.metadata.annotations.get(PLACEHOLDER) == "true"
 
 
 def allows_preemption(annotations: dict[str, str], priority_class: PriorityClass | None) -> bool:

@@ -2,17 +2,14 @@
 
 from collections.abc import Iterator, Mapping
 from enum import StrEnum
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from moorage.objects.pod import Pod
+from moorage.objects.resources import Resources
 from moorage.queues.access import User
 from moorage.queues.config import QueueSpec, Quota, Template
 from moorage.queues.properties import Properties
 from moorage.queues.ranking import Rank, Ranking
-from moorage.queues.resources import Resources
-
-if TYPE_CHECKING:
-    from moorage.queues.holds import Bucket
 
 AccountKind = Literal["queue", "user", "group"]
 
@@ -59,6 +56,8 @@ class Account:
 
 
 class Queue:
+    """A node of the tree: its configuration, its use, and the order of what waits below it."""
+
     __slots__ = (
         "account",
         "applications",
@@ -175,6 +174,7 @@ class Application:
         "charged",
         "id",
         "in_line",
+        "keeps_place",
         "name",
         "namespace",
         "offered",
@@ -183,7 +183,6 @@ class Application:
         "priorities",
         "priority",
         "queue",
-        "seated",
         "serial",
         "since",
         "state",
@@ -222,7 +221,7 @@ class Application:
         self.used: dict[str, int] = {}
         self.charged = 0
         self.placed = 0
-        self.seated = False
+        self.keeps_place = False
         """Keeps its place among the queue's `maxapplications`, even between two of its pods."""
         self.accounts: tuple[Account, ...] = ()
         self.bounded: tuple[Account, ...] = ()
@@ -245,7 +244,7 @@ class Application:
         return f"<Application {self.id} in {self.queue.path}>"
 
     def counts_against(self, account: Account) -> bool:
-        return self.charged > 0 or (self.seated and account.kind == "queue")
+        return self.charged > 0 or (self.keeps_place and account.kind == "queue")
 
 
 class Ask:
@@ -253,13 +252,14 @@ class Ask:
 
     __slots__ = (
         "application",
+        "blocked_with",
         "bucket",
         "charged",
         "created",
-        "excused",
-        "held_with",
         "hopeless",
         "in_line",
+        "next_for",
+        "out_of_line",
         "owner",
         "pending",
         "pinned",
@@ -271,7 +271,6 @@ class Ask:
         "priority",
         "rank",
         "resources",
-        "scouts_for",
     )
 
     def __init__(
@@ -297,12 +296,13 @@ class Ask:
         self.preempted = False
         self.pending = False
         self.hopeless = False
-        self.excused = False
+        self.out_of_line = False
         """Held by a limit that does not concern the applications behind it."""
         self.in_line = False
         self.bucket: Bucket | None = None
-        self.held_with: tuple[Ask, ...] = ()
-        self.scouts_for: Account | None = None
+        self.blocked_with: tuple[Ask, ...] = ()
+        self.next_for: Account | None = None
+        """The account that has offered it as the best of its blocked asks."""
 
     def __repr__(self) -> str:
         return f"<Ask {self.pod.key}>"
@@ -323,3 +323,28 @@ class Ask:
         start = started.timestamp() if started else self.placed_at or 0.0
         min_run_time = self.application.queue.properties.min_run_time
         return start + min_run_time if min_run_time else float("-inf")
+
+
+# The leaf, what is needed of each bounded resource, and how many applications would start.
+_Need = tuple[Queue, tuple[tuple[str, int], ...], int]
+
+
+class Bucket:
+    """Blocked asks of one leaf that need the same of an account, so one test serves them all."""
+
+    __slots__ = ("account", "applications", "need")
+
+    def __init__(self, account: Account, need: _Need) -> None:
+        self.account = account
+        self.need = need
+        self.applications: Ranking[Application] = Ranking()
+
+    def fits(self) -> bool:
+        account = self.account
+        _, amounts, newcomers = self.need
+        if newcomers and account.applications + newcomers > account.max_applications:
+            return False
+        return all(account.used.get(name, 0) + n <= account.max[name] for name, n in amounts)
+
+    def first(self) -> Ask:
+        return self.applications.first().buckets[self].first()

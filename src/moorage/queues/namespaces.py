@@ -2,13 +2,13 @@
 
 from typing import NamedTuple
 
+from moorage.objects.errors import printable
 from moorage.objects.kinds import Namespace
-from moorage.objects.quantity import parse_amount
+from moorage.objects.quantity import parse_amount, parse_integer
+from moorage.objects.resources import MAX_AMOUNT, Resources
 from moorage.queues.config import Quota
-from moorage.queues.fields import printable
 from moorage.queues.metadata import NAMESPACE_PREFIX, json_object
-from moorage.queues.properties import parse_integer
-from moorage.queues.resources import MAX_AMOUNT, Resources, as_maximum, unless_zero
+from moorage.queues.resources import as_maximum, unless_zero
 
 
 class NamespaceQuota(NamedTuple):

@@ -6,10 +6,10 @@ else, so only that path is ranked again.
 
 from collections.abc import Iterable
 
+from moorage.objects.resources import Resources
 from moorage.queues.accounts import Blocked
 from moorage.queues.model import Application, Ask, Queue
 from moorage.queues.ranking import Rank
-from moorage.queues.resources import Resources
 
 _LOWEST, _HIGHEST = -(2**31), 2**31 - 1
 
@@ -162,7 +162,7 @@ def update_line(ask: Ask) -> None:
     """Note whether the ask holds back later applications. Only strict FIFO asks about that."""
     application = ask.application
     queue = application.queue
-    in_line = queue.properties.strict_fifo and ask.pending and not (ask.hopeless or ask.excused)
+    in_line = queue.properties.strict_fifo and ask.pending and not (ask.hopeless or ask.out_of_line)
     application.in_line += in_line - ask.in_line
     ask.in_line = in_line
     if application.in_line:

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from moorage.objects.errors import printable
 from moorage.queues.access import User
 from moorage.queues.config import MAX_QUEUE_DEPTH, QUEUE_NAME, QUEUE_NAME_RULE, RECOVERY, ROOT, Rule
-from moorage.queues.fields import printable
 from moorage.queues.model import Queue
 
 _WITHOUT_RULES = (Rule("provided"),)
@@ -14,6 +14,11 @@ _LAST_RESORT = "root.default"
 
 class Rejected(Exception):
     """No queue takes the application. The message says why."""
+
+    def __init__(self, message: str, denied: str = "") -> None:
+        super().__init__(message)
+        self.denied = denied
+        """The first queue that would have, but for its ACL."""
 
 
 class Submission(NamedTuple):
@@ -24,7 +29,7 @@ class Submission(NamedTuple):
     """The pod already has a node, so it cannot be turned away."""
 
 
-class _NoResult(Exception):
+class _NoResult(Rejected):
     """This rule gives no queue, and the next may be tried."""
 
 
@@ -39,13 +44,14 @@ def place(submission: Submission, rules: Sequence[Rule], queues: Mapping[str, Qu
 
 
 def _apply_rules(submission: Submission, rules: Sequence[Rule], queues: Mapping[str, Queue]) -> str:
-    reasons = []
+    reasons, denied = [], ""
     for number, rule in enumerate(rules or _WITHOUT_RULES, 1):
         try:
             path = _follow(rule, submission, queues)
             _check_destination(path, submission.user, queues)
         except _NoResult as reason:
             reasons.append(f"rule {number} ({rule.name}): {reason}" if rules else str(reason))
+            denied = denied or reason.denied
         else:
             return path
     if _LAST_RESORT in queues:
@@ -53,9 +59,10 @@ def _apply_rules(submission: Submission, rules: Sequence[Rule], queues: Mapping[
             _check_destination(_LAST_RESORT, submission.user, queues)
         except _NoResult as reason:
             reasons.append(str(reason))
+            denied = denied or reason.denied
         else:
             return _LAST_RESORT
-    raise Rejected(f"no placement rule gives a queue: {'; '.join(reasons)}")
+    raise Rejected(f"no placement rule gives a queue: {'; '.join(reasons)}", denied)
 
 
 def _follow(rule: Rule, submission: Submission, queues: Mapping[str, Queue]) -> str:
@@ -101,7 +108,7 @@ def _check_destination(path: str, user: User, queues: Mapping[str, Queue]) -> No
         nearest = nearest.rpartition(".")[0]
     queue = queues[nearest]
     if not queue.admits(user):
-        raise _NoResult(f"no ACL lets user {printable(user.name)} submit to queue {path}")
+        raise _NoResult(f"no ACL lets user {printable(user.name)} submit to queue {path}", path)
     if nearest == path:
         if not queue.is_leaf:
             raise _NoResult(f"queue {path} is a parent, and applications go only to leaves")

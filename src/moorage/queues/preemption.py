@@ -4,12 +4,13 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from moorage.objects.resources import Resources, total_of
 from moorage.objects.size import is_extended
 from moorage.queues.accounts import demand_of
 from moorage.queues.model import Ask, Queue
 from moorage.queues.ordering import priority_outside
 from moorage.queues.ranking import Rank
-from moorage.queues.resources import Resources, show, total_of
+from moorage.queues.resources import show
 
 
 def _reclaim_order(ask: Ask) -> Rank:

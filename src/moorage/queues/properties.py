@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from moorage.objects.duration import parse_duration
+from moorage.objects.quantity import parse_integer
 
 _BOOLEANS = {
     **dict.fromkeys(("1", "t", "T", "true", "True", "TRUE"), True),
@@ -39,13 +40,6 @@ def parse_bool(text: str) -> bool:
     if text not in _BOOLEANS:
         raise ValueError(f"{text[:40]!r} is neither true nor false")
     return _BOOLEANS[text]
-
-
-def parse_integer(text: str, bits: int = 64) -> int:
-    bound = 2 ** (bits - 1)
-    if not re.fullmatch(r"[+-]?[0-9]{1,20}", text) or not -bound <= int(text) < bound:
-        raise ValueError(f"{text[:40]!r} is not a whole number of {bits} bits")
-    return int(text)
 
 
 def _one_of(**choices: Any) -> Callable[[str], Any]:

@@ -33,6 +33,12 @@ class Ranking(Generic[Item]):
         if not self.ranks:
             self._heap.clear()
 
+    def pop(self) -> Item:
+        """Remove and return the first."""
+        item = self.first()
+        del self.ranks[heappop(self._heap)[1]]
+        return item
+
     def first(self) -> Item:
         """Raises IndexError if there is none."""
         heap, ranks = self._heap, self.ranks

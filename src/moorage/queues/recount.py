@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from moorage.objects.resources import Resources, total_of
 from moorage.queues.model import Account, Application, Queue
 from moorage.queues.ordering import priority_outside
-from moorage.queues.resources import Resources, total_of
 
 _Figure = tuple[str, object, object]
 

@@ -4,14 +4,11 @@ The tree uses Kubernetes' names. The queue document calls cpu `vcore`; both coun
 """
 
 import re
-from collections.abc import Iterable, Mapping
 
 from moorage.objects.quantity import format_amount
+from moorage.objects.resources import MAX_AMOUNT, Resources
 from moorage.objects.size import is_extended
 
-Resources = Mapping[str, int]
-
-MAX_AMOUNT = 2**63 - 1
 _QUANTITY = re.compile(r"([0-9]+)\s*(m|k|[KMGTPE]i|[MGTPE])?")
 _FACTORS = {
     "": 1,
@@ -45,18 +42,6 @@ def to_kubernetes(amounts: Resources) -> dict[str, int]:
 
 def show(name: str, amount: int) -> str:
     return format_amount("cpu" if name == "vcore" else name, amount)
-
-
-def add(total: dict[str, int], more: Resources, times: int = 1) -> None:
-    for name, amount in more.items():
-        total[name] = total.get(name, 0) + amount * times
-
-
-def total_of(parts: Iterable[Resources]) -> dict[str, int]:
-    total: dict[str, int] = {}
-    for part in parts:
-        add(total, part)
-    return total
 
 
 def exceeding(amounts: Resources, bound: Resources) -> list[str]:

@@ -1,27 +1,29 @@
 """The queue tree, as the engine sees it."""
 
+import math
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import count
 
+from moorage.jobs.yunikorn_labels import application_id, is_placeholder
+from moorage.objects.errors import printable
 from moorage.objects.kinds import Namespace, PriorityClass
 from moorage.objects.pod import Pod
+from moorage.objects.resources import Resources
 from moorage.objects.size import Size
 from moorage.queues import accounts, metadata, ordering, preemption
 from moorage.queues.access import User
 from moorage.queues.accounts import Blocked
 from moorage.queues.applications import Applications, distinct_id
 from moorage.queues.config import RECOVERY, QueueConfig, Quota
-from moorage.queues.fields import printable
 from moorage.queues.hierarchy import Hierarchy, annotated_quota, set_quota
-from moorage.queues.holds import Offers
 from moorage.queues.model import Application, Ask, Queue, State
 from moorage.queues.namespaces import NamespaceQuota, read_namespace_quota
+from moorage.queues.offers import Offers
 from moorage.queues.placement import Rejected, Submission, place
 from moorage.queues.preemption import Claim, Excess
 from moorage.queues.ranking import Ranking
 from moorage.queues.recount import recount
-from moorage.queues.resources import Resources
 
 COMPLETING_SECONDS = 30.0
 _MIN_QUOTA_DELAY = 1.0
@@ -61,10 +63,10 @@ class QueueTree:
         self._shares_stale = False
         self._offers = Offers(self.root)
         self.offer = self._offers.offer
-        """Put an ask among those that `next` chooses from. Ends any hold on it."""
+        """Put an ask among those that `next` chooses from. Undoes `block`."""
         self.withdraw = self._offers.withdraw
-        """Undo `offer` or `hold`, if either is in force."""
-        self.hold = self._offers.hold
+        """Undo `offer` or `block`, if either is in force."""
+        self.block = self._offers.block
         """Keep a blocked ask until it may pass; `next` then gives it again."""
         self.reconfigure(config, 0.0)
 
@@ -75,7 +77,7 @@ class QueueTree:
         self._hierarchy.check(config.partition)
 
     def reconfigure(self, config: QueueConfig, now: float) -> None:
-        """Keep every application and its usage, and offer the held asks again."""
+        """Keep every application and its usage, and offer the blocked asks again."""
         self.check(config)
         self.config = config
         self._partition = partition = config.partition
@@ -165,7 +167,7 @@ class QueueTree:
         annotations = pod.metadata.annotations
         if annotations or priority_class:
             ask.preemptible = metadata.allows_preemption(annotations, priority_class)
-            ask.placeholder = metadata.is_placeholder(pod)
+            ask.placeholder = is_placeholder(pod)
         if pod.spec.affinity:
             ask.pinned = metadata.pinned_node(pod)
         application.asks[ask] = None
@@ -188,7 +190,7 @@ class QueueTree:
     def _application_for(
         self, pod: Pod, namespace: Namespace | None, owner: Ask | None, now: float
     ) -> Application:
-        name = metadata.application_id(pod, self.config.service.generate_unique_app_id)
+        name = application_id(pod, self.config.service.generate_unique_app_id)
         user = metadata.user_of(pod)
         parent = owner.application if owner else None
         joined = self._applications.joined_by(pod, name, user, parent)
@@ -199,7 +201,8 @@ class QueueTree:
         try:
             path = self._place(pod, namespace, user)
         except Rejected as reason:
-            raise Rejected(f"application {printable(name)} was rejected: {reason}") from None
+            message = f"application {printable(name)} was rejected: {reason}"
+            raise Rejected(message, reason.denied) from None
         application = self._applications.get(pod.namespace, name, user, path)
         if application is None:
             leaf = self._leaf(path, pod.namespace)
@@ -261,7 +264,7 @@ class QueueTree:
         if charged:
             accounts.charge(ask)
             self._offers.freed(ask.application)
-        elif ask.held_with:
+        elif ask.blocked_with:
             self.offer(ask)
         self.commit(ask, now)
 
@@ -289,7 +292,7 @@ class QueueTree:
             ask.placed_at = now
             application.placed += 1
             if application.placed == 1:
-                accounts.set_seated(application, True)
+                accounts.set_keeps_place(application, True)
                 offers.started(application)
         elif not ask.charged and ask.placed_at is not None:
             ask.placed_at = None
@@ -303,7 +306,7 @@ class QueueTree:
     def _advance(self, application: Application, now: float) -> None:
         state = application.state
         if not application.asks:
-            accounts.set_seated(application, False)
+            accounts.set_keeps_place(application, False)
             self._offers.freed(application)
             if state is State.FAILING:
                 self._finish(application, State.FAILED, now)
@@ -344,7 +347,7 @@ class QueueTree:
         return self._offers.any()
 
     def next(self) -> Ask | None:
-        """Take the offered ask whose turn it is. Commit, hold or park it before asking again."""
+        """Take the offered ask whose turn it is. Commit, block or park it before asking again."""
         if self._shares_stale:
             self._weigh_shares()
         return self._offers.take()
@@ -402,19 +405,21 @@ class QueueTree:
                 queue.over_since = None
                 self._overdue.discard(queue)
 
-    def quota_preemptions(self, now: float, *, repeat: bool = True) -> list[Excess]:
+    def quota_preemptions(
+        self, now: float, again: Callable[[float], float] = float
+    ) -> list[Excess]:
         """What is due to be freed.
 
-        A queue that stays over its maximum is due again a delay on; without `repeat`, only once
-        one of its pods has come or gone.
+        A queue that stays over its maximum is due again a delay after the time `again(now)`, or
+        after one of its pods has come or gone.
         """
         due = []
         while self._overdue.ranks and self._overdue.ranks[queue := self._overdue.first()][0] <= now:
             due += preemption.divide_excess(queue)
             queue.over_since = None
             self._overdue.discard(queue)
-            if repeat:
-                self._police([queue], now)
+            if (later := again(now)) < math.inf:
+                self._police([queue], later)
         return due
 
     # Time
@@ -427,14 +432,14 @@ class QueueTree:
                 break
             self._finish(application, State.COMPLETED, now)
 
-    def next_time(self) -> float | None:
+    def next_time(self) -> float:
         """When `tick` or `quota_preemptions` next has something to do."""
         times = []
         if self._completing:
             times.append(next(iter(self._completing)).since + COMPLETING_SECONDS)
         if self._overdue.ranks:
             times.append(self._overdue.ranks[self._overdue.first()][0])
-        return min(times, default=None)
+        return min(times, default=math.inf)
 
     def recount(self) -> list[str]:
         """Work out every total afresh, and list those that differ from the running ones."""

@@ -2,10 +2,12 @@
 
 from collections import ChainMap
 
+from moorage.objects.errors import printable
+from moorage.objects.resources import Resources, total_of
 from moorage.queues.access import EVERYONE
 from moorage.queues.config import DEFAULT_PARTITION, ROOT, Limit, Partition, QueueSpec, Rule
-from moorage.queues.fields import Problems, printable
-from moorage.queues.resources import Resources, exceeding, lowest, show, total_of
+from moorage.queues.fields import Problems
+from moorage.queues.resources import exceeding, lowest, show
 
 # By "user" or "group" and name: the tightest that the ancestors allow.
 _Granted = ChainMap[tuple[str, str], tuple[Resources, int]]

@@ -44,7 +44,7 @@ async def check_pod_plugin(
 
     async def subject() -> _Subject:
         engine = await settled(lifetime, plugin, objects, args)
-        return _Subject(engine.profiles.default.steps[plugin.name], engine.ledger.cluster, pending)
+        return _Subject(engine.profiles.default.steps[plugin.name], engine.view.cluster, pending)
 
     first = await subject()
     if not any(map(first.step.applies, pending)):

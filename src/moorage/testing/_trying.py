@@ -33,14 +33,12 @@ def judge(
 
     async def main(lifetime: Lifetime) -> dict[str, int | str]:
         engine = await settled(lifetime, plugin, objects, args)
-        pipeline = engine.planner.pipelines[engine.profiles.default.name]
-        names, step = engine.ledger.cluster.table.names, pipeline.profile.steps[plugin.name]
-        diagnosis, step.weight = pipeline.diagnose(pod, sample=False), 1
-        feasible = [names[row] for row in diagnosis.feasible]
-        verdicts: dict[str, int | str] = dict.fromkeys(feasible, 0)
-        if feasible and plugin.name in (scores := pipeline.scores(pod, diagnosis.feasible)):
-            verdicts |= zip(feasible, scores[plugin.name].tolist(), strict=True)
-        for rejection in diagnosis.rejections:
+        engine.profiles.default.steps[plugin.name].weight = 1
+        names, judged = engine.view.nodes.names, engine.view.judge(pod, raising=True)
+        verdicts: dict[str, int | str] = {
+            name: int(scores.get(plugin.name, 0)) for name, scores in judged.scores.items()
+        }
+        for rejection in judged.diagnosis.rejections if judged.diagnosis else ():
             for name in map(names.__getitem__, rejection.rows):
                 earlier = verdicts.get(name)
                 verdicts[name] = f"{earlier}, {rejection.reason}" if earlier else rejection.reason
@@ -89,7 +87,7 @@ async def load(
     profile = ProfileSettings(plugin_config=(PluginConfig(plugin.name, dict(args or {})),))
     registry = Registry(BUILT_IN, classes=[plugin])
     profiles = await build_profiles(lifetime, Settings(profiles=(profile,)), registry)
-    engine = Engine(profiles, seed=seed, take_all=True, timeouts=False)
+    engine = Engine(profiles, seed=seed, take_all=True, planning=True)
     for each in sorted(objects, key=_order):
         engine.apply(each)
     return engine

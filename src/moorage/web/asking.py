@@ -8,23 +8,16 @@ import aiohttp
 import msgspec
 from yarl import URL
 
-from moorage.engine.judging import Judgement
-from moorage.engine.why import Cause
-from moorage.engine.why_nodes import NearMiss
-from moorage.engine.why_pods import Explanation, Fate, State
-from moorage.engine.why_remedies import Remedy, Verifier, Why
+from moorage.explain.answers import Explanation, Fate, Scores, State
+from moorage.explain.nearest import NearMiss
+from moorage.explain.obstacles import Summary
+from moorage.explain.remedies import Remedy, Verifier, Why
 from moorage.objects.documents import read_file
 from moorage.objects.errors import InputError, MoorageError
 from moorage.web.guard import read_token
 
 _SECONDS = 120
 _MOST_BYTES = 256 << 20
-
-
-class _Judgement(msgspec.Struct):
-    feasible: list[str]
-    scores: dict[str, dict[str, float]]
-    message: str
 
 
 class _Remedy(msgspec.Struct):
@@ -40,13 +33,13 @@ class _Fate(msgspec.Struct):
     node: str = ""
     message: str = ""
     job: str = ""
-    cause: Cause | None = None
+    cause: Summary | None = None
     nearest_miss: NearMiss | None = None
     remedies: list[_Remedy] = []
 
 
 class _Answer(msgspec.Struct):
-    pods: dict[str, _Judgement]
+    pods: dict[str, Scores]
     why: dict[str, _Fate]
     warnings: list[str]
 
@@ -102,10 +95,7 @@ def read_explanation(answer: dict[str, Any], server: str) -> Explanation:
         read = msgspec.convert(answer, _Answer)
     except msgspec.ValidationError as error:
         raise MoorageError(f"{server} gave no explanation that we can read: {error}") from None
-    judgements = {
-        key: Judgement(each.feasible, each.scores, each.message) for key, each in read.pods.items()
-    }
-    found = Explanation(judgements, {}, read.warnings)
+    found = Explanation(read.pods, {}, read.warnings)
     whys: dict[str, Why] = {}
     for key, fate in read.why.items():
         if fate.cause is None:

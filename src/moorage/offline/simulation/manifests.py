@@ -3,12 +3,12 @@
 from datetime import UTC, datetime
 from functools import lru_cache
 
+from moorage.jobs.conventions.coscheduling import CoschedulingPodGroup, CoschedulingSpec
 from moorage.objects.affinity import Affinity, NodeAffinity
 from moorage.objects.container import Container, ResourceRequirements
 from moorage.objects.meta import ObjectMeta
 from moorage.objects.node import HOSTNAME, Node, NodeStatus
 from moorage.objects.pod import Pod, PodSpec
-from moorage.objects.podgroup import CoschedulingPodGroup, CoschedulingSpec
 from moorage.objects.quantity import Quantity
 from moorage.objects.selectors import NodeSelector, NodeSelectorTerm, Requirement
 from moorage.offline.simulation.trace import MAX_PODS, Job, Machine

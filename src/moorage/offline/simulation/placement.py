@@ -72,7 +72,8 @@ class Placement:
         if self._inflate:
             jobs = inflated(jobs, self._inflate * CARD * sum(m.cards for m in machines), random)
         profiles = await policy.start_profiles(lifetime)
-        engine = Engine(profiles, policy.queues, seed=seed, take_all=True, timeouts=False)
+        untimed = not self._workload.timed
+        engine = Engine(profiles, policy.queues, seed=seed, take_all=True, planning=untimed)
         replay, occupancy = Replay(engine, machines, progress), Occupancy(machines, self._mix)
         if self._workload.timed:
             await replay.run(jobs, self._speed)

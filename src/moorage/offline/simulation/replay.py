@@ -11,6 +11,7 @@ from random import Random
 from msgspec.structs import replace
 
 from moorage.engine import actions
+from moorage.engine.causes import NO_QUEUE, SCHEDULER_ERROR
 from moorage.engine.engine import Engine
 from moorage.objects.errors import InputError
 from moorage.objects.pod import Pod, PodStatus
@@ -23,6 +24,7 @@ from moorage.plugins.gpu_packing.plugin import CARDS_ANNOTATION
 
 _EPOCH = 1_700_000_000.0
 _MAX_RESTARTS = 100
+_QUIET_SECONDS = 3600.0
 
 
 @dataclass(eq=False)
@@ -95,7 +97,12 @@ class Replay:
         for arrival, arriving in groupby(jobs, lambda job: job.arrival):
             await self._driver.run(_EPOCH + (arrival - jobs[0].arrival) / speed)
             self.attempts += [self._submit(job) for job in arriving]
-        await self._driver.run()
+        # A job that can never start would be looked at again for ever, so stop soon after the last.
+        last_arrival = self._engine.now
+        while self._engine.now < (
+            end := max(self._driver.last_exit, last_arrival) + _QUIET_SECONDS
+        ):
+            await self._driver.run(end)
         latest = {attempt.job: attempt for attempt, _ in self._members.values()}
         self.attempts = [latest[job] for job in jobs]
         self._raise_defects()
@@ -114,6 +121,7 @@ class Replay:
         for index, pod in enumerate(pods):
             self._members[pod.uid] = attempt, index
             self._engine.apply(pod)
+        self._engine.arrivals_ended()
         return attempt
 
     def _observe(self, action: actions.Action) -> None:
@@ -123,7 +131,7 @@ class Replay:
             self._evicted(self._members[action.pod.uid][0])
         elif isinstance(action, actions.FailPod) or (
             isinstance(action, actions.SetCondition)
-            and action.reason in ("SchedulerError", "ApplicationRejected")
+            and action.reason in (SCHEDULER_ERROR, NO_QUEUE)
         ):
             self.problems[action.message] += 1
         elif isinstance(action, actions.Record) and action.type == "Warning":
@@ -157,5 +165,5 @@ class Replay:
             self._driver.exit_at(pod, self._engine.now + after)
 
     def _raise_defects(self) -> None:
-        for defect in self._engine.outbox.defects:
+        for defect in self._engine.take_defects():
             raise defect

@@ -7,8 +7,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from moorage.engine.why import Cause
-from moorage.engine.why_remedies import Why
+from moorage.explain.obstacles import Summary
+from moorage.explain.remedies import Why
 
 Amounts = dict[str, int]
 Role = Literal["active", "standby", "shadow", "plan"]
@@ -52,7 +52,7 @@ class NodeColumns(Struct):
     labels: dict[str, Grouping]
 
 
-class Job(Struct):
+class JobRow(Struct):
     """A gang, an application, a workload, or a pod that is part of none."""
 
     name: str
@@ -73,13 +73,13 @@ class Job(Struct):
     pod: str = ""
     """The first that waits, or else any."""
     waiting_since: float = 0.0
-    cause: Cause | None = None
+    cause: Summary | None = None
     """As of that pod's last attempt."""
     why: Why | None = None
     """Only in a file. The live page asks for it."""
 
 
-class Preemption(Struct):
+class EvictionRow(Struct):
     time: float
     pod: str
     node: str
@@ -123,7 +123,7 @@ class NodeDetail(Struct):
     pods: list[NodePod]
 
 
-class View(Struct):
+class Page(Struct):
     time: float
     source: Source
     capacity: Amounts
@@ -132,13 +132,13 @@ class View(Struct):
     queues: list[QueueRow]
     """Parents first."""
     nodes: NodeColumns
-    jobs: list[Job]
+    jobs: list[JobRow]
     """Those that wait, the longest first, and then the newest of the others."""
     job_count: int
     waiting_jobs: int
     waiting_pods: int
     configuration: Configuration
-    preemptions: list[Preemption] = []
+    preemptions: list[EvictionRow] = []
     """The newest first."""
     preempted: int = 0
     trend: list[Sample] = []

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import msgspec
 
-from moorage.web.dashboard.model import View
+from moorage.web.dashboard.model import Page
 
 _SCRIPTS = ("dom", "format", "heatmap", "panels", "nodes", "queues", "jobs", "details", "main")
 
 
-class Page(NamedTuple):
+class Rendered(NamedTuple):
     html: bytes
     policy: str
     """For the Content-Security-Policy header."""
@@ -34,7 +34,7 @@ def _digest(text: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
 
 
-def render(view: View | None = None) -> Page:
+def render(view: Page | None = None) -> Rendered:
     """Without a view, the page keeps fetching one from the server that it came from."""
     frame, style, script = _parts()
     connect = "'self'" if view is None else "'none'"
@@ -51,4 +51,4 @@ def render(view: View | None = None) -> Page:
         f'<script type="module">{script}</script>'
     )
     before, after = frame.replace("<!-- style -->", head).split("<!-- scripts -->")
-    return Page((before + tail + after).encode(), f"{policy}; frame-ancestors 'none'")
+    return Rendered((before + tail + after).encode(), f"{policy}; frame-ancestors 'none'")

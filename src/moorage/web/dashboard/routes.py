@@ -9,20 +9,20 @@ from functools import cache
 
 from aiohttp import web
 
-from moorage.engine.engine import Engine
+from moorage.engine.view import View
 from moorage.objects.errors import InputError
 from moorage.web.answers import Answers, Body, encode, refusal
+from moorage.web.dashboard.building import build_page, node_detail
 from moorage.web.dashboard.model import Source
 from moorage.web.dashboard.page import render
 from moorage.web.dashboard.recent import Recent
-from moorage.web.dashboard.view import build_view, node_detail
 from moorage.web.explaining import explain, explain_with_fellows
 
 _MOST_NAMES = 100
 
 
 def dashboard_routes(
-    engine: Engine,
+    view: View,
     recent: Recent,
     answers: Answers,
     source: Callable[[], Source],
@@ -35,18 +35,18 @@ def dashboard_routes(
         headers = {"Content-Security-Policy": policy, "Referrer-Policy": "no-referrer"}
         return web.Response(body=html, content_type="text/html", charset="utf-8", headers=headers)
 
-    def view(request: web.Request) -> Body:
-        found = yield from build_view(engine, source(), now(), request.query.get("q", ""))
+    def state(request: web.Request) -> Body:
+        found = yield from build_page(view, source(), now(), request.query.get("q", ""))
         recent.add_to(found)
         yield encode(found)
 
     def node(request: web.Request) -> Body:
-        if (found := node_detail(engine, request.query.get("name", ""))) is None:
+        if (found := node_detail(view, request.query.get("name", ""))) is None:
             raise refusal(404, "Node not found")
         yield encode(found)
 
     def why(request: web.Request) -> Body:
-        if not (found := (yield from explain_with_fellows(engine, request.query.get("pod", "")))):
+        if not (found := (yield from explain_with_fellows(view, request.query.get("pod", "")))):
             raise refusal(404, "It no longer waits.")
         yield encode(found)
 
@@ -55,7 +55,7 @@ def dashboard_routes(
         if len(pods) + len(jobs) > _MOST_NAMES:
             raise refusal(400, f"--pod and --job: name at most {_MOST_NAMES} at once")
         try:
-            found = yield from explain(engine, list(recent.evictions), pods, jobs)
+            found = yield from explain(view, [each for _, each in recent.evictions], pods, jobs)
         except InputError as error:
             raise refusal(404, str(error)) from None
         yield encode(found.as_json())
@@ -68,7 +68,7 @@ def dashboard_routes(
 
     return [
         web.get("/", page),
-        serving("/moorage/dashboard/view", view, "q"),
+        serving("/moorage/dashboard/view", state, "q"),
         serving("/moorage/dashboard/node", node, "name"),
         serving("/moorage/dashboard/why", why, "pod"),
         serving("/moorage/v1/explain", explanation, "pod", "job"),

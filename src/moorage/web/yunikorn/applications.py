@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable
 
-from moorage.engine.tasks import Task
+from moorage.engine.causes import UNSCHEDULABLE
+from moorage.engine.view import Task
+from moorage.jobs.yunikorn_labels import is_placeholder
 from moorage.objects.pod import Pod
-from moorage.queues import is_placeholder, pinned_node
+from moorage.queues import pinned_node
 from moorage.web.answers import Body, array, encode, record
 from moorage.web.yunikorn.forms import Json, amounts, nanos, sparse
 from moorage.web.yunikorn.records import App, Member, peak_of
@@ -117,9 +119,9 @@ def allocation(member: Member) -> Json:
 
 def _ask(member: Member) -> Json:
     task = member.task
-    waiting = task.verdict or task.waiting
+    waiting = task.barred or task.cause
     log = waiting and sparse(
-        message=waiting.message, lastOccurrence=nanos(member.told), count=max(task.attempts, 1)
+        message=str(waiting), lastOccurrence=nanos(member.told), count=max(task.attempts, 1)
     )
     return sparse(
         **_common(member),
@@ -132,4 +134,4 @@ def _ask(member: Member) -> Json:
 
 
 def _asks_for_nodes(task: Task) -> bool:
-    return task.told is not None and task.told[0] == "Unschedulable"
+    return task.told is not None and task.told[0] == UNSCHEDULABLE

@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 from moorage.objects.errors import InputError
+from moorage.objects.resources import Resources
 from moorage.queues import QueueConfig, QueueTree, read_queues
 from moorage.queues.access import Filter, Names
 from moorage.queues.config import (
@@ -18,7 +19,7 @@ from moorage.queues.config import (
     Quota,
     Rule,
 )
-from moorage.queues.resources import Resources, show
+from moorage.queues.resources import show
 from moorage.web.yunikorn.forms import Json, sparse
 
 _USERS_KEYS = ("Extra", "Properties", "Guaranteed", "Max", "MaxResources", "ResourceWeights")

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from itertools import islice
 from typing import Any, NamedTuple
 
-from moorage.queues.resources import Resources
+from moorage.objects.resources import Resources
 from moorage.web.yunikorn.forms import amounts, nanos, sparse
 
 _REQUEST, _APPLICATION, _NODE, _QUEUE, _USER = range(1, 6)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from moorage.queues.resources import Resources
+from moorage.objects.resources import Resources
 
 Json = dict[str, Any]
 

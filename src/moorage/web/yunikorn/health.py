@@ -3,11 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from moorage.engine.ledger import Ledger
-from moorage.engine.tasks import Task
+from moorage.engine.causes import Failure
+from moorage.engine.view import Task, View
 from moorage.objects.quantity import MAX_REQUEST
+from moorage.objects.resources import add, total_of
 from moorage.queues import Queue
-from moorage.queues.resources import add, total_of
 from moorage.web.pacing import Work
 from moorage.web.yunikorn.forms import Json, sparse
 from moorage.web.yunikorn.records import Records
@@ -36,7 +36,7 @@ _Findings = Iterator[tuple[tuple[str, str], str]]
 
 
 def check(records: Records) -> Work[Json]:
-    ledger = records.engine.ledger
+    view = records.engine.view
     faults: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
     faults[_FAILED_NODES] = sorted(records.unreadable_nodes)
 
@@ -44,12 +44,12 @@ def check(records: Records) -> Work[Json]:
         for failed, culprit in findings:
             faults[failed].append(culprit)
 
-    for name in list(ledger.cluster.table.names):
-        note(_of_node(ledger, name))
+    for name in list(view.nodes.names):
+        note(_of_node(view, name))
         yield
-    for uid in list(ledger.tasks):
-        if (task := ledger.tasks.get(uid)) is not None:
-            note(_of_pod(ledger, task))
+    for uid in list(view.tasks):
+        if (task := view.tasks.get(uid)) is not None:
+            note(_of_pod(view, task))
         yield
     for queue in list(records.tree.queues.values()):
         note(_of_queue(queue))
@@ -67,16 +67,16 @@ def _list(culprits: list[str]) -> str:
     return "; ".join(culprits[:_MOST_NAMED]) + (f"; and {more:,} more" if more > 0 else "")
 
 
-def _of_node(ledger: Ledger, name: str) -> _Findings:
-    table = ledger.cluster.table
+def _of_node(view: View, name: str) -> _Findings:
+    table = view.cluster.table
     if (row := table.rows.get(name)) is None:
         return
     real, held = {"pods": 0}, {"pods": 0}
-    for uid, placed in ledger.cluster.pods_on.get(name, {}).items():
+    for uid, placed in view.cluster.pods_on.get(name, {}).items():
         totals = held if placed.held else real
         totals["pods"] += 1
         add(totals, placed.pod.requests)
-        if uid not in ledger.tasks:
+        if uid not in view.tasks:
             yield _ON_NODES, f"{placed.pod.key} on {name}"
     for resource, column in table.requested.items():
         used = real.get(resource, 0)
@@ -86,12 +86,11 @@ def _of_node(ledger: Ledger, name: str) -> _Findings:
             yield _NEGATIVE_NODES, f"{resource} on {name}"
 
 
-def _of_pod(ledger: Ledger, task: Task) -> _Findings:
+def _of_pod(view: View, task: Task) -> _Findings:
     if task.placed is None:
-        waiting = task.verdict or task.waiting
-        if waiting is not None and waiting.kind == "error":
-            yield _ERRORS, f"{task.pod.key}: {waiting.message}"
-    elif ledger.cluster.find(task.pod.uid) is not task.placed or (
+        if isinstance(cause := view.cause(task), Failure):
+            yield _ERRORS, f"{task.pod.key}: {cause}"
+    elif view.cluster.find(task.pod.uid) is not task.placed or (
         task.ask is not None and not task.ask.charged and not task.leaving
     ):
         yield _IN_APPLICATIONS, task.pod.key

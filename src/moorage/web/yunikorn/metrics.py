@@ -9,7 +9,6 @@ from itertools import accumulate
 import numpy as np
 
 from moorage.web.answers import Body
-from moorage.web.usage import node_usage
 from moorage.web.yunikorn.forms import resource_name
 from moorage.web.yunikorn.queues import Census, maximum, take_census
 from moorage.web.yunikorn.records import Records
@@ -99,7 +98,7 @@ def exposition(records: Records, timings: Timings) -> Body:
 
 def _of_scheduler(records: Records, census: Census) -> Body:
     totals, states = records.totals, census.of("root").states
-    errors = sum(n for key, n in records.engine.outbox.attempts.items() if key[0] == "error")
+    errors = sum(n for key, n in records.engine.view.attempts.items() if key[0] == "error")
     pods = {state: totals[state] for state in ("allocated", "released", "rejected")}
     yield from _family(
         "scheduler_container_allocation_attempt_total",
@@ -124,8 +123,8 @@ def _of_scheduler(records: Records, census: Census) -> Body:
 
 
 def _of_nodes(records: Records) -> Body:
-    usage = node_usage(records.engine)
-    cordoned = int(records.engine.ledger.cluster.table.unschedulable.values.sum())
+    usage = records.engine.view.usage()
+    cordoned = int(records.engine.view.nodes.unschedulable.sum())
     states = _by(
         "state",
         active=len(usage.nodes),

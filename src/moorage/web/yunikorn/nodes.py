@@ -2,10 +2,9 @@
 
 from moorage.cluster.placed import Placed
 from moorage.objects.node import HOSTNAME
-from moorage.queues.resources import add
+from moorage.objects.resources import add
 from moorage.web.answers import Body, array, encode
 from moorage.web.pacing import Work
-from moorage.web.usage import node_usage
 from moorage.web.yunikorn.applications import allocation, tags
 from moorage.web.yunikorn.forms import Json, amounts, nanos, percentages, resource_name, sparse
 from moorage.web.yunikorn.records import Records
@@ -14,20 +13,21 @@ _RACK = "/rack-default"  # all that YuniKorn knows of racks on Kubernetes
 
 
 def nodes(records: Records) -> Body:
-    names = list(records.engine.ledger.cluster.table.names)
+    names = list(records.engine.view.nodes.names)
     yield from array(node(records, name) for name in names)
 
 
 def node(records: Records, name: str) -> Body:
     """Nothing if the node has gone. Its figures are all of one moment."""
-    ledger = records.engine.ledger
-    found = ledger.cluster.node(name)
+    view = records.engine.view
+    found = view.node(name)
     if found is None:
         return
     ours, foreign, reservations = [], [], []
     allocated: dict[str, int] = {}
     occupied: dict[str, int] = {}
-    for uid, placed in ledger.cluster.pods_on.get(name, {}).items():
+    for task, placed in view.on(name):
+        uid = task.pod.uid
         member = records.members.get(uid)
         if placed.held:
             reservations.append(f"{member.app.id}|{uid}" if member else uid)
@@ -75,7 +75,7 @@ def _foreign(placed: Placed) -> Json:
 
 
 def utilizations(records: Records) -> Work[list[Json]]:
-    usage = node_usage(records.engine)
+    usage = records.engine.view.usage()
     by_resource = []
     for resource in usage.allocatable:
         yield

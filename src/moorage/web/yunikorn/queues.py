@@ -4,12 +4,13 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal
 
+from moorage.cluster.usage import total
+from moorage.objects.resources import Resources, add
 from moorage.queues import Queue
 from moorage.queues.access import EVERYONE
 from moorage.queues.config import Limit, Partition, Template
-from moorage.queues.resources import Resources, add, lowest
+from moorage.queues.resources import lowest
 from moorage.web.pacing import Work
-from moorage.web.usage import node_usage, total
 from moorage.web.yunikorn.applications import NO_PRIORITY
 from moorage.web.yunikorn.forms import Json, amounts, bounds, duration, nanos, percentages, sparse
 from moorage.web.yunikorn.records import App, Records
@@ -53,7 +54,7 @@ def take_census(records: Records) -> Work[Census]:
     for app in list(records.active.values()):
         _count(loads, app)
         yield
-    allocatable = node_usage(records.engine).allocatable
+    allocatable = records.engine.view.usage().allocatable
     return Census({name: total(column) for name, column in allocatable.items()}, loads)
 
 
@@ -63,7 +64,7 @@ def partitions(records: Records, started: float) -> Work[list[Json]]:
     states = root.states + Counter(app.state for app in records.completed)
     states += Counter(Rejected=len(records.rejected))
     busy = sparse(
-        totalNodes=len(records.engine.ledger.cluster.table.names),
+        totalNodes=len(records.engine.view.nodes),
         applications={**states, "total": states.total()},
         totalContainers=root.used.get("pods"),
         capacity=sparse(

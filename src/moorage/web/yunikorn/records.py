@@ -10,25 +10,18 @@ from itertools import takewhile
 from typing import NamedTuple, Protocol
 
 from moorage.engine.actions import Action, Evict, SetCondition
+from moorage.engine.causes import NoQueue
 from moorage.engine.engine import Engine
-from moorage.engine.tasks import Task
+from moorage.engine.view import Phase, Task
+from moorage.jobs.yunikorn_labels import application_id, is_placeholder
 from moorage.objects.meta import Object
 from moorage.objects.node import Node
 from moorage.objects.pod import Pod
-from moorage.queues import (
-    Application,
-    Queue,
-    QueueConfig,
-    QueueTree,
-    State,
-    application_id,
-    is_placeholder,
-    read_queues,
-)
+from moorage.objects.resources import Resources
+from moorage.queues import Application, Queue, QueueConfig, QueueTree, State, read_queues
 from moorage.queues.access import User
 from moorage.queues.applications import distinct_id
 from moorage.queues.metadata import requested_queue, user_of
-from moorage.queues.resources import Resources
 from moorage.queues.tree import COMPLETING_SECONDS
 from moorage.web.pacing import Work
 from moorage.web.yunikorn import events
@@ -147,11 +140,11 @@ class Records:
         self.by_queue: Counter[tuple[str, str]] = Counter()
         """By queue and by what is counted: allocated or released pods, or how applications end."""
         self._follower = follower or engine
-        self._ledger = engine.ledger
+        self._view = engine.view
         self._one_queue = QueueTree(read_queues(_NO_QUEUES, "the built-in queue"))
         self._config: QueueConfig | None = None
         self._profiles = engine.profiles
-        self._tree = engine.tree
+        self._tree = engine.view.tree
         self._queues: dict[str, _QueueFacts] = {}
         self._completing: dict[App, None] = {}
         self._outside: dict[str, bool] = {}
@@ -159,7 +152,7 @@ class Records:
 
     @property
     def tree(self) -> QueueTree:
-        return self._ledger.tree or self._one_queue
+        return self._view.tree or self._one_queue
 
     @property
     def cluster_id(self) -> str:
@@ -170,14 +163,14 @@ class Records:
             self._follower.apply(obj)
             self._look(obj.metadata.uid)
         elif type(obj) is Node:
-            old = self._ledger.cluster.node(obj.name)
+            old = self._view.node(obj.name)
             self._follower.apply(obj)
             self._node_changed(obj.name, old, present=True)
         else:
             self._follower.apply(obj)
 
     def delete(self, obj: Object) -> None:
-        old = self._ledger.cluster.node(obj.name) if type(obj) is Node else None
+        old = self._view.node(obj.name) if type(obj) is Node else None
         self._follower.delete(obj)
         if type(obj) is Pod:
             self._look(obj.metadata.uid)
@@ -187,7 +180,7 @@ class Records:
     def decided(self, actions: Sequence[Action]) -> None:
         for action in actions:
             if type(action) is SetCondition and (member := self.members.get(action.pod.uid)):
-                member.told = now = self._ledger.now
+                member.told = now = self._view.now
                 kind, uid = events.REQUEST_WAITS, action.pod.uid
                 self.events.add((now, kind, uid, member.app.id, member.requests, action.message))
             elif type(action) is Evict and (member := self.members.get(action.pod.uid)):
@@ -201,9 +194,9 @@ class Records:
             self._config = engine.queues
             self.events.configure(Limits.of(self.tree.config.extra))
         uids = list(self._outside)
-        if self._profiles is not engine.profiles or self._tree is not engine.tree:
-            self._profiles, self._tree = engine.profiles, engine.tree
-            uids = list(self._ledger.tasks)
+        if self._profiles is not engine.profiles or self._tree is not engine.view.tree:
+            self._profiles, self._tree = engine.profiles, engine.view.tree
+            uids = list(self._view.tasks)
         for uid in uids:
             self._look(uid)
             yield
@@ -217,8 +210,8 @@ class Records:
 
     def _look(self, uid: str) -> None:
         """Bring one pod's record into line with the engine's."""
-        ledger, member = self._ledger, self.members.get(uid)
-        task = ledger.tasks.get(uid)
+        view, member = self._view, self.members.get(uid)
+        task = view.tasks.get(uid)
         if task is None or task.profile is None:
             self._outside.pop(uid, None)
             if member is not None:
@@ -226,7 +219,7 @@ class Records:
             return
         source = task.ask.application if task.ask else None
         if member is not None and (
-            member.app.source is not source or (source is None and ledger.tree is not None)
+            member.app.source is not source or (source is None and view.tree is not None)
         ):
             self._leave(uid, member)
             member = None
@@ -242,11 +235,11 @@ class Records:
             self._allocate(uid, member, pod)
 
     def _join(self, uid: str, task: Task, source: Application | None) -> Member | None:
-        pod, now = task.pod, self._ledger.now
-        if source is None and self._ledger.tree is not None:
-            if task.verdict is not None and task.verdict.kind == "rejected":
+        pod, now = task.pod, self._view.now
+        if source is None and self._view.tree is not None:
+            if isinstance(task.barred, NoQueue):
                 if not self._outside.get(uid):
-                    self._reject(pod, task.verdict.message)
+                    self._reject(pod, str(task.barred))
                 self._outside[uid] = True
             else:
                 self._outside[uid] = False
@@ -273,7 +266,7 @@ class Records:
         return member
 
     def _allocate(self, uid: str, member: Member, pod: Pod) -> None:
-        app, requests, now = member.app, member.requests, self._ledger.now
+        app, requests, now = member.app, member.requests, self._view.now
         started = pod.status.start_time
         node = member.node = pod.spec.node_name
         member.since = min(now, started.timestamp()) if started else now
@@ -292,7 +285,7 @@ class Records:
             self._move(app, "Running")
 
     def _leave(self, uid: str, member: Member) -> None:
-        app, now = member.app, self._ledger.now
+        app, now = member.app, self._view.now
         del self.members[uid], app.pods[uid]
         kind = self._how_it_left(member)
         if member.node:
@@ -314,30 +307,30 @@ class Records:
         task, app = member.task, member.app
         if member.evicted:
             return events.PREEMPTED
-        if member.node and member.node not in self._ledger.cluster.table.rows:
+        if member.node and not self._view.node(member.node):
             return events.LOST_ITS_NODE
         tally = app.placeholders.get(task.role) if app.placeholders else None
         if tally is None or not is_placeholder(task.pod):
             return events.RELEASED
         # The engine does not say why it deleted a placeholder, so go by what is left.
         gang = next((each.task.gang for each in app.pods.values() if each.task.gang), None)
-        gave_up = _failing(app) or (gang is not None and gang.loose)
+        gave_up = _failing(app) or (gang is not None and gang.phase is Phase.POD_BY_POD)
         heirs = (each for each in reversed(app.pods.values()) if each.task.role == task.role)
         waits = (not (each.node or is_placeholder(each.task.pod)) for each in heirs)
         if not gave_up and app.pending["pods"] and any(waits):
             tally.replaced += 1
             return events.REPLACED
         timeout = gang.spec.timeout if gang and gang.spec else None
-        if gave_up or (timeout and self._ledger.now >= app.submitted + timeout):
+        if gave_up or (timeout and self._view.now >= app.submitted + timeout):
             tally.timed_out += 1
             return events.TIMED_OUT
         return events.RELEASED
 
     def _release(self, uid: str, member: Member, kind: events.Kind) -> None:
-        app, requests, now = member.app, member.requests, self._ledger.now
+        app, requests, now = member.app, member.requests, self._view.now
         app.peak = peak_of(app)
         _subtract(app.used, requests)
-        node = self._ledger.cluster.node(member.node)
+        node = self._view.node(member.node)
         label = self.tree.config.extra.get("service.nodeInstanceTypeNodeLabelKey", _INSTANCE_TYPE)
         field = "placeholderResource" if is_placeholder(member.task.pod) else "resourceUsage"
         field = "preemptedResource" if member.evicted else field
@@ -364,7 +357,7 @@ class Records:
             del self._ids[app.name]
 
     def _submit(self, id_: str, name: Name, pod: Pod, source: Application | None) -> App:
-        now = self._ledger.now
+        now = self._view.now
         self.rejected.pop(self._ids.get(name, ""), None)
         if (earlier := self.active.get(id_)) is not None:
             self._finish(earlier, "Failed" if _failing(earlier) else "Completed")
@@ -401,7 +394,7 @@ class Records:
             self._forget_id(self.rejected.popitem(last=False)[1])
 
     def _move(self, app: App, state: str) -> None:
-        now = self._ledger.now
+        now = self._view.now
         app.state = state
         app.log.append((now, state))
         del app.log[:-_STATES_KEPT]
@@ -411,7 +404,7 @@ class Records:
         self.events.add((now, events.APPLICATION_STATES[state], app.id, "", None, app.message))
 
     def _finish(self, app: App, state: str) -> None:
-        now = self._ledger.now
+        now = self._view.now
         self._move(app, state)
         del self.active[app.id]
         self._forget_id(app)
@@ -426,7 +419,7 @@ class Records:
     # Nodes and queues
 
     def _node_changed(self, name: str, old: Node | None, present: bool) -> None:
-        now, new = self._ledger.now, self._ledger.cluster.node(name)
+        now, new = self._view.now, self._view.node(name)
         (self.unreadable_nodes.add if present and not new else self.unreadable_nodes.discard)(name)
         if new is None:
             if old is not None:

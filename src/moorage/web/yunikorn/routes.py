@@ -198,7 +198,7 @@ class RestApi:
 
     def _node(self, request: web.Request) -> Body:
         name = request.match_info["node"]
-        if not self._is_used(request) or not self._records.engine.ledger.cluster.node(name):
+        if not self._is_used(request) or not self._records.engine.view.node(name):
             raise refusal(404, "Node not found")
         yield from nodes.node(self._records, name)
 

@@ -1,0 +1,1 @@
+"""From chosen nodes to bound pods, and the other writes that a decision leads to."""

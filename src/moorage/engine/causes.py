@@ -1,0 +1,240 @@
+"""Why a pod waits. Causes are values, collected while deciding and worded only when shown.
+
+To add one, define it here and hand it to `Outbox.tell`. The pod's condition, `plan`, `explain`
+and the dashboard all take its kind, reason and wording from its class.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
+
+from moorage.objects.quantity import format_amount
+from moorage.queues import Blocked, Rejected
+
+Kind = Literal[
+    "gate", "acl", "placement", "quota", "order", "gang", "nodes", "numa", "volume", "devices",
+    "preemption", "error",
+]  # fmt: skip
+
+# The reasons of the PodScheduled condition. Autoscalers add nodes for the first alone.
+UNSCHEDULABLE = "Unschedulable"
+QUOTA_EXCEEDED = "QuotaExceeded"
+WAITING_FOR_GANG = "WaitingForGang"
+NO_QUEUE = "ApplicationRejected"
+SCHEDULER_ERROR = "SchedulerError"
+
+
+class Cause(ABC):
+    """`str` words it."""
+
+    kind: Kind
+    reason = ""
+    """For the pod's condition. A cause that will soon pass has none, and is not written."""
+    plugins: tuple[str, ...] = ()
+    """Those that turned the pod down."""
+
+    @abstractmethod
+    def __str__(self) -> str: ...
+
+    @property
+    def brief(self) -> str:
+        """For a table."""
+        return str(self)
+
+
+class Untried(Cause):
+    kind = "order"
+
+    def __str__(self) -> str:
+        return "it has not been tried yet"
+
+
+@dataclass
+class Gated(Cause):
+    plugins: tuple[str, ...] = field()
+    said: str
+    kind = "gate"
+
+    def __str__(self) -> str:
+        return self.said
+
+
+@dataclass
+class NoQueue(Cause):
+    rejected: Rejected
+    reason = NO_QUEUE
+
+    def __post_init__(self) -> None:
+        self.kind = "acl" if self.rejected.denied else "placement"
+
+    def __str__(self) -> str:
+        return str(self.rejected)
+
+
+@dataclass
+class OverQuota(Cause):
+    blocked: Blocked
+    reason = QUOTA_EXCEEDED
+
+    def __post_init__(self) -> None:
+        self.kind = "order" if self.blocked.kind == "order" else "quota"
+
+    def __str__(self) -> str:
+        return self.blocked.message
+
+
+@dataclass
+class UnusableGang(Cause):
+    """Its declaration is missing or wrong, or its placeholders cannot be created."""
+
+    problem: str
+    kind, reason = "gang", WAITING_FOR_GANG
+
+    def __str__(self) -> str:
+        return self.problem
+
+
+@dataclass
+class Gathering(Cause):
+    gang: str
+    kind = "gang"
+
+    def __str__(self) -> str:
+        return f"waiting for the rest of gang {self.gang}"
+
+
+@dataclass
+class TooFewMembers(Cause):
+    gang: str
+    present: int
+    minimum: int
+    kind, reason = "gang", WAITING_FOR_GANG
+
+    def __str__(self) -> str:
+        return f"gang {self.gang} has {self.present} of the {self.minimum} pods that it needs"
+
+
+@dataclass
+class SpareMember(Cause):
+    gang: str
+    kind = "gang"
+
+    def __str__(self) -> str:
+        return f"waiting for gang {self.gang} to start"
+
+
+@dataclass
+class AwaitingTotal(Cause):
+    gang: str
+    resource: str
+    amount: int
+    kind, reason = "gang", WAITING_FOR_GANG
+
+    def __str__(self) -> str:
+        amount = f"{format_amount(self.resource, self.amount)} {self.resource}"
+        return f"gang {self.gang} waits until its minResources of {amount} is free"
+
+
+@dataclass
+class TimedOut(Cause):
+    gang: str
+    seconds: float
+    kind = "gang"
+
+    def __str__(self) -> str:
+        return f"gang {self.gang} was not complete within {self.seconds:g} s"
+
+
+@dataclass
+class MakingWay(Cause):
+    node: str
+    kind = "preemption"
+
+    def __str__(self) -> str:
+        return f"it has room on {self.node} as soon as the pods in its way have left"
+
+
+@dataclass
+class Tally:
+    """How many nodes were ruled out for each reason, in kube-scheduler's words."""
+
+    nodes: int
+    reasons: Mapping[str, int]
+    whole: str = ""
+    """The reason that ruled out all of them before any was looked at."""
+
+    def __str__(self) -> str:
+        if not self.nodes:
+            return "no nodes available to schedule pods"
+        # Sorted as text, so "10 ..." comes before "2 ...", as people's alerts and tests expect.
+        parts = sorted(f"{count} {reason}" for reason, count in self.reasons.items() if count)
+        said = self.whole or ", ".join(parts)
+        return f"0/{self.nodes} nodes are available:" + (f" {said}." if said else "")
+
+
+class Note(NamedTuple):
+    """What a PostFilter plugin, or preemption, adds to a tally."""
+
+    text: str
+    routine: bool = True
+    """kube-scheduler says the same of nearly every pod."""
+
+
+@dataclass
+class NoRoom(Cause):
+    tally: Tally
+    """For the first pod that found no node."""
+    plugins: tuple[str, ...] = ()
+    gang: str = ""
+    count: int = 1
+    """How many pods must start together."""
+    fitting: int = 0
+    """How many of those found a node."""
+    topology: str = ""
+    """The node label, if there are nodes for the pod but not where its gang must be."""
+    notes: Sequence[Note] = ()
+    quota: Blocked | None = None
+    """The bound that it would pass if it and the pods ahead of it were all given nodes."""
+
+    def __post_init__(self) -> None:
+        self.kind = "gang" if self.count > 1 else "nodes"
+        self.reason = QUOTA_EXCEEDED if self.quota else UNSCHEDULABLE
+
+    def __str__(self) -> str:
+        text = f"no one {self.topology} has room" if self.topology else str(self.tally)
+        if self.gang:
+            pods = f"{self.count} pods at once" if self.count > 1 else "1 pod"
+            text = f"gang {self.gang} needs {pods}: {text}"
+        if self.notes:
+            text += " " + ", ".join(note.text for note in self.notes)
+        if self.quota:
+            text += f" With the pods ahead of it, it is {self.quota.message}"
+        return text
+
+    @property
+    def brief(self) -> str:
+        return str(replace(self, notes=[note for note in self.notes if not note.routine]))
+
+
+@dataclass
+class Refusal(Cause):
+    """A node was found, and then a plugin's Reserve or Permit hook said no."""
+
+    plugins: tuple[str, ...] = field()
+    said: str
+    kind, reason = "nodes", UNSCHEDULABLE
+
+    def __str__(self) -> str:
+        return self.said
+
+
+@dataclass
+class Failure(Cause):
+    """A plugin, a write or Moorage itself went wrong."""
+
+    error: str
+    kind, reason = "error", SCHEDULER_ERROR
+
+    def __str__(self) -> str:
+        return self.error

@@ -1,0 +1,124 @@
+"""Which pods belong to which gang."""
+
+from collections import OrderedDict
+
+from moorage.engine.state.shared import SharedState
+from moorage.engine.state.tasks import NOTHING, Gang, Task
+from moorage.jobs.convention import Membership
+from moorage.jobs.conventions import BY_KIND, membership_of
+from moorage.jobs.model import JobSettings
+from moorage.jobs.yunikorn_labels import is_placeholder
+from moorage.objects.meta import Object
+from moorage.objects.pod import Pod
+
+_NO_SETTINGS = JobSettings()
+
+
+class Memberships:
+    """The gangs that exist, and the list of those that something has happened to."""
+
+    def __init__(self, state: SharedState) -> None:
+        self._clock, self._ledger, self._holds, self._backlog, self._outbox = state
+        self.gangs: dict[Membership, Gang] = {}
+        self.marked: OrderedDict[Gang, None] = OrderedDict()
+        """The gangs to review before the next decision."""
+        self.deciding = False
+        """Whether we have begun. Gangs found before that may be in the middle of something."""
+
+    def mark(self, gang: Gang) -> None:
+        self.marked[gang] = None
+
+    @property
+    def settings(self) -> JobSettings:
+        tree = self._ledger.tree
+        return tree.config.service if tree else _NO_SETTINGS
+
+    def group_of(self, gang: Gang) -> Object | None:
+        """The object that declares the gang, if there is one."""
+        ref, kind = gang.ref, gang.ref.convention.kind
+        return self._ledger.cluster.get(kind, ref.name, ref.namespace) if kind else None
+
+    def _find(self, pod: Pod) -> tuple[Gang, str] | None:
+        ref = membership_of(pod, self.settings)
+        return (self._gang(ref.gang), ref.role) if ref else None
+
+    def _gang(self, ref: Membership) -> Gang:
+        gang = self.gangs.get(ref)
+        if gang is None:
+            gang = self.gangs[ref] = Gang(ref, adopted=not self.deciding)
+        self.mark(gang)
+        return gang
+
+    def join(self, task: Task) -> None:
+        found = self._find(task.pod)
+        if found is None:
+            return
+        gang, task.role = found
+        task.gang, gang.members[task], gang.had_pods = gang, None, True
+        task.placeholder = is_placeholder(task.pod)
+        if task.placeholder:
+            gang.slots.setdefault(task.role, {})[task] = None
+            gang.creating.pop(task.pod.name, None)
+        else:
+            gang.changed_at = self._ledger.now
+
+    def leave(self, task: Task) -> None:
+        gang, task.gang = task.gang, None
+        if gang is None:
+            return
+        del gang.members[task]
+        gang.slots.get(task.role, {}).pop(task, None)
+        if not task.placeholder:
+            gang.changed_at = self._ledger.now
+        self.drop_from_plan(gang, task)
+        self._forget_unreviewed(gang)
+
+    def deleted(self, task: Task) -> None:
+        """Call before `leave`, if the pod did not finish by itself."""
+        if task.gang is not None and task.placed is not None:
+            task.gang.lost_member = True
+
+    def drop_from_plan(self, gang: Gang, task: Task) -> None:
+        """A pod is no longer pending, so the gang must not be tried before its next review."""
+        self.mark(gang)
+        if gang.stage is not None and task in gang.pending:
+            self._backlog.remove(gang)
+
+    def note(self, pod: Pod, ours: bool, present: bool) -> None:
+        """Count a pod that is no member: it has finished, or it is another scheduler's."""
+        if is_placeholder(pod) or (found := self._find(pod)) is None:
+            return
+        gang = found[0]
+        record = gang.finished if ours else gang.foreign
+        gang.had_pods = gang.had_pods or ours
+        if present:
+            record[pod.uid] = pod.status.phase
+        else:
+            record.pop(pod.uid, None)
+            self._forget_unreviewed(gang)
+
+    def object_changed(self, group: Object) -> None:
+        ref = Membership(BY_KIND[type(group)], group.namespace, group.name)
+        if ref.convention.declares_several:
+            for gang in self.gangs.values():
+                if gang.ref[:3] == ref[:3]:
+                    self.mark(gang)
+            return
+        gang = self._gang(ref)
+        gang.status = None
+        self._forget_unreviewed(gang)
+
+    def _forget_unreviewed(self, gang: Gang) -> None:
+        """A standby reviews no gang, and would otherwise keep all that it ever saw."""
+        if self.deciding or gang.members or gang.finished or gang.foreign:
+            return
+        if gang.ref.part or self.group_of(gang) is None:
+            self.marked.pop(gang, None)
+            self.forget_if_empty(gang)
+
+    def forget_if_empty(self, gang: Gang) -> bool:
+        empty = not (gang.members or gang.finished or gang.foreign or gang in self.marked)
+        if empty:
+            gang.wanted = NOTHING
+            self.gangs.pop(gang.ref, None)
+        return empty

@@ -1,0 +1,1 @@
+"""Choosing the pods to evict or to wait for."""

@@ -1,0 +1,114 @@
+"""Following nodes, and every other object that is not a pod."""
+
+from collections.abc import Hashable
+from typing import Any
+
+from msgspec.structs import replace
+
+from moorage.engine.gangs.membership import Memberships
+from moorage.engine.making_room.clearing import Clearing
+from moorage.engine.placing.arranging import Arranger
+from moorage.engine.state import topics
+from moorage.engine.state.listeners import Listeners
+from moorage.engine.state.shared import SharedState
+from moorage.jobs.conventions import GROUP_KINDS
+from moorage.objects.kinds import Namespace, PodDisruptionBudget
+from moorage.objects.meta import Object
+from moorage.objects.node import Node
+
+
+class Objects:
+    """Stores each change, tells the plugins and the caches, and wakes the jobs that care."""
+
+    def __init__(
+        self, state: SharedState, arranger: Arranger, memberships: Memberships, clearing: Clearing
+    ) -> None:
+        self._clock, self._ledger, self._holds, self._backlog, self._outbox = state
+        self._arranger = arranger
+        self._memberships = memberships
+        self._clearing = clearing
+        self.listeners = Listeners(state.ledger.cluster, state.outbox)
+
+    def replace(self, like: Object, new: Any) -> None:
+        """`new` takes the place of the object named as `like` is. None deletes it."""
+        cluster = self._ledger.cluster
+        if isinstance(like, Node):
+            self._node_changed(cluster.node(like.name), new)
+        else:
+            self._object_changed(cluster.get(type(like), like.name, like.namespace), new)
+
+    def show_namespaces(self) -> None:
+        """To a queue tree that is new."""
+        for namespace in self._ledger.cluster.objects.get(Namespace, {}).get("", {}).values():
+            self._namespace_changed(namespace, present=True)
+
+    def suppose(self, old: Node | None, new: Node | None) -> None:
+        """Change a node for a question, or change it back. This wakes nobody."""
+        if new is not None:
+            self._ledger.cluster.put_node(new)
+        elif old is not None:
+            self._ledger.cluster.remove_node(old.name)
+        self.listeners.object_changed(old, new)
+        self._arranger.changed(Node)
+
+    def _node_changed(self, old: Node | None, new: Node | None) -> None:
+        cluster = self._ledger.cluster
+        changes: list[Hashable]
+        if new is None:
+            if old is None:
+                return
+            cluster.remove_node(old.name)
+            changes = [topics.NODE_REMOVED]
+        else:
+            changes = [topics.NODE_ADDED] if old is None else [*topics.of_node(old, new)]
+            if not changes:
+                return
+            try:
+                cluster.put_node(new)
+            except ValueError:  # with no capacity that we can read, it can take nothing
+                self._node_changed(old, None)
+                return
+            self._clearing.table.changed(new.name)
+        self._ledger.node_version += not {"images", "annotations"}.issuperset(changes)
+        self._changed(Node, old, new, changes)
+
+    def _object_changed(self, old: Any, new: Any) -> None:
+        cluster, obj = self._ledger.cluster, new or old
+        if obj is None:
+            return
+        if new is None:
+            cluster.remove_object(old)
+        else:
+            cluster.put_object(new)
+        if isinstance(obj, GROUP_KINDS):
+            self._memberships.object_changed(obj)
+        if old is not None and new is not None and _same_but_for_version(old, new):
+            self.listeners.object_changed(old, new)
+            return
+        if isinstance(obj, PodDisruptionBudget) and self._clearing.budgets.update(old, new):
+            self._clearing.table.reset()
+        if isinstance(obj, Namespace):
+            self._namespace_changed(obj, present=new is not None)
+        self._changed(type(obj), old, new, [])
+
+    def _namespace_changed(self, namespace: Namespace, present: bool) -> None:
+        tree = self._ledger.tree
+        if tree is not None and present:
+            problems = tree.update_namespace(namespace)
+            self._outbox.problems.extend(
+                (namespace, "InvalidQuota", problem) for problem in problems
+            )
+        elif tree is not None:
+            tree.remove_namespace(namespace.name)
+
+    def _changed(self, kind: type[Object], old: Any, new: Any, changes: list[Hashable]) -> None:
+        self.listeners.object_changed(old, new)
+        self._arranger.changed(kind)
+        self._backlog.notify(kind, *changes)
+
+
+def _same_but_for_version(old: Object, new: Object) -> bool:
+    return (
+        replace(old, metadata=replace(old.metadata, resource_version=new.metadata.resource_version))
+        == new
+    )

@@ -1,0 +1,1 @@
+"""Finding nodes for a job in the cluster as it is."""

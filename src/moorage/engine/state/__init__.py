@@ -1,0 +1,1 @@
+"""What the engine knows: pods and gangs, who has which room, and what waits."""

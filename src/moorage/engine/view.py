@@ -1,0 +1,261 @@
+"""The one surface through which everything outside the engine reads it.
+
+Nothing here changes a later decision. What it hands out is the engine's own, so callers only read
+it, and copy what they keep. Questions run between steps, never inside a trial.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from moorage.cluster.columns import Ints
+from moorage.cluster.nodes import Nodes
+from moorage.cluster.placed import Placed
+from moorage.cluster.usage import NodeUsage
+from moorage.engine.binding.attempts import Attempts
+from moorage.engine.causes import Cause, Failure, MakingWay, NoRoom, Note, Tally, Untried
+from moorage.engine.intake import Intake
+from moorage.engine.making_room.clearing import Clearing
+from moorage.engine.making_room.preempt import post_filter
+from moorage.engine.making_room.victims.rules import ByPriority
+from moorage.engine.objects import Objects
+from moorage.engine.placing.arranging import Arranger
+from moorage.engine.placing.assessment import Assessor
+from moorage.engine.placing.diagnosis import Diagnosis, Rejection
+from moorage.engine.state.recount import recount
+from moorage.engine.state.shared import SharedState
+from moorage.engine.state.tasks import Gang, Hold, Phase, Stage, Task, Want
+from moorage.framework.pod_plugin import Preempt
+from moorage.framework.profile import Profiles
+from moorage.framework.step import PluginError
+from moorage.objects.node import Node
+from moorage.objects.pod import Pod
+from moorage.objects.resources import Resources
+from moorage.queues import Ask, QueueConfig, QueueTree
+from moorage.queues.model import Account
+
+__all__ = [
+    "Gang",
+    "Hold",
+    "Judgement",
+    "Phase",
+    "Probe",
+    "Rejection",
+    "Stage",
+    "Task",
+    "View",
+    "Want",
+]
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """What the plugins make of one pod, alone, in the cluster as it is."""
+
+    feasible: list[str] = field(default_factory=list)
+    scores: dict[str, dict[str, float]] = field(default_factory=dict)
+    """By feasible node and plugin, the weighted score."""
+    cause: Cause | None = None
+    """Why no node is feasible."""
+    diagnosis: Diagnosis | None = None
+    """None if a plugin failed."""
+
+
+class Probe(NamedTuple):
+    """The cluster with a job's pods placed one by one, as far as the first that found no node."""
+
+    stuck: Task
+    fitting: int
+    """How many found one."""
+    needs: Mapping[str, int]
+    """What `stuck` needs free on a node."""
+    objections: Sequence[Rejection]
+    """What every filter has against every node, for `stuck`."""
+    nodes: Nodes
+    free_before: Mapping[str, Ints]
+    """What each node had of `needs` before any was placed."""
+
+
+class View:
+    """The engine's state, and answers to questions about it."""
+
+    def __init__(
+        self,
+        state: SharedState,
+        intake: Intake,
+        objects: Objects,
+        assessor: Assessor,
+        arranger: Arranger,
+        clearing: Clearing,
+        attempts: Attempts,
+    ) -> None:
+        self._clock, self._ledger, self._holds, self._backlog, self._outbox = state
+        self.cluster = state.ledger.cluster
+        """For the few readers that check the columns themselves."""
+        self._intake = intake
+        self._objects = objects
+        self._assessor = assessor
+        self._arranger = arranger
+        self._clearing = clearing
+        self.queues: QueueConfig | None = None
+        self.tasks: Mapping[str, Task] = state.ledger.tasks
+        """By UID."""
+        self.departing: Collection[Task] = state.ledger.departing
+        self.assumed: Collection[Task] = attempts.open
+        """The pods that we have placed, and do not yet know to be bound."""
+        self.attempts: Counter[tuple[str, str]] = state.outbox.attempts
+        """By result (scheduled, unschedulable or error) and profile."""
+        self.node = self.cluster.node
+        self.get = self.cluster.get
+        self.holds = state.holds.all
+
+    @property
+    def now(self) -> float:
+        return self._clock.now
+
+    @property
+    def profiles(self) -> Profiles:
+        return self._intake.profiles
+
+    @property
+    def tree(self) -> QueueTree | None:
+        return self._ledger.tree
+
+    @property
+    def preemption_attempts(self) -> int:
+        return self._outbox.preemption_attempts
+
+    @property
+    def nodes(self) -> Nodes:
+        """The columns, in which some held room counts as requested. `usage` leaves that out."""
+        return Nodes(self.cluster)
+
+    def row(self, node: str) -> int | None:
+        """Where the node is in `nodes`."""
+        return self.cluster.table.rows.get(node)
+
+    def on(self, node: str) -> list[tuple[Task, Placed]]:
+        """The pods that are on a node, being bound to it, or held there."""
+        return [(self.tasks[uid], each) for uid, each in self.cluster.pods_on.get(node, {}).items()]
+
+    def usage(self) -> NodeUsage:
+        return NodeUsage.of(self.cluster, [hold.placed for _, hold in self.holds()])
+
+    def recount(self) -> list[str]:
+        """Work out the totals afresh, and list those that differ from the running ones."""
+        return recount(self._ledger)
+
+    def waits(self, task: Task) -> bool:
+        """Whether the pod is pending, and ours."""
+        known = self.tasks.get(task.pod.uid) is task
+        return known and task.profile is not None and task.placed is None and not task.leaving
+
+    def cause(self, task: Task) -> Cause:
+        """Why a pending pod waits, as of its last attempt."""
+        if task.nominated:
+            return MakingWay(task.nominated)
+        return task.barred or task.cause or Untried()
+
+    # Questions
+
+    def judge(self, pod: Pod, *, raising: bool = False) -> Judgement:
+        """Unless `raising`, a plugin's error becomes the cause."""
+        task = Task(pod, self._intake.profile_for(pod) or self.profiles.default, self.now)
+        pipeline = self._arranger.pipeline(task)
+        try:
+            with self._question([task]):
+                # The pod may be known already: nominated, or in a shadow even bound.
+                if known := self.tasks.get(pod.uid):
+                    self._holds.set(known, None)
+                    self._ledger.lift(known)
+                diagnosis = pipeline.diagnose(pod, sample=False)
+                if not len(diagnosis.feasible):
+                    return Judgement(
+                        cause=self._as_kube_scheduler(task, diagnosis), diagnosis=diagnosis
+                    )
+                totals = {
+                    n: s.tolist() for n, s in pipeline.scores(pod, diagnosis.feasible).items()
+                }
+        except (PluginError, ValueError) as error:
+            if raising:
+                raise
+            return Judgement(cause=Failure(str(error)))
+        names = [self.cluster.table.names[row] for row in diagnosis.feasible.tolist()]
+        scores = {
+            name: {plugin: column[index] for plugin, column in totals.items()}
+            for index, name in enumerate(names)
+        }
+        return Judgement(names, scores, None, diagnosis)
+
+    def assess(self, want: Want, lifted: Sequence[Task] = ()) -> Cause | None:
+        """What a decision would have against these pods now, without the holds of `lifted`."""
+        lead = want.tasks[0]
+        job = lead.gang if lead.gang and lead.gang.pending else lead
+        try:
+            with self._question(want.tasks, lifted):
+                return self._assessor.assess(job, want, keep=False).cause
+        except (PluginError, ValueError) as error:
+            return Failure(str(error))
+
+    @contextmanager
+    def probe(self, want: Want, lifted: Sequence[Task] = ()) -> Iterator[Probe]:
+        """For a closer look at pods that `assess` found no room for."""
+        arranger, nodes = self._arranger, self.nodes
+        with self._question(want.tasks, [*want.tasks, *lifted]):
+            names = {name for t in want.tasks for name in arranger.pipeline(t).needs(t.pod)}
+            free = {name: np.maximum(nodes.free(name), 0) for name in names}
+            stuck, fitting = want.tasks[0], 0
+            for task in want.tasks[: want.count]:
+                if (row := arranger.pipeline(task).choose(task.pod)) is None:
+                    stuck = task
+                    break
+                arranger.put(task, row)
+                fitting += 1
+            pipeline, pod = arranger.pipeline(stuck), stuck.pod
+            yield Probe(stuck, fitting, pipeline.needs(pod), pipeline.objections(pod), nodes, free)
+
+    def stand_in(self, task: Task, edited: Pod) -> Task:
+        """A pending pod as it would be after an edit, for a question."""
+        other = Task(edited, task.profile, task.seen_at)
+        other.gang, other.role = task.gang, task.role
+        if task.ask is not None:
+            other.ask = Ask(edited, task.ask.application, {**edited.requests, "pods": 1}, 0)
+        return other
+
+    @contextmanager
+    def supposing(
+        self, objects: Iterable[Node | Pod], bounds: Mapping[Account, tuple[Resources, int]]
+    ) -> Iterator[None]:
+        """Questions asked in here see these nodes, these running pods, and these maximums."""
+        with ExitStack() as restore:
+            for obj in objects:
+                if isinstance(obj, Node):
+                    restore.callback(self._objects.suppose, obj, old := self.node(obj.name))
+                    self._objects.suppose(old, obj)
+                else:
+                    self.cluster.add(placed := Placed(obj, obj.spec.node_name))
+                    restore.callback(self.cluster.remove, placed)
+            for account, (most, applications) in bounds.items():
+                restore.callback(setattr, account, "max", account.max)
+                restore.callback(setattr, account, "max_applications", account.max_applications)
+                account.max, account.max_applications = most, applications
+            yield
+
+    @contextmanager
+    def _question(self, tasks: Sequence[Task], lifted: Sequence[Task] = ()) -> Iterator[None]:
+        self._holds.show_to(tasks)
+        with self._arranger.ties.aside(), self._ledger.undo.trial():
+            self._holds.lift_own(lifted)
+            yield
+
+    def _as_kube_scheduler(self, task: Task, diagnosis: Diagnosis) -> Cause:
+        notes, request = post_filter(task, diagnosis)
+        if isinstance(request, Preempt) and self.tree is None:
+            rules = ByPriority(request.below_priority)
+            found = self._clearing.for_pod(task, rules, diagnosis, departing=False)
+            notes = [*notes, Note(f"preemption: {found}")] if isinstance(found, Tally) else []
+        return NoRoom(diagnosis.tally(), notes=notes)

@@ -1,0 +1,173 @@
+"""Finds the one thing that keeps some pending pods from starting, and changes worth trying.
+
+The cause is the one that a decision would give. `remedies` verifies the proposals.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import msgspec
+
+from moorage.engine.causes import (
+    Cause,
+    Failure,
+    Gated,
+    Kind,
+    MakingWay,
+    NoQueue,
+    NoRoom,
+    OverQuota,
+    Refusal,
+    TooFewMembers,
+)
+from moorage.engine.view import Task, View, Want
+from moorage.explain.changes import (
+    Change,
+    GrantAccess,
+    RaiseLimit,
+    Remove,
+    Request,
+    SetMinMember,
+    UseQueue,
+)
+from moorage.explain.nearest import NearMiss, Survey, survey
+from moorage.framework.extenders.plugin import Extenders
+from moorage.objects.quantity import format_amount
+from moorage.queues import Blocked
+from moorage.queues.accounts import APPLICATIONS
+from moorage.queues.config import RECOVERY
+from moorage.queues.metadata import user_of
+
+_KIND_OF_PLUGIN: dict[str, Kind] = {
+    "NodeResourceTopology": "numa",
+    "Volume": "volume",
+    "NodeVolumeLimits": "volume",
+    "DynamicResources": "devices",
+}
+_MAX_PODS_TRIED = 2000
+
+
+class Summary(msgspec.Struct, frozen=True):
+    """A cause in words, as scripts and the dashboard get it."""
+
+    kind: Kind
+    message: str
+
+    @classmethod
+    def of(cls, cause: Cause) -> "Summary":
+        return cls(cause.kind, str(cause))
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    cause: Summary
+    nearest: NearMiss | None = None
+    proposals: Sequence[tuple[Change, ...]] = field(default=())
+    """Guesses at what would remove it, the smallest first. None has been tried."""
+
+
+def find_obstacle(view: View, tasks: Sequence[Task]) -> Obstacle:
+    """`tasks` are pending pods of one job. The first of them that is held back sets the cause."""
+    task = tasks[0]
+    last = view.cause(task)
+    if held := _before_any_attempt(view, task, last):
+        return held
+    want = want_of(tasks)
+    if found := try_to_start(view, want):
+        return _behind_reservations(view, want, found)
+    # A question runs neither Reserve nor Permit, and asks no extender.
+    if isinstance(last, Refusal) or Extenders.name in last.plugins:
+        return Obstacle(Summary.of(last))
+    return Obstacle(Summary("order", "nothing stops it but the pods ahead of it in the queue"))
+
+
+def want_of(tasks: Sequence[Task]) -> Want:
+    """What must be placed for these pods to start: they, or the gang that they wait with."""
+    gang = tasks[0].gang
+    if gang is not None and gang.want.count and not any(task.placed for task in gang.want.tasks):
+        return gang.want
+    return Want(tasks[:_MAX_PODS_TRIED], min(len(tasks), _MAX_PODS_TRIED))
+
+
+def try_to_start(view: View, want: Want, lifted: Sequence[Task] = ()) -> Obstacle | None:
+    """What stands against starting now. Room held for `lifted` counts as free."""
+    match cause := view.assess(want, lifted):
+        case None:
+            return None
+        case OverQuota():
+            return _over_quota(cause.blocked, want.count)
+        case NoRoom():
+            with view.probe(want, lifted) as probe:
+                return _no_room(cause, survey(view, probe, want.count))
+    return Obstacle(Summary.of(cause))
+
+
+def _behind_reservations(view: View, want: Want, found: Obstacle) -> Obstacle:
+    """A tally of full nodes would mislead if they are idle, and only kept for others."""
+    own = want.tasks[0].job
+    others = [task for task, hold in view.holds() if hold.reservation and task.job is not own]
+    if found.cause.kind not in ("nodes", "gang") or not others or view.assess(want, others):
+        return found
+    first, *rest = dict.fromkeys(f"gang {t.gang.name}" if t.gang else t.pod.key for t in others)
+    more = f" and {len(rest):,} more" if rest else ""
+    cause = Summary("order", f"there is room for it, but that is reserved for {first}{more}")
+    return Obstacle(cause, None, found.proposals)
+
+
+def _before_any_attempt(view: View, task: Task, cause: Cause) -> Obstacle | None:
+    gang, changes = task.gang, list[Change]()
+    gathering = gang is not None and not gang.pending
+    match cause:
+        case Gated() if task.pod.spec.scheduling_gates:
+            changes = [Remove("spec.schedulingGates")]
+        case NoQueue():
+            changes = list(_ways_in(view, task, cause.rejected.denied))
+        case TooFewMembers() if gang and gang.ref.convention.kind:
+            changes = [SetMinMember(f"{gang.ref.namespace}/{gang.ref.name}", cause.present)]
+        case OverQuota() if gang and gathering and not gang.under_way:
+            return _over_quota(cause.blocked, gang.spec.min_members if gang.spec else 1)
+        case Gated() | Failure() | MakingWay():
+            pass
+        case _ if isinstance(cause, NoRoom) or not (gathering and cause.kind == "gang"):
+            return None
+    return Obstacle(Summary.of(cause), None, [(change,) for change in changes])
+
+
+def _ways_in(view: View, task: Task, denied: str) -> Iterator[Change]:
+    user = user_of(task.pod)
+    if denied:
+        yield GrantAccess(denied, user.name)
+    for queue in view.tree.root.walk() if view.tree else ():
+        if queue.is_leaf and not queue.draining and queue.path != RECOVERY and queue.admits(user):
+            yield UseQueue(queue.path)
+
+
+def _over_quota(blocked: Blocked, pods: int) -> Obstacle:
+    if blocked.kind == "order":
+        return Obstacle(Summary("order", blocked.message))
+    name = blocked.resource
+    enough = format_amount(name, blocked.used + blocked.needed)
+    proposals: list[tuple[Change, ...]] = []
+    if name not in (APPLICATIONS, "pods"):
+        each = (blocked.limit - blocked.used) // pods
+        proposals += [
+            (smaller,) for smaller in Request.if_useful(name, blocked.needed // pods, each)
+        ]
+    proposals.append((RaiseLimit(blocked.queue.path, blocked.kind, blocked.name, name, enough),))
+    message = f"{blocked.message}; in use: {format_amount(name, blocked.used)}"
+    return Obstacle(Summary("quota", message), None, proposals)
+
+
+def _no_room(cause: NoRoom, found: Survey) -> Obstacle:
+    kind, message = cause.kind, str(cause.tally)
+    if cause.gang and cause.count > 1:
+        room = f"there is room for {found.fitting}" if found.fitting else message
+        if found.fitting >= cause.count:
+            where = cause.topology
+            room = f"no one {where} has room for them" if where else "no arrangement fits"
+        message = f"gang {cause.gang} needs {cause.count} pods at once, and {room}"
+    else:
+        kind = "nodes"
+    for plugin in found.plugins:
+        kind = next((k for name, k in _KIND_OF_PLUGIN.items() if plugin.startswith(name)), kind)
+    return Obstacle(Summary(kind, message), found.nearest, found.proposals)

@@ -1,0 +1,48 @@
+"""The conventions that Moorage reads. Where a pod follows several, the first here counts."""
+
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import Any
+
+from moorage.jobs.convention import Convention, Membership
+from moorage.jobs.conventions import coscheduling, kai, kubernetes, volcano, yunikorn
+from moorage.jobs.model import JobError, JobSettings, JobSpec
+from moorage.objects.meta import Object
+from moorage.objects.pod import Pod
+
+CONVENTIONS: tuple[Convention[Any], ...] = (
+    yunikorn.TaskGroups(),
+    kubernetes.PodGroups(),
+    kubernetes.Workloads(),
+    coscheduling.PodGroups(),
+    volcano.PodGroups(),
+    kai.PodGroups(),
+)
+BY_KIND = {each.kind: each for each in CONVENTIONS if each.kind is not None}
+GROUP_KINDS: tuple[type[Object], ...] = tuple(BY_KIND)
+_DEFAULT_SETTINGS = JobSettings()
+
+
+def membership_of(pod: Pod, settings: JobSettings = _DEFAULT_SETTINGS) -> Membership | None:
+    for convention in CONVENTIONS:
+        if membership := convention.membership(pod, settings):
+            return membership
+    return None
+
+
+def read_job(gang: Membership, group: Object | None, pods: Sequence[Pod]) -> JobSpec | None:
+    """What a gang needs, given its object if that exists. Raises JobError."""
+    convention = gang.convention
+    if convention.kind is None:
+        pods = sorted(pods, key=attrgetter("created"))
+        return convention.read(pods[0], gang, pods)
+    where = f"{convention.kind.KIND} {gang.namespace}/{gang.name}"
+    if group is None:
+        raise JobError(f"waiting for {where} to exist")
+    try:
+        spec = convention.read(group, gang, pods)
+    except JobError as error:
+        raise JobError(f"{where}: {error}") from None
+    for annotated in (group, *pods[:1]):
+        spec = spec and spec.annotated_by(annotated)
+    return spec
