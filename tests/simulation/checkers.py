@@ -240,10 +240,8 @@ class NoPodLeftBehind(Checker):
                     or overfull(node, [*there, pod])
                     or self.objection(pod, node, there)
                 ):
-                    raise Broken(
-                        self,
-                        f"{pod.name} fits on {node.name}: {history.engine.view.tasks[pod.uid].cause}",
-                    )
+                    cause = history.engine.view.tasks[pod.uid].cause
+                    raise Broken(self, f"{pod.name} fits on {node.name}: {cause}")
 
 
 class TotalsEqualARecount(Checker):

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from contextlib import suppress
+from itertools import count
 
 from moorage.cluster.placed import Placed
 from moorage.engine.binding.attempts import Attempts
@@ -39,6 +40,7 @@ class Intake:
         self._attempts = attempts
         self._memberships = memberships
         self.profiles = profiles
+        self._serials = count()
         self._take_all = take_all
         self._also_ours = also_ours
 
@@ -59,7 +61,9 @@ class Intake:
                 self._remove(task)
             self._memberships.note(pod, self.profile_for(pod) is not None, True)
         elif task is None:
-            task = ledger.tasks[uid] = Task(pod, self.profile_for(pod), ledger.now)
+            task = ledger.tasks[uid] = Task(
+                pod, self.profile_for(pod), ledger.now, next(self._serials)
+            )
             self._add(task)
         else:
             self._update(task, pod)

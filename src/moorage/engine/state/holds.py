@@ -16,6 +16,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
+from itertools import chain
 
 from moorage.cluster.nodes import NodeInfo
 from moorage.cluster.placed import Placed
@@ -23,7 +24,7 @@ from moorage.cluster.undo import Trial
 from moorage.engine.state import topics
 from moorage.engine.state.backlog import Backlog
 from moorage.engine.state.ledger import Ledger
-from moorage.engine.state.tasks import Gang, Hold, HoldKind, Job, Task, Want
+from moorage.engine.state.tasks import BY_SERIAL, Gang, Hold, HoldKind, Job, Task, Want
 from moorage.queues import Queue
 from moorage.queues.preemption import guarantor
 
@@ -44,11 +45,11 @@ class Holds:
         self._shown_from = -math.inf
 
     def all(self) -> Iterator[tuple[Task, Hold]]:
-        return ((t, t.hold) for tasks in self._by_rank.values() for t in tasks if t.hold)
+        return iter(_with_holds(chain(*self._by_rank.values())))
 
     def on(self, node: str) -> list[tuple[Task, Hold]]:
         tasks = (self._ledger.tasks[uid] for uid in self._ledger.cluster.pods_on.get(node, ()))
-        return [(task, task.hold) for task in tasks if task.hold]
+        return _with_holds(tasks)
 
     def keep(self, task: Task, kind: HoldKind, place: Placed, until: float = 0.0) -> None:
         """Hold room for a pod, and charge its queue unless that is only a reservation."""
@@ -195,6 +196,10 @@ class Holds:
                 gone = holds + [each for each in self.on(name) if each[0] in lifted]
                 if any(_fits_without(node, size.requests, gone) for size in sizes):
                     yield from holds
+
+
+def _with_holds(tasks: Iterable[Task]) -> list[tuple[Task, Hold]]:
+    return [(task, task.hold) for task in sorted(tasks, key=BY_SERIAL) if task.hold]
 
 
 def _fits_without(

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from moorage.cluster.placed import Placed
 from moorage.cluster.state import Cluster
 from moorage.engine.state.clock import Clock
-from moorage.engine.state.tasks import Job, Task
+from moorage.engine.state.tasks import BY_SERIAL, Job, Task
 from moorage.objects.pod import Pod
 from moorage.queues import Blocked, QueueTree
 
@@ -91,7 +91,7 @@ class Ledger:
     def on(self, node: str) -> list[Task]:
         """The pods that are on a node or being bound to it, not those held or only tried there."""
         tasks = (self.tasks[uid] for uid in self.cluster.pods_on.get(node, ()))
-        return [task for task in tasks if task.bound or task.bind]
+        return sorted((task for task in tasks if task.bound or task.bind), key=BY_SERIAL)
 
     def set_leaving(self, task: Task, leaving: bool) -> None:
         task.leaving = leaving

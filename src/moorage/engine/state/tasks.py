@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from moorage.cluster.placed import Placed
@@ -130,13 +131,16 @@ class Task(Job):
         "profile",
         "role",
         "seen_at",
+        "serial",
         "sort_key",
         "told",
     )
 
-    def __init__(self, pod: Pod, profile: Profile | None, now: float) -> None:
+    def __init__(self, pod: Pod, profile: Profile | None, now: float, serial: int = 0) -> None:
         super().__init__()
         self.pod = pod
+        self.serial = serial
+        """Orders pods as they were seen. The order of the columns will not do: trials shuffle it."""
         self.profile = profile
         """None for another scheduler's pod."""
         self.seen_at = now
@@ -287,3 +291,6 @@ class Gang(Job):
             return True
         single = self.spec.disruption is Disruption.SINGLE and self.phase is Phase.STARTED
         return single or not self.spec.shortfall(task.role for task in members)[0]
+
+
+BY_SERIAL = attrgetter("serial")
