@@ -186,3 +186,11 @@ async def test_a_long_list_comes_compressed(cluster, monkeypatch):
 def test_a_cut_compressed_answer_is_no_answer(end):
     with pytest.raises(TransportError, match="garbled"):
         unzipped(gzip.compress(b'{"items": []}')[:end])
+
+
+async def test_a_429_without_retry_after_is_not_repeated(proxy):
+    proxy.inject("POST", refuse(429, "it would violate the pod's disruption budget"))
+
+    with pytest.raises(ApiError, match="disruption budget"):
+        await (await proxy.client()).request("POST", "/api/v1/namespaces/default/pods/p/eviction")
+    assert len(proxy.calls) == 1

@@ -231,3 +231,31 @@ async def test_a_page_from_something_else_is_not_an_empty_list(cluster, proxy):
     _, changes = await follow(cluster, await proxy.client())
 
     assert changes == ["+p"]
+
+
+async def test_a_list_that_always_expires_is_fetched_whole(cluster, proxy, monkeypatch):
+    monkeypatch.setattr(client_module, "PAGE_SIZE", 2)
+    await cluster.apply(*(pod(name) for name in "abcde"))
+    proxy.inject(r"continue=", refuse(410))
+    client = await proxy.client()
+
+    _, changes = await follow(cluster, client)
+
+    assert len(changes) == 5 and len(proxy.seen(r"GET /api/v1/pods(\?limit|$)")) == 3
+    assert len(await client.list(Pod)) == 5
+
+
+async def test_a_callback_that_raises_affects_no_other_object(cluster, caplog):
+    seen = []
+
+    def fussy(obj):
+        seen.append(obj.name)
+        if "bad" in obj.name:
+            raise KeyError("a bug")
+
+    await cluster.apply(pod("bad-listed"), pod("a"))
+    await Informer(cluster.client, Pod, fussy).start(cluster.lifetime).synced.wait()
+    await cluster.apply(pod("bad-watched"), pod("b"))
+
+    await eventually(lambda: seen == ["bad-listed", "a", "bad-watched", "b"])
+    assert "Pod default/bad-listed" in caplog.text and "Pod default/bad-watched" in caplog.text

@@ -162,6 +162,8 @@ class Gangs:
             try:
                 spec = read_task_groups(task.pod)
             except GangError as error:
+                if task.waiting is None and not task.bound:
+                    self._outbox.warn(task.pod, "GangScheduling", str(error))
                 problem = problem or error
                 continue
             if spec is not None:

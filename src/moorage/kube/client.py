@@ -5,6 +5,7 @@ import random
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Mapping
 from enum import StrEnum
+from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import quote, urlencode, urlsplit
 
@@ -121,20 +122,22 @@ class Client:
     async def list(
         self, kind: type[T], namespace: str = "", *, fields: str = "", labels: str = ""
     ) -> list[T]:
-        """The objects that can be used. `pages` tells of the others."""
+        """The objects that can be used. `list_all` tells of the others."""
+        return (await self.list_all(kind, namespace, fields=fields, labels=labels)).items
 
-        async def collect(whole: bool) -> list[T]:
-            found = []
-            async for page in self.pages(
-                kind, namespace, fields=fields, labels=labels, whole=whole
-            ):
-                found += page.items + [bad.remains for bad in page.undecodable if bad.usable]
-            return found
-
+    async def list_all(
+        self, kind: type[T], namespace: str = "", *, fields: str = "", labels: str = ""
+    ) -> Page[T]:
+        """A list as one page. Objects with only a damaged status count among its items."""
+        read = partial(self.pages, kind, namespace, fields=fields, labels=labels)
         try:
-            return await collect(whole=False)
+            pages = [page async for page in read()]
         except Gone:
-            return await collect(whole=True)
+            pages = [page async for page in read(whole=True)]
+        damaged = [bad for page in pages for bad in page.undecodable]
+        items = [item for page in pages for item in page.items]
+        items += [bad.remains for bad in damaged if bad.usable]
+        return Page(items, [bad for bad in damaged if not bad.usable], "", "")
 
     async def create(self, kind: type[Object], manifest: Mapping[str, Any]) -> Manifest:
         path = path_of(kind, manifest.get("metadata", {}).get("namespace", ""))
@@ -243,19 +246,19 @@ class Client:
 
         `on_alive` is called when the answer begins, and whenever more of it comes.
         """
-        partial = bytearray()
+        begun = bytearray()
 
         def on_data(data: bytes) -> None:
             on_alive()
             *lines, rest = data.split(b"\n")
-            if lines and partial:
-                lines[0] = bytes(partial) + lines[0]
-                partial.clear()
-            partial.extend(rest)
+            if lines and begun:
+                lines[0] = bytes(begun) + lines[0]
+                begun.clear()
+            begun.extend(rest)
             for line in lines:
                 if line:
                     on_line(line)
-            if len(partial) > _LONGEST_LINE_BYTES:
+            if len(begun) > _LONGEST_LINE_BYTES:
                 raise TransportError("a watch sent a line that does not end")
 
         answer = await self._send("GET", _target(path, params), b"", "", timeout, on_data)

@@ -134,6 +134,10 @@ class Dispatcher:
                 log.log(level, "pod %s is pending: %s", action.pod.key, action.message)
                 self._tell(action.pod, "Warning", "FailedScheduling", "Scheduling", action.message)
             case Record():
+                if action.type == "Warning":
+                    log.warning(
+                        "%s %s: %s", action.regarding.KIND, action.regarding.key, action.note
+                    )
                 self._tell(action.regarding, action.type, action.reason, action.action, action.note)
             case _:
                 self._open_writes += 1

@@ -81,12 +81,12 @@ async def _read_cluster(
             with suppress(NotFound):  # an API group that this cluster does not have
                 whole = kind is ConfigMap and reader.all_config_maps
                 for fields in [""] if whole else _FIELD_SELECTORS.get(kind, [""]):
-                    async for page in client.pages(kind, fields=fields):
-                        objects += page.items
-                        reader.dump.gaps += [
-                            Gap(f"{kind.KIND} {each.key} cannot be read: {each.problem}")
-                            for each in page.undecodable
-                        ]
+                    page = await client.list_all(kind, fields=fields)
+                    objects += page.items
+                    reader.dump.gaps += [
+                        Gap(f"{kind.KIND} {each.remains.key} cannot be read: {each.problem}")
+                        for each in page.undecodable
+                    ]
         except Forbidden:
             if kind in (Node, Pod):
                 raise

@@ -102,7 +102,10 @@ def check_document_kept(
     key = f"{config.service.policy_group}.yaml"
 
     def holder(maps: Iterable[ConfigMap | None]) -> int:
-        found = [(n, merge_keys([each]).get(key)) for n, each in enumerate(maps)]
+        try:
+            found = [(n, merge_keys([each]).get(key)) for n, each in enumerate(maps)]
+        except InputError:  # what cannot be unpacked was never in force
+            return -1
         last = [(n, entry) for n, entry in found if entry is not None][-1:]
         return next((n for n, entry in last if entry.text.strip()), -1)
 

@@ -77,6 +77,9 @@ def _read(text: str, policy: str) -> GangSpec | None:
 def _read_groups(text: str) -> dict[str, TaskGroup]:
     try:
         entries = json.loads(text)
+        json.dumps(entries, ensure_ascii=False).encode()
+    except UnicodeEncodeError:
+        raise ValueError(r"it holds half of a character, written like \ud83d") from None
     except RecursionError:
         raise ValueError("nested too deeply") from None
     except ValueError as error:
