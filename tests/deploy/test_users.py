@@ -2,14 +2,18 @@
 
 import json
 import signal
+from base64 import b64encode
 
 import pytest
+from aiohttp import web
 
 from moorage.kube.client import Patch, connect
 from moorage.kube.credentials import load_credentials
 from moorage.kube.errors import ApiError
 from moorage.objects.kinds import ConfigMap
 from moorage.objects.pod import Pod
+from moorage.web.server import serve
+from moorage.web.tls import server_tls
 from tests.support.deploy import DEPLOY, Container, kubectl
 from tests.support.sandbox import eventually, pod
 
@@ -171,3 +175,37 @@ async def test_the_webhook_needs_no_policy_to_refuse_forgeries(cluster, sue):
     await webhook.process.kill()
 
     await assert_no_forgery(sue)
+
+
+async def test_a_pod_that_a_later_webhook_makes_ours_gets_its_user(cluster, sue):
+    async def rename(request):
+        patch = json.dumps([{"op": "add", "path": "/spec/schedulerName", "value": "moorage"}])
+        review = await request.json()
+        response = {"uid": review["request"]["uid"], "allowed": True, "patchType": "JSONPatch"}
+        response["patch"] = b64encode(patch.encode()).decode()
+        return web.json_response(review | {"response": response})
+
+    certificate = cluster.plane.certificate_file
+    tls = server_tls(certificate, certificate.with_suffix(".key"))
+    address = await serve(cluster.lifetime, "127.0.0.1:0", [web.post("/", rename)], tls=tls)
+    await kubectl(cluster, "apply", "--kustomize", DEPLOY)
+    await start_webhook(cluster)
+    await cluster.apply(f"""
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingWebhookConfiguration
+metadata: {{name: spark-operator}}
+webhooks:
+- name: spark.example.com
+  clientConfig:
+    url: https://{address}/
+    caBundle: {b64encode(certificate.read_bytes()).decode()}
+  rules: [{{operations: [CREATE], apiGroups: [""], apiVersions: [v1], resources: [pods]}}]
+  sideEffects: None
+  admissionReviewVersions: [v1]
+""")
+
+    async def stamped():
+        stored = await attempt(sue, PODS, pod("team/executor", schedulerName="other"))
+        return isinstance(stored, dict) and USER_INFO in stored["metadata"].get("annotations", {})
+
+    await eventually(stamped)

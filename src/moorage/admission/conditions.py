@@ -8,6 +8,10 @@ from moorage.queues import CONFIG_MAP_NAMES
 from moorage.queues.metadata import USER_INFO, USERNAME
 
 EDITS_QUEUES = f"object.metadata.?name.orValue('') in {json.dumps(CONFIG_MAP_NAMES)}"
+POD_WITHOUT_USER = (
+    "request.operation == 'CREATE' && request.kind.kind == 'Pod'"
+    f" && !object.?metadata.?annotations[?'{USER_INFO}'].hasValue()"
+)
 _BINDS_ANY_POD = (
     "authorizer.group('').resource('pods').subresource('binding').check('create').allowed()"
 )

@@ -163,6 +163,11 @@ class Registration:
             mutate("mutate", "Ignore", ("NotIn", spared), [wanted, f"!({needed})"]),
             mutate("mutate-system", "Ignore", ("In", spared), [wanted]),
         ]
+        if not takes_all:
+            # Another webhook, such as Spark's, may yet give a pod our scheduler's name. The server
+            # then asks us again, but only if it has asked before.
+            early = mutate("look-again", "Ignore", ("NotIn", spared), [conditions.POD_WITHOUT_USER])
+            mutating.append(early | {"reinvocationPolicy": "IfNeeded", "timeoutSeconds": 2})
         validate = partial(self._webhook, path="/validate-conf", resources={"": ["configmaps"]})
         own = "In", [self._endpoint.namespace]
         validating = [validate("validate", "Fail", own, [conditions.EDITS_QUEUES])]

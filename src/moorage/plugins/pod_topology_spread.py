@@ -101,7 +101,7 @@ class PodTopologySpread(PodPlugin):
             included = _included(pod, constraint, everywhere, has_keys)
             sums = everywhere.sum_by_label(key, _only(_count(pod, rule, everywhere), included))
             least = 0
-            if everywhere.count_values(key, included) >= (constraint.min_domains or 1):
+            if everywhere.count_values(key, included) >= max(constraint.min_domains or 1, 1):
                 least = int((sums if included is None else sums[included]).min())
             if has_keys is not None:
                 unlabelled = _first_time(~nodes.has_label(key), rejects)
