@@ -140,7 +140,7 @@ class Task(Job):
         super().__init__()
         self.pod = pod
         self.serial = serial
-        """Orders pods as they were seen. The order of the columns will not do: trials shuffle it."""
+        """Orders pods as they were seen. The columns cannot, since trials shuffle them."""
         self.profile = profile
         """None for another scheduler's pod."""
         self.seen_at = now
