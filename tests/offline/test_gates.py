@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import sandbox
-from tests.support.manifests import manifest, node, pod, workload, write
+from tests.support.manifests import manifest, node, pod, queues, workload, write
 
 FILES = Path(__file__).parents[1] / "cases/files"
 GATE = "--fail-on", "pending,evicted"
@@ -194,3 +194,25 @@ def test_too_many_pods_are_refused_before_any_is_made(moorage, tmp_path, monkeyp
     monkeypatch.delattr("moorage.offline.reading.workloads.Controllers.missing")
     many = [workload("Deployment", name, replicas=300_000) for name in "ab"]
     assert "500,000 pods" in moorage("plan", write(tmp_path / "in.yaml", *many)).err
+
+
+def test_a_folder_of_nothing_but_other_files_is_no_change_to_pass(moorage, tmp_path):
+    (tmp_path / "values.yaml").write_text("replicas: 3")
+    assert moorage("plan", FILES / "small.yaml", "--add", tmp_path, *GATE).code == 2
+
+
+def test_queues_are_found_behind_another_config_map(moorage, tmp_path):
+    other = manifest("ConfigMap", "other", data={"a": "b"})
+    path = write(tmp_path / "q.yaml", other, queues({"name": "ours"}))
+    args = "plan", FILES / "small.yaml", "--queues", path, "-o", "json"
+    assert "root.ours" in moorage(*args).json["queues"]
+    write(path, other)
+    assert "0 ConfigMaps hold a queues.yaml" in moorage(*args).err
+
+
+def test_a_manifest_after_a_large_dump_is_proofread(plan):
+    stored = [manifest("Namespace", f"n{n}", meta={"uid": str(n)}) for n in range(501)]
+    assert (
+        "did you mean nodeSelector"
+        in plan(*stored, node("n"), pod("p", nodeselector={}))["warnings"][0]
+    )

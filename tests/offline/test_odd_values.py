@@ -3,6 +3,8 @@
 import copy
 import json
 import os
+import subprocess
+import sys
 from importlib.resources import files
 from pathlib import Path
 from random import Random
@@ -10,7 +12,7 @@ from random import Random
 import pytest
 
 from moorage.objects.documents import load_documents
-from tests.support.manifests import gang, manifest, node, pod, queues, workload
+from tests.support.manifests import gang, manifest, node, pod, queues, workload, write
 
 CASES = Path(__file__).parents[1] / "cases"
 ROUNDS = int(os.environ.get("MOORAGE_ODD_ROUNDS", 40))
@@ -94,3 +96,31 @@ def test_no_odd_value_ends_in_a_traceback(moorage, tmp_path, command):
             crashes.append(f"{key} = {odd!r:.40}: {error!r:.400}")
     assert not crashes, "\n".join(crashes)
     assert codes == {0, 2}
+
+
+@pytest.mark.parametrize("command", ["plan", "explain", "snapshot"])
+def test_half_of_a_surrogate_pair_is_replaced_as_the_api_server_would(moorage, tmp_path, command):
+    (path := tmp_path / "in.json").write_text(json.dumps([node("n"), pod("😀\ud83d")]))
+    assert "😀\ufffd" in moorage(command, path, "-o", "json").out
+
+
+def test_a_victim_that_never_leaves_keeps_only_its_preemptor_waiting(plan, tmp_path):
+    victim = pod("low", cpu=4, nodeName="n", terminationGracePeriodSeconds=2**63 - 1)
+    flags = "--how-many", write(tmp_path / "sample.yaml", pod("more"))
+    assert [*plan(node("n"), victim, pod("high", priority=9), flags=flags)["pending"]] == [
+        "default/high"
+    ]
+
+
+def test_a_name_is_printed_in_any_locale(tmp_path):
+    command = (
+        sys.executable,
+        "-m",
+        "moorage",
+        "plan",
+        write(tmp_path / "in.yaml", node("n"), pod("ë")),
+    )
+    done = subprocess.run(
+        command, env=os.environ | {"PYTHONIOENCODING": "ascii"}, capture_output=True
+    )
+    assert rb"default/\xeb" in done.stdout

@@ -59,6 +59,7 @@ def test_a_queue_is_one_however_it_is_spelt(simulate):
         (f"{PLAIN}gpu\na,1,1Gi,NaN\n", "'NaN' is not a number"),
         (f"{PLAIN}gpu\na,1,1Gi,n/a\n", "'n/a' is not a number"),
         (f"{PLAIN}pods\na,1,1Gi,#N/A\n", "is not a number"),
+        (f"{PLAIN}queue\na,1,1Gi,x\nb,1,1Gi,x.\n", "spell them alike"),
         (f"{PLAIN}gang\na,1,1Gi,none\n", "could be a name or none"),
         (f"{PLAIN}GPU count\na,1,1Gi,8\n", "is it gpu?"),
         (f"{PLAIN}priorty\na,1,1Gi,8\n", "is it priority?"),
@@ -79,3 +80,8 @@ def test_a_unit_settles_that_numbers_are_seconds(simulate):
 def test_too_many_rows_are_refused_before_any_cell_is_read(simulate, monkeypatch):
     monkeypatch.setattr(trace, "MAX_PODS", 5)
     assert "the limit is 5 pods" in simulate(NODES, "name,cpu,memory\n" + "a,x,x\n" * 9).err
+
+
+def test_a_trace_that_outlasts_the_calendar_is_refused(simulate):
+    result = simulate(NODES, f"{TIMED}a,1,1Gi,0,1\nb,1,1Gi,9000000000,1\n", "--speed", 0.001)
+    assert "7,000 years" in result.err

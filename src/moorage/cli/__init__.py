@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -106,6 +107,10 @@ def _run(args: list[str]) -> None:
 def _tune_process(command: str) -> None:
     # Our arrays are too small for BLAS threads, which spin while they wait.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(
+            errors="backslashreplace"
+        )  # for a locale that lacks a name's letters
     if command in _ON_FILES:
         # Nearly all that these import and read stays alive to the end, so collecting at the usual
         # pace, and taking it all apart on the way out, would only waste time.

@@ -166,6 +166,8 @@ def _yaml_errors(source: str, first_line: int, text: str, limits: Limits) -> Ite
         if "nesting depth" in what:  # the parser's own limit, met while it looked ahead
             raise too_deep(source, limits) from None
         hint = "; indent with spaces, and quote such values" if "cannot start" in what else ""
+        if text.lstrip().startswith(("//", "/*")):
+            hint = "; JSON has no comments, so remove the one at the top"
         if "\xa0" in text:
             hint = "; the file holds no-break spaces, as text from web pages does; use plain ones"
         raise InputError(f"{source}:{where} not valid YAML: {what}{hint}") from None

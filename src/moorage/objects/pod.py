@@ -65,6 +65,8 @@ class PodCondition(Part, frozen=True):
     reason: str = ""
     message: str = ""
     observed_generation: int = 0
+    last_transition_time: Time | None = None
+    last_probe_time: Time | None = None
 
 
 class PodStatus(Part, frozen=True):

@@ -24,6 +24,9 @@ from moorage.queues import placeholder_pod
 PERMIT_PATIENCE_SECONDS = 10.0
 """How long to wait, in real time, for Permit hooks when there is nothing else to do."""
 
+END_OF_TIME = datetime(9500, 1, 1, tzinfo=UTC).timestamp()
+"""What is due later never happens, since no timestamp could be written for it."""
+
 _SLICE = 256
 
 
@@ -46,7 +49,9 @@ class Driver:
     def next_time(self) -> float | None:
         """When something next happens by itself."""
         times = (self.engine.next_time(), self._exits[0][0] if self._exits else None)
-        return min((time for time in times if time is not None), default=None)
+        return min(
+            (time for time in times if time is not None and time < END_OF_TIME), default=None
+        )
 
     async def run(self, until: float = math.inf) -> None:
         """Go on until nothing more happens, or else up to and including the time `until`."""

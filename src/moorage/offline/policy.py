@@ -1,6 +1,6 @@
 """Everything that steers decisions: profiles, plugins, queues and the seed."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -23,6 +23,7 @@ from moorage.queues import (
     read_queues,
     with_queues,
 )
+from moorage.queues.configmaps import merge_keys
 from moorage.queues.document import is_queue_document
 
 QUEUES_KEY = "queues.yaml"
@@ -63,7 +64,9 @@ class Policy:
 
     def queues_for(self, dump: Dump) -> QueueConfig | None:
         """The queue configuration in force, or None for kube-scheduler's single queue."""
-        defaults, configs = (_config_map(dump, name) for name in CONFIG_MAP_NAMES)
+        defaults, configs = (
+            _config_map(dump.of(ConfigMap).values(), name) for name in CONFIG_MAP_NAMES
+        )
         if defaults is None and configs is None:
             return self.queues
         if self.queues is None:
@@ -75,30 +78,47 @@ class Policy:
 def _read_queue_file(path: Path) -> QueueConfig:
     """Reads a queues.yaml, or the ConfigMap around one, which is how most people keep it."""
     data = decode_text(read_file(path), str(path))
-    for document in [] if is_queue_document(data) else load_documents(data, str(path)):
-        if isinstance(document, dict) and (
-            document.get("kind") == ConfigMap.KIND or QUEUES_KEY in document
-        ):
-            return read_queue_map(document, str(path))
-    return read_queues(data, str(path))
+    source = str(path)
+    documents = [] if is_queue_document(data) else load_documents(data, source)
+    maps = [
+        _as_config_map(each, source)
+        for each in documents
+        if isinstance(each, dict) and (each.get("kind") == ConfigMap.KIND or QUEUES_KEY in each)
+    ]
+    if not maps:
+        return read_queues(data, source)
+    defaults, configs = (_config_map(maps, name) for name in CONFIG_MAP_NAMES)
+    if defaults is None and configs is None:
+        holders = [each for each in maps if QUEUES_KEY in merge_keys([each])]
+        if len(holders) != 1:
+            raise InputError(f"{source}: {len(holders)} ConfigMaps hold a {QUEUES_KEY}; give one")
+        configs = holders[0]
+    return _merged(defaults, configs, source)
 
 
 def read_queue_map(manifest: dict[str, object], source: str) -> QueueConfig:
     """From a ConfigMap, or from just its `data`, as Helm's values hold it."""
+    return _merged(None, _as_config_map(manifest, source), source)
+
+
+def _as_config_map(manifest: dict[str, object], source: str) -> ConfigMap:
     if QUEUES_KEY in manifest:
         manifest = {"metadata": {"name": CONFIG_MAP_NAMES[1]}, "data": manifest}
     try:
-        config_map = decode(manifest, ConfigMap, source)
+        return decode(manifest, ConfigMap, source)
     except FieldError as error:
         raise InputError(f"{source}: ConfigMap: {error}") from None
+
+
+def _merged(defaults: ConfigMap | None, configs: ConfigMap | None, source: str) -> QueueConfig:
     try:
-        return merge_config_maps(None, config_map)
+        return merge_config_maps(defaults, configs)
     except InputError as error:
         raise InputError(*(f"{source}: {each}" for each in error.problems)) from None
 
 
-def _config_map(dump: Dump, name: str) -> ConfigMap | None:
-    found = [each for each in dump.of(ConfigMap).values() if each.name in CONFIG_MAP_NAMES]
+def _config_map(maps: Iterable[ConfigMap], name: str) -> ConfigMap | None:
+    found = [each for each in maps if each.name in CONFIG_MAP_NAMES]
     if len({each.namespace for each in found}) > 1:  # `run` never mixes namespaces either
         keys = " and ".join(each.key for each in found)
         raise InputError(f"the input has different ConfigMaps {keys}; keep the one that is in use")

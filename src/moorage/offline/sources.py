@@ -56,7 +56,8 @@ async def read_files(reader: Reader, paths: Sequence[Path], progress: Progress) 
             progress(f"reading {source_name(path)}: {size // 2**20:,} MiB")
             await asyncio.sleep(0)  # lets a signal through
     if paths and not reader.manifests:
-        raise InputError(f"{', '.join(map(source_name, paths))}: empty; there is nothing to read")
+        why = next(iter(reader.ignored_warning()), "empty")
+        raise InputError(f"{', '.join(map(source_name, paths))}: {why}; there is nothing to read")
 
 
 async def _read_cluster(

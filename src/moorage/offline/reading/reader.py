@@ -84,7 +84,7 @@ class Reader:
         self._ignored: Counter[str] = Counter()
         self._untyped: list[Manifest] = []  # the items of a PodList, say, until its kind is known
         self._unread: set[tuple[str, str]] = set()
-        self._objects = 0
+        self._objects = self._proofread = 0
         self._skipped: list[str] = []
         self._strays: list[InputError] | None = None
         """In a file that may be skipped, the errors for what is no Kubernetes object."""
@@ -97,7 +97,8 @@ class Reader:
         """
         source = source_name(path)
         strays: list[InputError] = []
-        objects, self._strays = self._objects, strays if in_folder else None
+        manifests, objects = self.manifests, self._objects
+        self._strays = strays if in_folder else None
         sizes: list[int] = []
         for manifest in read_manifests(path, sizes.append):
             self.add_manifest(manifest, source)
@@ -110,6 +111,7 @@ class Reader:
             raise strays[0]
         if strays:
             self._skipped.append(source)
+            self.manifests = manifests
             if path.name.endswith("errors.json"):  # where a bundle says what it could not list
                 self.dump.gaps.append(Gap(f"{source}: the bundle's collector met errors"))
 
@@ -256,7 +258,8 @@ class Reader:
                 meta = msgspec.structs.replace(obj.metadata, name=f"{prefix}{self.manifests:05}")
                 force_setattr(obj, "metadata", meta)
             self.add_object(obj, source)
-            if len(self.read) <= _MAX_PROOFREAD and kind in _PROOFREAD and not obj.uid:
+            if self._proofread < _MAX_PROOFREAD and kind in _PROOFREAD and not obj.uid:
+                self._proofread += 1
                 typos = islice(find_typos(as_value(manifest, source), kind), 5)
                 self.dump.warnings += [f"{source}: {kind.KIND} {obj.key}: {t}" for t in typos]
         except FieldError as error:

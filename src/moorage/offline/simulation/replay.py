@@ -14,7 +14,7 @@ from moorage.engine import actions
 from moorage.engine.engine import Engine
 from moorage.objects.errors import InputError
 from moorage.objects.pod import Pod, PodStatus
-from moorage.offline.driver import Driver
+from moorage.offline.driver import END_OF_TIME, Driver
 from moorage.offline.progress import Progress
 from moorage.offline.simulation.manifests import node_of, objects_of
 from moorage.offline.simulation.trace import MAX_PODS, Job, Machine
@@ -55,6 +55,12 @@ def inflated(jobs: Sequence[Job], gpu_milli: float, random: Random) -> list[Job]
     return chosen
 
 
+def _reachable(time: float) -> float:
+    if time >= END_OF_TIME:
+        raise InputError("the trace would run for over 7,000 years; are its times in seconds?")
+    return time
+
+
 class Replay:
     def __init__(self, engine: Engine, machines: Sequence[Machine], progress: Progress) -> None:
         self._engine = engine
@@ -93,7 +99,7 @@ class Replay:
             f"{len(self.attempts):,} of {len(jobs):,} jobs after {self._now:,.0f} virtual s"
         )
         for arrival, arriving in groupby(jobs, lambda job: job.arrival):
-            await self._driver.run(_EPOCH + (arrival - jobs[0].arrival) / speed)
+            await self._driver.run(_reachable(_EPOCH + (arrival - jobs[0].arrival) / speed))
             self.attempts += [self._submit(job) for job in arriving]
         await self._driver.run()
         latest = {attempt.job: attempt for attempt, _ in self._members.values()}
@@ -152,7 +158,7 @@ class Replay:
             self._submit(attempt.job, attempt.restarts + 1)
 
     def _end(self, attempt: Attempt, after: float) -> None:
-        attempt.end = self._engine.now + after - _EPOCH
+        attempt.end = _reachable(self._engine.now + after) - _EPOCH
         for pod in attempt.pods:
             self._driver.exit_at(pod, self._engine.now + after)
 

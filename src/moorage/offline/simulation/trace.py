@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from difflib import get_close_matches
 from pathlib import Path
+from unicodedata import normalize
 
 from moorage.objects.documents import read_file
 from moorage.objects.errors import InputError
@@ -140,9 +141,7 @@ def read_jobs(path: Path, warn: Warn, timed: bool | None = None) -> Workload:
     for row in _without_totals(sheet, warn):
         name, gang = _name(row), _optional_name(row, "gang")
         times = clock.read(row) if timed else (0.0, 0.0)
-        queue = _optional_name(row, "queue").lower()  # as the queue tree reads it
-        queue = queues.setdefault(queue.removeprefix("root."), queue)
-        own = Job(gang or name, *times, queue, _priority(row))
+        own = Job(gang or name, *times, _queue(row, queues), _priority(row))
         job = jobs.setdefault(gang or row.line, own)
         for column in ("queue", "priority"):
             if getattr(job, column) != getattr(own, column):
@@ -209,6 +208,15 @@ def _optional_name(row: Row, column: str) -> str:
     if row.says_no_value(column):
         raise row.error(column, f"{row.text(column)!r} could be a name or none; empty or rename it")
     return row.text(column)
+
+
+def _queue(row: Row, earlier: dict[str, str]) -> str:
+    """As in the queue tree, letter case and a leading `root.` make no difference."""
+    name = _optional_name(row, "queue").lower()
+    first = earlier.setdefault(normalize("NFKC", name).removeprefix("root.").strip(".,; "), name)
+    if first.removeprefix("root.") != name.removeprefix("root."):
+        raise row.error("queue", f"{name[:80]!r} is nearly {first[:80]!r}; spell them alike")
+    return first
 
 
 def _model(row: Row, column: str) -> str:
