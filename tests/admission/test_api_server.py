@@ -1,5 +1,6 @@
 """The real API server calls the webhook over TLS."""
 
+import asyncio
 import json
 import signal
 import ssl
@@ -222,3 +223,24 @@ async def test_a_queue_edit_is_refused_if_it_drops_the_document_or_takes_too_lon
 
     await process.kill()
     assert "failed calling webhook" in await edit(queues(document(2)))
+
+
+async def test_clients_that_stall_in_a_review_are_shed_and_pods_still_get_in(cluster, sue):
+    port = free_port()
+    await start(cluster, port, "--url", f"https://127.0.0.1:{port}")
+    tls = ssl.create_default_context()
+    tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
+    head = b"POST /mutate HTTP/1.1\r\nHost: x\r\nContent-Length: 3000000\r\n\r\n"
+    readers = []
+    for _ in range(40):
+        reader, writer = await asyncio.open_connection("127.0.0.1", port, ssl=tls)
+        cluster.lifetime.defer("client", writer.transport.abort)
+        writer.write(head + bytes(2_900_000))
+        await writer.drain()
+        readers.append(reader)
+
+    def held():
+        return 2_900_000 * sum(not (each.at_eof() or each.exception()) for each in readers)
+
+    await eventually(lambda: held() <= 64 << 20)
+    await wait_for_pods(sue, SUE)

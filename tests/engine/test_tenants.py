@@ -84,6 +84,31 @@ def test_pods_with_no_application_id_keep_their_own_queue_and_user(app):
     assert used(world, "prod") == 1
 
 
+def test_pods_with_no_id_are_kept_apart_where_the_webhook_cuts_their_id_at_a_dash():
+    namespace = "n" * 53
+    labels = {"applicationId": f"yunikorn-{namespace}"}
+    pods = [pod(name, namespace=namespace, labels={"queue": name, **labels}) for name in "ab"]
+    world = World(node("n"), *pods, queues=queues({"name": "a"}, {"name": "b"})).run(3)
+    assert used(world, "a") == used(world, "b") == 1
+
+
+def test_another_persons_placeholder_takes_no_pod_past_its_users_limit():
+    def member(user):
+        bare = task_group_member(user, "train", "w", {"w": (2, 1)})
+        annotations, labels = bare.annotations | as_user(user), bare.labels | {"queue": "prod"}
+        return replace(
+            bare, metadata=replace(bare.metadata, annotations=annotations, labels=labels)
+        )
+
+    full = pod("full", 2, labels={"queue": "prod"}, annotations=as_user("bob"))
+    config = queues({"name": "prod", **each_user(2)})
+    world = World(node("n", 16), full, member("sue"), queues=config).run(5)
+    (slot,) = world.placeholders
+    world.add(member("bob")).run(1)
+    assert not world.pods[slot].terminating
+    assert sorted(world.placed) == ["full", "sue", slot]
+
+
 def test_naming_another_persons_application_does_not_borrow_their_access():
     config = queues({"name": "prod", **each_user(2)})
     labels = in_queue("prod", "train")

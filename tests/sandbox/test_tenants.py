@@ -3,6 +3,7 @@
 import json
 import signal
 
+import pytest
 import yaml
 
 from moorage.objects.podgroup import CoschedulingPodGroup
@@ -82,10 +83,19 @@ async def test_after_a_queue_is_renamed_its_waiting_pods_wait_until_it_is_back(c
     await cluster.wait_unscheduled("default/exec-1", "past its maximum of 10")
 
 
-async def test_only_pods_that_quota_admits_together_are_unschedulable(cluster):
-    await cluster.apply(node("n", "32"), queues(capped("small", 10), {"name": "other"}))
+@pytest.mark.parametrize(
+    "bound",
+    [
+        {"resources": {"max": {"vcore": 10}}},
+        {"limits": [{"users": ["*"], "maxresources": {"vcore": 10}}]},
+        {"maxapplications": 2},
+    ],
+    ids=["max", "user", "applications"],
+)
+async def test_only_pods_that_quota_admits_together_are_unschedulable(cluster, bound):
+    await cluster.apply(node("n", "32"), queues({"name": "small", **bound}, {"name": "other"}))
     await cluster.apply(pod("filler", "32", labels=of("filler", "other"), nodeName="n"))
-    await cluster.apply(pod(f"p{n}", "4", labels=of("job", "small")) for n in range(8))
+    await cluster.apply(pod(f"p{n}", "4", labels=of(f"job{n}", "small")) for n in range(8))
     await cluster.run_moorage()
     found = [(await cluster.wait_unscheduled(f"default/p{n}")).reason for n in range(8)]
     assert sorted(found) == 6 * ["QuotaExceeded"] + 2 * ["Unschedulable"]
@@ -111,3 +121,76 @@ async def test_bindings_show_a_later_scheduler_that_the_whole_gang_started(clust
     await moorage.stop(signal.SIGKILL)
     pods = (await cluster.pods()).values()
     assert {each.annotations["moorage.dev/starts-with"] for each in pods} == {p.uid for p in pods}
+
+
+def gang_member(key, app, count, seconds, **group):
+    groups = [{"name": "w", "minMember": count, "minResource": {"cpu": "1"}, **group}]
+    policy = f"gangSchedulingStyle=Hard placeholderTimeoutInSeconds={seconds}"
+    annotations = {"task-group-name": "w", "task-groups": json.dumps(groups)}
+    annotations["schedulingPolicyParameters"] = policy
+    annotations = {YK + key: text for key, text in annotations.items()}
+    return pod(key, "1", labels=of(app, "team"), annotations=annotations)
+
+
+async def let_a_gang_time_out(cluster, key, app):
+    """The server refuses its placeholders, so it fails some seconds from now."""
+    await cluster.apply(gang_member(key, app, 2, 2, labels={"bad": "not a value"}))
+
+    async def failed():
+        return (await cluster.pods())[key].finished
+
+    await eventually(failed)
+
+
+async def test_one_teams_timeout_fails_no_pod_of_another(cluster):
+    await cluster.apply(node("n"), namespace("a"), namespace("b"), queues({"name": "team"}))
+    await cluster.apply(pod("b/waits", "9", labels=of("train", "team")))
+    await cluster.apply(pod("b/runs", "1", labels=of("train", "team"), nodeName="n"))
+    await cluster.run_moorage()
+    await let_a_gang_time_out(cluster, "a/doomed", "train")
+    await cluster.apply(node("large", "16"))
+    await cluster.wait_bound("b/waits")
+    assert not (await cluster.pods())["b/runs"].terminating
+
+
+async def test_a_gang_that_lost_a_member_outlasts_its_timeout_after_a_restart(cluster):
+    await cluster.apply(node("n", "3"), queues({"name": "team"}))
+    await cluster.apply(gang_member(f"g{n}", "job", 3, 1) for n in range(4))
+    moorage = await cluster.run_moorage()
+    await cluster.wait_bound(*(f"default/g{n}" for n in range(3)))
+    await moorage.stop()
+    await cluster.delete_pod("default/g0")
+    await cluster.apply(pod("filler", "1", nodeName="n", schedulerName="other"))
+    await cluster.run_moorage()
+    await let_a_gang_time_out(cluster, "default/later", "later")
+    pods = await cluster.pods()
+    assert not any(pods[f"default/g{n}"].terminating for n in (1, 2))
+    assert not pods["default/g3"].finished
+
+
+def daemon(key, node_name):
+    field = {"key": "metadata.name", "operator": "In", "values": [node_name]}
+    terms = {"nodeSelectorTerms": [{"matchFields": [field]}]}
+    affinity = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": terms}}
+    manifest = pod(key, "1", labels=of("daemon", "tenant"), affinity=affinity)
+    owner = {"apiVersion": "apps/v1", "kind": "DaemonSet", "name": "d", "uid": "d"}
+    manifest["metadata"]["ownerReferences"] = [owner]
+    return manifest
+
+
+async def test_a_tenants_daemon_set_makes_room_but_passes_no_guarantee_or_opt_out(cluster):
+    victims = [
+        {"name": "guaranteed", "resources": {"guaranteed": {"vcore": 8}}},
+        {"name": "disabled", "properties": {"preemption.policy": "disabled"}},
+        {"name": "borrower"},
+    ]
+    await cluster.apply(namespace("tenant"), queues({"name": "tenant"}, *victims))
+    for name in (each["name"] for each in victims):
+        await cluster.apply(node(name), pod(name, "8", labels=of(name, name), nodeName=name))
+        await cluster.apply(daemon(f"tenant/on-{name}", name))
+    await cluster.start_kubelet()
+    await cluster.run_moorage()
+    await cluster.wait_bound("tenant/on-borrower")
+    for name in ("guaranteed", "disabled"):
+        await cluster.wait_unscheduled(f"tenant/on-{name}")
+        assert not (await cluster.pods())[f"default/{name}"].terminating

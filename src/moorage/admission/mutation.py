@@ -142,8 +142,8 @@ class Mutator:
         labels = {}
         id_ = pod.labels.get(metadata.APP_ID)
         if not metadata.given_application_id(pod.labels, pod.annotations):
-            generated = metadata.generate_application_id(namespace, self.settings.unique_ids)
-            id_ = labels[metadata.APP_ID] = generated.rstrip("-")  # it may have been cut there
+            id_ = metadata.generate_application_id(namespace, self.settings.unique_ids)
+            labels[metadata.APP_ID] = id_
         # A label that the pod has may be one that its controller selects it by.
         for old, value in (
             (metadata.OLD_APP_ID, id_),

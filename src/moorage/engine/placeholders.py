@@ -99,7 +99,9 @@ class Placeholders:
             node = slot.placed.node
             ledger.take_out(slot)
             tree, ask = ledger.tree, member.ask
-            if not _exceeds(member, slot):
+            # A slot that was billed to another user or queue says nothing of the member's quota.
+            billed_alike = not (ask and slot.ask) or ask.application is slot.ask.application
+            if billed_alike and not _exceeds(member, slot):
                 # It adds nothing to the node, so no plan that others have made there can suffer.
                 for holder, _ in ledger.holders_on(node):
                     ledger.set_hold(holder, None)

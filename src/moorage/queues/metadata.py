@@ -33,7 +33,8 @@ def given_application_id(labels: dict[str, str], annotations: dict[str, str]) ->
 
 
 def generate_application_id(namespace: str, unique: bool, uid: str = _UID_TO_COME) -> str:
-    return (f"{namespace[:26]}-{uid}" if unique else f"yunikorn-{namespace}-autogen")[:63]
+    id_ = f"{namespace[:26]}-{uid}" if unique else f"yunikorn-{namespace}-autogen"
+    return id_[:63].rstrip("-")  # it must do as a label's value
 
 
 def application_id(pod: Pod, unique_ids: bool = False) -> str:
