@@ -101,6 +101,57 @@ def test_a_budget_blocks_a_drain_if_it_is_never_repaid(moorage, tmp_path, room, 
     assert moorage("plan", path, "--drain", "old", "--fail-on", "evicted").code == code
 
 
+@pytest.mark.parametrize("args", ["in", "in/a.yaml in/b.json", "in/a.yaml --add in"])
+def test_an_empty_file_among_others_is_a_gap(moorage, tmp_path, monkeypatch, args):
+    monkeypatch.chdir(tmp_path)
+    Path("in").mkdir()
+    write(tmp_path / "in/a.yaml", node("n"))
+    Path("in/b.json").touch()
+    result = moorage("plan", *args.split(), *GATE)
+    assert result.code == 1 and "cannot pass: in/b.json: empty" in result.err
+    Path("in/b.json").write_text("---\n# Source: a template that is switched off\n")
+    assert moorage("plan", *args.split(), *GATE).code == 0
+
+
+def job(kind, cpu):
+    template = {"spec": pod("p", cpu=cpu)["spec"]}
+    if kind == "Job":
+        return manifest(kind, "j", "batch/v1", spec={"template": template})
+    roles = {"pytorchReplicaSpecs": {"Worker": {"template": template}}}
+    return manifest(kind, "j", "kubeflow.org/v1", spec=roles)
+
+
+@pytest.mark.parametrize("kind", ["Job", "PyTorchJob"])
+@pytest.mark.parametrize("job_is_dumped", [True, False])
+def test_a_changed_job_does_not_pass_as_its_namesake(moorage, tmp_path, kind, job_is_dumped):
+    meta = {"ownerReferences": [{"kind": kind, "name": "j", "controller": True}]}
+    labels = {"training.kubeflow.org/replica-type": "worker"}
+    running = pod("j-x", cpu=1, meta=meta, labels=labels, nodeName="n")
+    held = [node("n"), running, *[job(kind, 1)] * job_is_dumped]
+    args = "plan", write(tmp_path / "in.yaml", *held), *GATE, "--add"
+    assert moorage(*args, write(tmp_path / "same.yaml", job(kind, 1))).code == 0
+    result = moorage(*args, write(tmp_path / "larger.yaml", job(kind, 999)))
+    assert result.code == 1 and "pods of another template" in result.err
+
+
+def test_a_training_job_whose_roles_are_not_found_is_a_gap(moorage, tmp_path):
+    added = write(tmp_path / "job.yaml", job("PyTorchJob", 1) | {"kind": "TFJob"})
+    result = moorage("plan", FILES / "small.yaml", "--add", added, *GATE)
+    assert result.code == 1 and "has no spec.tfReplicaSpecs" in result.err
+
+
+def test_a_support_bundles_own_version_file_is_no_gap(moorage, tmp_path):
+    write(tmp_path / "nodes.yaml", node("n"))
+    version = {"apiVersion": "troubleshoot.sh/v1beta2", "kind": "SupportBundle", "spec": {}}
+    write(tmp_path / "version.yaml", version)
+    assert moorage("plan", tmp_path, *GATE).code == 0
+
+
+def test_validate_knows_a_list_that_is_cut_short(moorage):
+    result = moorage("validate", FILES / "cut-short.yaml", "-o", "json").json
+    assert result["errors"] == [] and "may be cut short" in result["warnings"][0]
+
+
 def test_how_many_does_not_count_a_part_of_the_sample(moorage, tmp_path):
     sample = write(tmp_path / "sample.yaml", pod("p"), RAY)
     assert "cannot count" in moorage("plan", FILES / "small.yaml", "--how-many", sample).err

@@ -27,6 +27,7 @@ from moorage.queues.document import is_queue_document
 _SCHEDULER = "KubeSchedulerConfiguration"
 _PICKER = "EndpointPickerConfig"
 _QUEUES = QUEUES_KEY
+_MANIFEST_KEYS = frozenset(("metadata", "spec", "items"))
 _MANIFESTS = "manifests"
 
 
@@ -164,7 +165,7 @@ def _form_of(document: Any) -> str:
         return _SCHEDULER
     if kind == _PICKER or (kind is None and "schedulingProfiles" in document):
         return _PICKER
-    if kind is None and "profiles" not in document and document.keys() & {"metadata", "spec"}:
+    if kind is None and "profiles" not in document and document.keys() & _MANIFEST_KEYS:
         return _MANIFESTS
     if kind is None and QUEUES_KEY not in document:
         return _SCHEDULER if "profiles" in document else _QUEUES

@@ -23,7 +23,7 @@ from moorage.offline.reading.claims import (
 from moorage.offline.reading.defaults import default_object
 from moorage.offline.reading.kinds import Gap, Workload
 from moorage.offline.reading.reader import Reader
-from moorage.offline.reading.workloads import Controllers, is_suspended
+from moorage.offline.reading.workloads import Controllers, why_no_pods
 
 _TIME_WITHOUT_TIMESTAMPS = datetime(2025, 1, 1, tzinfo=UTC).timestamp()
 _LATEST_TIME = datetime(9000, 1, 1, tzinfo=UTC).timestamp()
@@ -90,13 +90,8 @@ class _Creator:
         controllers.check_size(acting)
         for source, workload in acting:
             stored = workload.metadata.resource_version and applied_to is None
-            if is_suspended(workload) and not stored:
-                self._dump.gaps.append(
-                    Gap(
-                        f"{source}: {workload.KIND} {workload.key} is suspended, so its pods are "
-                        "not planned; set `suspend: false` to see whether they would start"
-                    )
-                )
+            if not stored and (why := why_no_pods(workload)):
+                self._dump.gaps.append(Gap(f"{source}: {workload.KIND} {workload.key} {why}"))
             try:
                 if applied_to is not None and controllers.has_pods(workload):
                     old = applied_to.of(type(workload)).get(workload.key)

@@ -48,7 +48,7 @@ def source_name(path: Path) -> str:
 
 
 def read_manifests(path: Path, on_bytes: Callable[[int], None]) -> Iterator[Manifest]:
-    """The manifests in a file. `on_bytes` is told how much has been read so far."""
+    """The manifests in a file. `on_bytes` is told how much has been read, first at once."""
     source = source_name(path)
     stored = _read_blocks(path, MAX_DUMP_BYTES, on_bytes)
     blocks = map(str.encode, decode_blocks(stored, source))

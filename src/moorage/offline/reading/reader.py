@@ -100,7 +100,10 @@ class Reader:
         manifests, objects = self.manifests, self._objects
         self._strays = strays if in_folder else None
         sizes: list[int] = []
-        for manifest in read_manifests(path, sizes.append):
+        found = read_manifests(path, sizes.append)
+        if not sizes:  # what the shell leaves behind when kubectl or helm fails
+            self.dump.gaps.append(Gap(f"{source}: empty; whatever wrote it may have failed"))
+        for manifest in found:
             self.add_manifest(manifest, source)
             if sizes:
                 yield sizes[-1]

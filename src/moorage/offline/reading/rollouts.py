@@ -38,6 +38,12 @@ def outdated(workload: Workload, old: Workload | None, pods: Sequence[Pod]) -> l
     return [pod for pod in pods if not _is(pod, new, pinned=isinstance(workload, DaemonSet))]
 
 
+def follow(pods: Sequence[Pod | PodTemplate], template: PodTemplate) -> bool:
+    """Whether all were made from this template, as far as placement can tell."""
+    new = _defaulted(template)
+    return all(_is(each if isinstance(each, Pod) else _defaulted(each), new) for each in pods)
+
+
 def surplus(workload: Workload, pods: Sequence[Pod]) -> list[Pod]:
     """Those beyond its replicas: the highest ordinals, or else the pending and the newest."""
     wanted = workload.spec.replicas

@@ -26,6 +26,8 @@ _WITHOUT_PODS: dict[str, str] = {
     "cert-manager.io": "Certificate ClusterIssuer Issuer",
     "gateway.networking.k8s.io": "GRPCRoute HTTPRoute ReferenceGrant TCPRoute TLSRoute UDPRoute",
     "monitoring.coreos.com": "PodMonitor Probe PrometheusRule ServiceMonitor",
+    # Every support bundle's version.yaml
+    "troubleshoot.sh": "SupportBundle",
 }
 """By API group."""
 

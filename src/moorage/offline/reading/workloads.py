@@ -3,6 +3,7 @@
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import count, islice
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ from moorage.offline.reading.kinds import (
     WORKLOADS,
     DaemonSet,
     Deployment,
+    Gap,
     Job,
     KubeflowJob,
     PodTemplate,
@@ -33,7 +35,7 @@ from moorage.offline.reading.kinds import (
     StatefulSetWorkload,
     Workload,
 )
-from moorage.offline.reading.rollouts import outdated, surplus
+from moorage.offline.reading.rollouts import follow, outdated, surplus
 from moorage.queues import pinned_node
 
 MAX_EXPANDED_PODS = 500_000
@@ -101,7 +103,7 @@ class Controllers:
             check_pod_spec(role.template.spec, f"{role.field}.template.spec")
         owned = self.pods_of(workload)
         present = [pod for pod in owned if not (pod.finished or pod.terminating)]
-        if workload.spec.replicas is None:  # left to an autoscaler, so the number stays
+        if workload.spec.template and workload.spec.replicas is None:  # left to an autoscaler
             workload = replace(workload, spec=replace(workload.spec, replicas=len(present)))
         dropped = {pod.key for pod in surplus(workload, present)}
         replaced = {pod.key for pod in outdated(workload, old, present)} - dropped
@@ -109,6 +111,9 @@ class Controllers:
             del self._dump.of(Pod)[key]
         owned[:] = [pod for pod in owned if pod.key in self._dump.of(Pod)]
         who = f"{workload.KIND} {workload.key}"
+        if isinstance(workload, Job | KubeflowJob) and _has_changed(workload, old, present):
+            note = f"{who} already has pods of another template, so its new ones are not planned"
+            self._dump.gaps.append(Gap(f"{note}; give it another name"))
         if replaced:
             self._dump.warnings.append(
                 f"{who}: a new template replaces {len(replaced):,} of its pods; "
@@ -251,8 +256,31 @@ def _deployment_of(replica_set: Workload | None, replica_set_name: str) -> str:
     return next((owner.name for owner in owners if owner.kind == "Deployment"), "")
 
 
-def is_suspended(workload: Workload) -> bool:
-    return (workload.spec.suspend or workload.spec.run_policy.suspend) and not _has_ended(workload)
+def _has_changed(job: Workload, old: Workload | None, pods: list[Pod]) -> bool:
+    """The old templates are the better witnesses, since webhooks change pods."""
+    was = {role.name: [role.template] for role in _roles(old)} if old else {}
+    for role in _roles(job):
+        own = [pod for pod in pods if role.name in ("", pod.labels.get(_ROLE_LABEL))]
+        with suppress(ValueError):  # a quantity in an old template is malformed
+            if follow(was.get(role.name) or own, role.template):
+                continue
+        return True
+    return False
+
+
+def why_no_pods(workload: Workload) -> str:
+    """Empty, unless it is meant to run and we cannot tell with which pods."""
+    if _has_ended(workload):
+        return ""
+    if _is_suspended(workload):
+        return "is suspended, so its pods are not planned; set `suspend: false` to plan them"
+    if isinstance(workload, KubeflowJob) and not any(_roles(workload)):
+        return f"has no spec.{workload.ROLES}ReplicaSpecs, so its pods are not planned"
+    return ""
+
+
+def _is_suspended(workload: Workload) -> bool:
+    return workload.spec.suspend or workload.spec.run_policy.suspend
 
 
 def _has_ended(workload: Workload) -> bool:
@@ -261,7 +289,7 @@ def _has_ended(workload: Workload) -> bool:
 
 def _roles(workload: Workload) -> Iterator[_Role]:
     spec = workload.spec
-    if _has_ended(workload) or is_suspended(workload):
+    if _has_ended(workload) or _is_suspended(workload):
         return
     if isinstance(workload, KubeflowJob):
         for name, each in getattr(spec, f"{workload.ROLES}_replica_specs").items():
