@@ -234,7 +234,7 @@ async def test_clients_that_stall_in_a_review_are_shed_and_pods_still_get_in(clu
     readers = []
     for _ in range(40):
         reader, writer = await asyncio.open_connection("127.0.0.1", port, ssl=tls)
-        cluster.lifetime.defer("client", writer.transport.abort)
+        cluster.lifetime.defer("client", lambda w=writer: w.transport.abort())  # keeps it open
         writer.write(head + bytes(2_900_000))
         await writer.drain()
         readers.append(reader)

@@ -132,9 +132,9 @@ def gang_member(key, app, count, seconds, **group):
     return pod(key, "1", labels=of(app, "team"), annotations=annotations)
 
 
-async def let_a_gang_time_out(cluster, key, app):
+async def let_a_gang_time_out(cluster, key, app, *others):
     """The server refuses its placeholders, so it fails some seconds from now."""
-    await cluster.apply(gang_member(key, app, 2, 2, labels={"bad": "not a value"}))
+    await cluster.apply(gang_member(key, app, 3, 2, labels={"bad": "not a value"}), *others)
 
     async def failed():
         return (await cluster.pods())[key].finished
@@ -144,13 +144,10 @@ async def let_a_gang_time_out(cluster, key, app):
 
 async def test_one_teams_timeout_fails_no_pod_of_another(cluster):
     await cluster.apply(node("n"), namespace("a"), namespace("b"), queues({"name": "team"}))
-    await cluster.apply(pod("b/waits", "9", labels=of("train", "team")))
-    await cluster.apply(pod("b/runs", "1", labels=of("train", "team"), nodeName="n"))
     await cluster.run_moorage()
-    await let_a_gang_time_out(cluster, "a/doomed", "train")
-    await cluster.apply(node("large", "16"))
-    await cluster.wait_bound("b/waits")
-    assert not (await cluster.pods())["b/runs"].terminating
+    await let_a_gang_time_out(cluster, "a/doomed", "train", gang_member("b/other", "train", 1, 900))
+    await cluster.wait_bound("b/other")
+    assert not (await cluster.pods())["b/other"].finished
 
 
 async def test_a_gang_that_lost_a_member_outlasts_its_timeout_after_a_restart(cluster):
