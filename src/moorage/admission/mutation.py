@@ -150,8 +150,7 @@ class Mutator:
         labels = {}
         id_ = pod.labels.get(APP_ID)
         if not given_application_id(pod.labels, pod.annotations):
-            generated = generate_application_id(namespace, self.settings.unique_ids)
-            id_ = labels[APP_ID] = generated.rstrip("-")  # it may have been cut there
+            id_ = labels[APP_ID] = generate_application_id(namespace, self.settings.unique_ids)
         # A label that the pod has may be one that its controller selects it by.
         for old, value in (
             (OLD_APP_ID, id_),

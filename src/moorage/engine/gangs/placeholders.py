@@ -91,7 +91,9 @@ class Placeholders:
             node = slot.placed.node
             ledger.take_out(slot)
             tree, ask = ledger.tree, member.ask
-            if not _exceeds(member, slot):
+            # A slot that was billed to another user or queue says nothing of the member's quota.
+            billed_alike = not (ask and slot.ask) or ask.application is slot.ask.application
+            if billed_alike and not _exceeds(member, slot):
                 self._holds.lift_on(node)
             elif tree and ask and tree.blocked([ask]):
                 return None
