@@ -35,7 +35,7 @@ test-peers: $(INSTALLED)
 	$(BIN)/pytest -m peers
 
 soak: $(INSTALLED)
-	$(BIN)/python -m tests.simulation 1 10000
+	$(BIN)/python -m tests.histories 1 10000
 
 bench: bench-live bench-plan
 

@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 
 from moorage.cluster.nodes import Nodes
 from moorage.engine.state.tasks import Task
-from tests.engine.test_backlog import PORT, spread, terms
+from tests.engine.situations import PORT, spread, terms
 from tests.support.builders import in_queue, node, pod, queues
 from tests.support.world import World
 

@@ -1,7 +1,7 @@
 import pytest
 
-from tests.live.tools import Journal
 from tests.support.faults import Proxy
+from tests.support.live import Journal
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ import json
 
 from moorage.live.leadership import lease_name
 from moorage.objects.node import Node
-from tests.live.tools import SHORT_LEASE, assert_sound, holder, metric, wait_metric
 from tests.support.faults import BINDINGS, hold
+from tests.support.live import SHORT_LEASE, assert_sound, holder, metric, wait_metric
 from tests.support.sandbox import eventually, node, pod
 
 LEADING = "leader_election_master_status"

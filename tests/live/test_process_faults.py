@@ -8,7 +8,8 @@ import pytest
 
 from moorage.lifetime import Lifetime
 from moorage.sandbox.control_plane import start_api_server, start_control_plane
-from tests.live.tools import (
+from tests.support.faults import BINDINGS, hold, lose_request, refuse
+from tests.support.live import (
     BAD_CLOSERS,
     POD_LISTS,
     SHORT_LEASE,
@@ -18,7 +19,6 @@ from tests.live.tools import (
     settings,
     wait_metric,
 )
-from tests.support.faults import BINDINGS, hold, lose_request, refuse
 from tests.support.sandbox import Cluster, eventually, node, pod
 
 WRITES = r"^(POST|PUT|PATCH|DELETE) "

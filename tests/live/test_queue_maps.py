@@ -5,7 +5,7 @@ import json
 import pytest
 
 from moorage.objects.kinds import ConfigMap
-from tests.live.tools import metric, wait_metric
+from tests.support.live import metric, wait_metric
 from tests.support.sandbox import eventually, node, pod
 
 RELOADS = "moorage_config_reloads_total"

@@ -5,7 +5,7 @@ import json
 from itertools import cycle
 
 from moorage.objects.node import Node
-from tests.live.tools import assert_sound, metric, settings, wait_metric
+from tests.support.live import assert_sound, metric, settings, wait_metric
 from tests.support.sandbox import eventually, node, pod
 
 RELOADS = "moorage_config_reloads_total"

@@ -2,13 +2,8 @@
 
 import json
 
-from tests.live.tools import STATUS_PATCHES, assert_sound, metric, settings, wait_metric
-from tests.support.sandbox import eventually, node, pod
-
-
-def priority_class(name, value):
-    kind = {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass"}
-    return {**kind, "metadata": {"name": name}, "value": value}
+from tests.support.live import STATUS_PATCHES, assert_sound, metric, settings, wait_metric
+from tests.support.sandbox import eventually, node, pod, priority_class
 
 
 async def test_pods_are_bound_or_told_why_not_in_kube_schedulers_words(cluster):

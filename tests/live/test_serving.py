@@ -13,7 +13,7 @@ from moorage.framework.settings import read_settings
 from moorage.lifetime import Lifetime
 from moorage.sandbox.control_plane import free_port
 from moorage.web.tls import self_signed_pem
-from tests.live.tools import settings
+from tests.support.live import settings
 
 READERS = """
 apiVersion: v1

@@ -2,7 +2,7 @@ import json
 
 from moorage.kube.client import Patch
 from moorage.objects.pod import Pod
-from tests.live.tools import metric, wait_metric
+from tests.support.live import metric, wait_metric
 from tests.support.sandbox import node, pod
 
 DECISIONS = "moorage_shadow_decisions_total"

@@ -5,7 +5,7 @@ import signal
 from pathlib import Path
 
 from moorage.sandbox.control_plane import free_port
-from tests.live.tools import metric, wait_metric
+from tests.support.live import metric, wait_metric
 from tests.support.sandbox import eventually, node, pod
 
 OPERATIONS = (Path(__file__).parents[2] / "docs/operations.md").read_text()

@@ -8,8 +8,8 @@ from moorage.kube.client import Patch
 from moorage.live.binder import CONCURRENT_BINDS
 from moorage.objects.node import Node
 from moorage.objects.pod import Pod
-from tests.live.test_scheduling import priority_class
-from tests.live.tools import (
+from tests.support.faults import BINDINGS, hold, lose_reply, lose_request, refuse
+from tests.support.live import (
     POD_LISTS,
     STATUS_PATCHES,
     assert_sound,
@@ -17,8 +17,7 @@ from tests.live.tools import (
     metric,
     wait_metric,
 )
-from tests.support.faults import BINDINGS, hold, lose_reply, lose_request, refuse
-from tests.support.sandbox import eventually, node, pod
+from tests.support.sandbox import eventually, node, pod, priority_class
 
 
 def on(name):

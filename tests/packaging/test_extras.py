@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.storage import manifests as storage
+from tests.plugins.storage import manifests as storage
 from tests.support.manifests import write
 
 ROOT = Path(__file__).parents[2]

@@ -60,6 +60,11 @@ def pod(key, cpu="100m", *, labels=None, annotations=None, resources=None, **spe
     }
 
 
+def priority_class(name, value):
+    kind = {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass"}
+    return {**kind, "metadata": {"name": name}, "value": value}
+
+
 def definition(kind, subresources):
     """A CustomResourceDefinition for one kind of PodGroup."""
     group, _, version = kind.API_VERSION.partition("/")

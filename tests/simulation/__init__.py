@@ -1,4 +1,0 @@
-"""The real engine on virtual time, against a cluster that loses, delays and repeats things.
-
-`python -m tests.simulation FIRST LAST` runs those seeds. A seed replays its history exactly.
-"""
