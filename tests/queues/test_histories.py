@@ -141,7 +141,7 @@ class History:
         ask = tree.next()
         assert ask is best
         if blocked := tree.blocked([ask]):
-            tree.hold(ask, blocked)
+            tree.block(ask, blocked)
         elif self.rng.random() < 0.15:
             self.parked.append(ask)
             tree.set_hopeless([ask], self.rng.random() < 0.7)

@@ -56,6 +56,17 @@ def test_a_gang_starts_whole_or_not_at_all(simulate):
     assert (result.run["wait_max"], result.run["unplaced"]) == (90, 3)
 
 
+def test_a_timed_run_reserves_as_production_does(simulate, tmp_path):
+    queues = tmp_path / "queues.yaml"
+    queues.write_text(
+        "partitions: [{name: default, queues: [{name: root, submitacl: '*', queues: [{name: a}]}]}]"
+    )
+    stream = "".join(f"s{index},1,1Gi,{25 * index},100,a\n" for index in range(40))
+    jobs = f"name,cpu,memory,arrival,duration,queue\nbig,4,1Gi,80,100,a\n{stream}"
+    run = simulate("name,cpu,memory\nn,4,64Gi\n", jobs, "--queues", queues).run
+    assert run["wait_max"] == 175  # without a reservation, `big` waits for the stream to end
+
+
 def test_an_evicted_job_starts_again_from_nothing(simulate):
     run = simulate(ONE_NODE, f"{JOBS}low,1,1Gi,2,0,100,,0\nhigh,1,1Gi,0.5,30,20,,9\n").run
     assert (run["preemptions"], run["unplaced"]) == (1, 0)

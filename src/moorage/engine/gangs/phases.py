@@ -116,7 +116,10 @@ class Gangs:
         try:
             spec = gang.spec = self._read(gang, members)
         except JobError as error:
-            self._keep_waiting(gang, pending, UnusableGang(str(error)))
+            cause = UnusableGang(str(error))
+            if gang.ref.convention.kind is None and pending and pending[0].cause != cause:
+                self._outbox.warn(pending[0].pod, "GangScheduling", str(error))
+            self._keep_waiting(gang, pending, cause)
             return
         if spec is None:
             self._release_members(gang, pending)
