@@ -10,7 +10,7 @@ import logging
 import signal
 import threading
 import types
-from collections.abc import Awaitable, Callable, Coroutine, Generator
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
@@ -283,3 +283,9 @@ def serve(
         log.info("stopped: %s", interrupted)
     except asyncio.CancelledError:
         log.info("stopped")
+
+
+async def cancel_all(tasks: Iterable[asyncio.Task[None]]) -> None:
+    """Waits them out, so that no hook is still running when its plugin closes."""
+    if cancelled := [task for task in tasks if task.cancel()]:
+        await asyncio.wait(cancelled)

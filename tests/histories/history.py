@@ -17,7 +17,8 @@ from moorage.framework.step import PluginError
 from moorage.jobs.model import STARTS_WITH
 from moorage.objects.kinds import Namespace
 from moorage.objects.node import ZONE, Node
-from moorage.objects.pod import Pod, PodCondition
+from moorage.objects.pod import Pod
+from moorage.objects.pod_parts import PodCondition
 from tests.histories import workload
 from tests.histories.checkers import CHECKERS, application
 from tests.support.builders import START, make

@@ -2,9 +2,9 @@ import pytest
 
 from moorage.cluster.columns import NodeTable
 from moorage.engine.gangs.phases import Gangs
+from moorage.engine.making_room.victims import search
 from moorage.engine.state.backlog import Backlog
 from moorage.engine.state.ledger import Ledger
-from moorage.engine.making_room.victims import search
 from moorage.plugins.node_resources_fit import NodeResourcesFit
 from moorage.plugins.taint_toleration import TaintToleration
 from tests.histories import checkers

@@ -84,13 +84,13 @@ def review(manifest):
 @pytest.mark.parametrize("seed", SEEDS)
 async def test_odd_objects_in_memory(seed, caplog):
     world = RecordedWorld(queues=read_queues(QUEUES, "test") if seed % 2 else None)
-    watches = Watches(None, None, world.add, world.records.delete, Faults())
+    watches = Watches(None, None, world.add, world.driver.delete, Faults())
     informers = {}
 
     def arrive(kind, manifest):
         if kind not in informers:
             informers[kind] = watches._informer(kind)
-            informers[kind].report_to(watches._on_apply, world.records.delete)
+            informers[kind].report_to(watches._on_apply, world.driver.delete)
         manifest["metadata"]["uid"] = manifest["metadata"]["name"]
         informers[kind]._on_line(json.dumps({"type": "MODIFIED", "object": manifest}).encode())
 
@@ -192,7 +192,7 @@ def spoil(owner, name, word):
     setattr(owner, name, spoilt)
 
 spoil(Client, "request", "pods/unwritable")
-spoil(Records, "apply", "unrecordable")
+spoil(Records, "changed", "unrecordable")
 spoil(Records, "decided", "untold")
 
 class Nothing(moorage.PodPlugin):

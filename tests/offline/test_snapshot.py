@@ -11,7 +11,7 @@ from pkgutil import walk_packages
 import pytest
 
 import moorage as package
-from moorage.offline.allow_list import AllowList
+from moorage.offline.reading.allow_list import AllowList
 from tests.support import sandbox
 from tests.support.manifests import manifest, node, pod, pod_spec, workload, write
 

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import aiohttp
 
 from moorage.lifetime import Lifetime
+from moorage.live.driver import Driver
 from moorage.live.faults import Faults
 from moorage.live.metrics import Metrics
 from moorage.live.options import Options
@@ -26,22 +27,26 @@ class RecordedWorld(World):
     def __init__(self, *objects, **options):
         super().__init__(**options)
         self.records, self.metrics = Records(self.engine), Metrics()
+        self.driver, self.reloader = Driver(self.engine, Faults()), SimpleNamespace(after_edit=[])
+        self.driver.now = lambda: self.engine.now
+        self.driver.after_change.append(self.records.changed)
+        self.driver.after_step.append(self.metrics.decided)
         self.add(*objects)
 
     def add(self, *objects):
         for each in objects:
             if each.KIND == "Pod":
                 self.pods[each.name] = each
-            self.records.apply(each)
+            self.driver.apply(each)
         return self
 
     def finish(self, *names):
         for name in names:
-            self.records.delete(self.pods.pop(name))
+            self.driver.delete(self.pods.pop(name))
         return self
 
     def carry_out(self, action):
-        self.metrics.decided([action], self.engine.view.attempts, 0.002)
+        self.driver.report([action], 0.002)
         super().carry_out(action)
 
     def run(self, seconds=0):
@@ -67,10 +72,11 @@ class Site:
 
 @asynccontextmanager
 async def serving(world, **options):
-    engine, port = world.engine, free_port()
+    port = free_port()
     scheduler = SimpleNamespace(
         options=Options(listen=f"127.0.0.1:{port}", **options),
-        driver=SimpleNamespace(engine=engine, backlog=0, now=lambda: engine.now),
+        driver=world.driver,
+        reloader=world.reloader,
         dispatcher=SimpleNamespace(backlog={"binds": 0, "writes": 0}),
         metrics=world.metrics,
         records=world.records,

@@ -1,5 +1,6 @@
 """`moorage run`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -74,10 +75,11 @@ def command(
     start_logging(logging_format, verbosity)
     from moorage.lifetime import serve
     from moorage.live.options import Options
+    from moorage.live.program import start_scheduler
     from moorage.live.scheduler import Scheduler, write_settings
 
     options = Options.from_flags(locals())
     if write_config_to is not None:
         write_settings(options, write_config_to)
     else:
-        serve(Scheduler(options).start)
+        serve(partial(start_scheduler, Scheduler(options)))

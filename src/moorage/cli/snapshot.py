@@ -11,8 +11,8 @@ from moorage.cli._options import Config, Kubeconfig, Plugins
 if TYPE_CHECKING:
     from moorage.framework.profile import Profiles
     from moorage.lifetime import Lifetime
-    from moorage.offline.dump import Dump
     from moorage.offline.progress import Progress
+    from moorage.offline.reading.dump import Dump
 
 
 def command(

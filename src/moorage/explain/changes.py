@@ -15,7 +15,8 @@ from moorage.objects.affinity import Toleration
 from moorage.objects.container import Container, ResourceRequirements
 from moorage.objects.meta import ObjectMeta
 from moorage.objects.node import Taint
-from moorage.objects.pod import Pod, PodSpec
+from moorage.objects.pod import Pod
+from moorage.objects.pod_parts import PodSpec
 from moorage.objects.quantity import format_amount, parse_amount
 
 Removable = Literal[

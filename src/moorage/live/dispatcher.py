@@ -28,7 +28,7 @@ from moorage.framework.step import PluginError
 from moorage.kube.client import Client
 from moorage.kube.errors import KubeError, NotSent
 from moorage.kube.lease import NotLeader
-from moorage.lifetime import Lifetime
+from moorage.lifetime import Lifetime, cancel_all
 from moorage.live.binder import Binder, NotBound
 from moorage.live.conditions import ConditionWriter
 from moorage.live.driver import Driver
@@ -105,14 +105,13 @@ class Dispatcher:
         busy = not set(profiles.by_name.values()).isdisjoint(self._tasks.values())
         return busy or self._engine.uses(profiles)
 
-    def carry_out(self, actions: Sequence[Action], seconds: float) -> None:
+    def carry_out(self, actions: Sequence[Action]) -> None:
         for action in actions:
             try:
                 self._begin(action)
             except Exception as error:
                 self._faults.failed(subject_of(action), error)
         self._pace()
-        self._metrics.decided(actions, self._engine.view.attempts, seconds)
 
     def _begin(self, action: Action) -> None:
         match action:
@@ -275,24 +274,19 @@ class Dispatcher:
         """Stop deciding, turn Permit's waiters away, and give the writes under way time to end."""
         self._driver.decide_with(None)
         waiting = dict(self._preparing)
-        await _cancel({*waiting.values(), *self._consulting})
+        await cancel_all({*waiting.values(), *self._consulting})
         for attempt in waiting:
             stopping = PluginError("Moorage", "permit", "the scheduler is stopping")
             self._driver.post(None, self._engine.prepare_failed, attempt, stopping)
         # Pods that passed PreBind a moment ago are reserved, and their binds not yet handed over.
         last = await self._driver.ask(lambda: self._engine.step(0))
-        self.carry_out([action for action in last if isinstance(action, Bind)], 0.0)
+        self.carry_out([action for action in last if isinstance(action, Bind)])
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=DRAIN_SECONDS)
-        await _cancel(set(self._tasks))
+        await cancel_all(self._tasks)
         with suppress(TimeoutError):
             await asyncio.wait_for(self.binder.void_unsettled(), _VOID_SECONDS)
         await self._driver.caught_up()
-
-
-async def _cancel(tasks: set[asyncio.Task[None]]) -> None:
-    if tasks := {task for task in tasks if task.cancel()}:
-        await asyncio.wait(tasks)
 
 
 def subject_of(action: Action) -> Object:

@@ -3,11 +3,11 @@
 import asyncio
 import logging
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-from moorage.engine.actions import Action
+from moorage.engine.actions import Action, Bind
 from moorage.engine.engine import Engine
 from moorage.live.faults import Faults
 from moorage.objects.meta import Object
@@ -20,15 +20,24 @@ SLICE_SECONDS = 0.01
 _DECISIONS_PER_STEP = 8
 
 
-class Hands(Protocol):
+class Step(NamedTuple):
+    """What the engine decided in one go."""
+
+    actions: Sequence[Action]
+    failures: Sequence[tuple[str, str]]
+    """The result and the profile of each attempt that placed nothing."""
+    decisions: int
+    seconds: float
+
+
+class Executor(Protocol):
     """What carries out the engine's actions."""
 
     @property
     def full(self) -> bool:
         """Whether enough is under way. Posting an answer wakes the driver again."""
 
-    def carry_out(self, actions: Sequence[Action], seconds: float) -> None:
-        """`seconds` is how long the engine took to decide."""
+    def carry_out(self, actions: Sequence[Action]) -> None: ...
 
 
 class Driver:
@@ -37,7 +46,13 @@ class Driver:
     def __init__(self, engine: Engine, faults: Faults) -> None:
         self.engine = engine
         self.faults = faults
-        self._hands: Hands | None = None
+        # These only look on: the shadow, the metrics and the API.
+        self.before_apply: list[Callable[[Object], None]] = []
+        self.after_change: list[Callable[[Object, bool], None]] = []
+        """Told the object, and whether it is still there."""
+        self.after_step: list[Callable[[Step], None]] = []
+        self._attempts_seen: Counter[tuple[str, str]] = Counter()
+        self._executor: Executor | None = None
         self._inbox: deque[tuple[Object | None, Callable[..., object], tuple[Any, ...]]] = deque()
         self._wake = asyncio.Event()
         self._epoch = time.time() - time.monotonic()
@@ -58,6 +73,28 @@ class Driver:
         self._inbox.append((about, event, args))
         self._wake.set()
 
+    def apply(self, obj: Object) -> None:
+        """Watches post this and `delete`."""
+        for observer in self.before_apply:
+            observer(obj)
+        self.engine.apply(obj)
+        for follower in self.after_change:
+            follower(obj, True)
+
+    def delete(self, obj: Object) -> None:
+        self.engine.delete(obj)
+        for follower in self.after_change:
+            follower(obj, False)
+
+    def report(self, actions: Sequence[Action], seconds: float) -> None:
+        attempts, seen = self.engine.view.attempts, self._attempts_seen
+        if actions or attempts.total() != seen.total():
+            failures = [key for key in (attempts - seen).elements() if key[0] != "scheduled"]
+            self._attempts_seen = attempts.copy()
+            binds = sum(type(action) is Bind for action in actions)
+            for observer in self.after_step:
+                observer(Step(actions, failures, len(failures) + binds, seconds))
+
     async def ask(self, question: Callable[[], T]) -> T:
         """Like `post`, but the caller gets the result, or the exception."""
         answer: asyncio.Future[T] = asyncio.get_running_loop().create_future()
@@ -75,9 +112,9 @@ class Driver:
     async def caught_up(self) -> None:
         await self.ask(lambda: None)
 
-    def decide_with(self, hands: Hands | None) -> None:
-        """Without hands, the engine only follows the cluster."""
-        self._hands = hands
+    def decide_with(self, executor: Executor | None) -> None:
+        """Without one, the engine only follows the cluster."""
+        self._executor = executor
         self._wake.set()
 
     async def run(self) -> None:
@@ -87,8 +124,8 @@ class Driver:
             if self._work(until=time.monotonic() + SLICE_SECONDS):
                 await asyncio.sleep(0)
                 continue
-            hands = self._hands
-            due = self.engine.next_time() if hands is not None and not hands.full else None
+            executor = self._executor
+            due = self.engine.next_time() if executor is not None and not executor.full else None
             # Timers count whole milliseconds, and one that fires early would make this spin.
             timer = loop.call_later(due - self.now() + 0.001, self._wake.set) if due else None
             try:
@@ -111,15 +148,16 @@ class Driver:
                 self.faults.failed(about, error)
             if time.monotonic() > until:
                 return True
-        if self._hands is None:
+        if self._executor is None:
             engine.tidy()
-        while (hands := self._hands) is not None and not hands.full:
+        while (executor := self._executor) is not None and not executor.full:
             # A user's plugin may take seconds over each pod.
             ours_only = all(step.trusted for step in engine.profiles.steps)
             began = time.monotonic()
             actions = engine.step(_DECISIONS_PER_STEP if ours_only else 1)
             ended = time.monotonic()
-            hands.carry_out(actions, ended - began)
+            executor.carry_out(actions)
+            self.report(actions, ended - began)
             for defect in engine.take_defects():
                 log.error("a defect in Moorage", exc_info=defect)
             if not engine.ready:

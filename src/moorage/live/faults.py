@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from moorage.kube.decoding import Undecodable
 from moorage.objects.container import Container, ResourceRequirements
 from moorage.objects.meta import Object
-from moorage.objects.pod import Pod, PodSpec, PodStatus
+from moorage.objects.pod import Pod
+from moorage.objects.pod_parts import PodSpec, PodStatus
 
 log = logging.getLogger(__name__)
 

@@ -2,27 +2,20 @@
 
 from collections import Counter as Tally
 from collections.abc import Sequence
-from typing import Protocol
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from moorage.engine.actions import Action, Bind, Evict
+from moorage.engine.actions import Bind, Evict
 from moorage.framework.binding import Refused
 from moorage.framework.step import PluginError
+from moorage.live.driver import Step
 
 _SECONDS = [0.001 * 2**n for n in range(15)]
 _MOST_ATTEMPTS_NAMED = 15
 
 
-class Listener(Protocol):
-    def decided(self, actions: Sequence[Action], decisions: int, seconds: float) -> None: ...
-    def reloaded(self, source: str, problem: str) -> None: ...
-
-
 class Metrics:
     def __init__(self) -> None:
-        self.listener: Listener | None = None
-        """Hears of the same things, for the API and the dashboard."""
         registry = self.registry = CollectorRegistry()
         ProcessCollector(registry=registry)
 
@@ -72,28 +65,17 @@ class Metrics:
             ["source"],
             registry=registry,
         )
-        self._attempts_seen: Tally[tuple[str, str]] = Tally()
         self._decision_seconds = 0.0
 
-    def decided(
-        self, actions: Sequence[Action], attempts: Tally[tuple[str, str]], seconds: float
-    ) -> None:
-        """One step's time is shared evenly by its decisions. `attempts` are the engine's totals."""
-        if not actions and attempts.total() == self._attempts_seen.total():
-            return
-        failures = [
-            key for key in (attempts - self._attempts_seen).elements() if key[0] != "scheduled"
-        ]
-        self._attempts_seen = attempts.copy()
-        if decisions := len(failures) + sum(type(action) is Bind for action in actions):
-            self._decision_seconds = seconds / decisions
-        if self.listener is not None:
-            self.listener.decided(actions, decisions, seconds)
-        for _ in range(decisions):
+    def decided(self, step: Step) -> None:
+        """One step's time is shared evenly by its decisions."""
+        if step.decisions:
+            self._decision_seconds = step.seconds / step.decisions
+        for _ in range(step.decisions):
             self._algorithm.observe(self._decision_seconds)
-        for result_and_profile in failures:
+        for result_and_profile in step.failures:
             self._attempt.labels(*result_and_profile).observe(self._decision_seconds)
-        evictions = [each for each in actions if isinstance(each, Evict)]
+        evictions = [each for each in step.actions if isinstance(each, Evict)]
         for count in Tally(each.preemptor.uid for each in evictions if each.preemptor).values():
             self._victims.observe(count)
 
@@ -110,8 +92,6 @@ class Metrics:
         label = f"{_MOST_ATTEMPTS_NAMED}+" if many else str(bind.attempts)
         self._end_to_end.labels(label).observe(now - bind.seen_at)
 
-    def reloaded(self, source: str, *, ok: bool, problem: str = "") -> None:
-        self._reloads.labels(source, "applied" if ok else "refused").inc()
-        self._last_reload.labels(source).set(ok)
-        if self.listener is not None:
-            self.listener.reloaded(source, problem)
+    def reloaded(self, source: str, problem: str) -> None:
+        self._reloads.labels(source, "refused" if problem else "applied").inc()
+        self._last_reload.labels(source).set(not problem)

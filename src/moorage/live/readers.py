@@ -3,16 +3,17 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 from aiohttp import web
 from prometheus_client import Gauge, generate_latest
 
-from moorage.engine.actions import Action, Bind
+from moorage.engine.actions import Bind
 from moorage.kube.files import in_thread
 from moorage.lifetime import Lifetime
 from moorage.live.dispatcher import subject_of
+from moorage.live.driver import Step
+from moorage.live.scheduler import Scheduler
 from moorage.web.answers import Answers
 from moorage.web.dashboard.model import Source
 from moorage.web.dashboard.recent import Recent
@@ -21,16 +22,13 @@ from moorage.web.pacing import Pacer
 from moorage.web.yunikorn.forms import Json
 from moorage.web.yunikorn.routes import RestApi
 
-if TYPE_CHECKING:
-    from moorage.live.scheduler import Scheduler
-
 log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 1.0
 
 
 class Readers:
-    def __init__(self, lifetime: Lifetime, scheduler: "Scheduler") -> None:
+    def __init__(self, lifetime: Lifetime, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._engine = scheduler.driver.engine
         self._recent = Recent(self._engine.view)
@@ -47,7 +45,8 @@ class Readers:
         )
         taken = Gauge("moorage_api_seconds", "Time spent on the API's readers.", registry=registry)
         taken.set_function(lambda: self._answers.pacer.seconds + self._checks.seconds)
-        scheduler.metrics.listener = self
+        scheduler.driver.after_step.append(self._decided)
+        scheduler.reloader.after_edit.append(self._reloaded)
         lifetime.spawn("the API's records", self._keep_up())
 
     def routes(self) -> list[web.RouteDef]:
@@ -55,15 +54,17 @@ class Readers:
         pages = dashboard_routes(self._engine.view, self._recent, self._answers, self._source, now)
         return [*self._api.routes(), *pages]
 
-    def decided(self, actions: Sequence[Action], decisions: int, seconds: float) -> None:
-        self._api.timings.stepped(seconds, decisions, self._engine.view.preemption_attempts)
-        for action in actions:
+    def _decided(self, step: Step) -> None:
+        self._api.timings.stepped(
+            step.seconds, step.decisions, self._engine.view.preemption_attempts
+        )
+        for action in step.actions:
             if type(action) is not Bind:  # the usual action, in which neither is interested
                 with self._scheduler.faults.contained(subject_of(action)):
                     self._scheduler.records.decided([action])
                     self._recent.decided([action])
 
-    def reloaded(self, source: str, problem: str) -> None:
+    def _reloaded(self, source: str, problem: str) -> None:
         self._recent.reloaded(source, problem, self._scheduler.driver.now())
 
     def _busy(self) -> bool:

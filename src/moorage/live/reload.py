@@ -18,7 +18,6 @@ from moorage.kube.client import Client
 from moorage.kube.files import follow, in_thread
 from moorage.lifetime import Lifetime
 from moorage.live.driver import Driver
-from moorage.live.metrics import Metrics
 from moorage.live.options import Options
 from moorage.live.plugin_sets import PluginSets
 from moorage.live.queue_maps import COPY_NAME, NO_MAPS, Maps, QueueMaps, same_content
@@ -75,7 +74,6 @@ class Reloader:
         driver: Driver,
         watches: Watches,
         plugin_sets: PluginSets,
-        metrics: Metrics,
         namespace: str,
     ) -> None:
         self.maps = QueueMaps(namespace, search=not (options.namespace or options.queues))
@@ -83,7 +81,8 @@ class Reloader:
         self._driver = driver
         self._watches = watches
         self._plugin_sets = plugin_sets
-        self._metrics = metrics
+        self.after_edit: list[Callable[[str, str], None]] = []
+        """Told the edit's source, and why it was refused if it was."""
         self._namespace = namespace
         self._sources = _QueueSources()
         self._usual_log_level = logging.getLogger("moorage").level
@@ -190,7 +189,8 @@ class Reloader:
             # Not even a bug in a reader may let an edit stop the cluster.
             log.error("applying an edit failed", exc_info=error)
             problem = f"it could not be applied: {error!r}"
-        self._metrics.reloaded(source, ok=not problem, problem=problem)
+        for observer in self.after_edit:
+            observer(source, problem)
         what = f"ConfigMap {about.key}" if source == "configmap" else f"--{source}"
         if problem:
             note = f"The edit of {what} was refused, and nothing changed: {problem}"

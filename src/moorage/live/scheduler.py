@@ -1,8 +1,4 @@
-"""Puts `moorage run` together.
-
-Things stop in the reverse of the order in which they start here: deciding, binds, Events, reloads,
-watches, the server, plugins, and last the Lease, which is renewed until then.
-"""
+"""The parts that schedule a cluster, and the order in which they start."""
 
 import gc
 import logging
@@ -31,9 +27,7 @@ from moorage.live.metrics import Metrics
 from moorage.live.options import Options
 from moorage.live.plugin_sets import PluginSets
 from moorage.live.reload import Reloader
-from moorage.live.serving import start_serving
 from moorage.live.shadow import Shadow
-from moorage.live.status import StatusCollector
 from moorage.live.watches import Watches, kinds_needed, unlisted
 from moorage.objects.documents import read_file
 from moorage.objects.outputs import OutputKind
@@ -68,25 +62,28 @@ class Scheduler:
         self.shadow: Shadow | None = None
         self._ready = False
 
-    async def start(self, lifetime: Lifetime) -> None:
+    async def build(self, lifetime: Lifetime) -> None:
+        """Make all the parts. Nothing is watched or decided until `start`."""
         self._lifetime = lifetime
         lifetime.spawn("garbage collection", collect_now_and_then())
         registry = Registry(BUILT_IN, files=self.options.plugin)
-        reader = await self._connect()
-        writer, event_writer = await self._connect_writer(), await self._connect_writer()
-        leadership = self.leadership = await self._prepare_election()
+        self._reader = await self._connect()
+        writer = self._writer = await self._connect_writer()
+        self._event_writer = await self._connect_writer()
+        self.leadership = await self._prepare_election()
         self.plugin_sets = PluginSets(lifetime.child("plugins"), self.options, registry, writer)
         await self.plugin_sets.start(self.settings)
-        self._build_engine(lifetime.child("watches"), reader)
-        await start_serving(lifetime, self)
-        lifetime.spawn("engine", self.driver.run())
+        self._build_engine(lifetime.child("watches"), self._reader)
 
+    async def start(self) -> None:
+        self._lifetime.spawn("engine", self.driver.run())
+        leadership = self.leadership
         warm = not self.settings.delay_cache_until_active
         if leadership is not None:
             await leadership.look()
         if leadership is not None and not warm:
             await self._stand_by(leadership)
-        await self._follow_cluster(reader)
+        await self._follow_cluster(self._reader)
         if leadership is not None and warm:
             await self._stand_by(leadership)
             if not leadership.undisturbed:
@@ -96,7 +93,7 @@ class Scheduler:
         if self.shadow is not None:
             log.info("shadowing: writing nothing, and reporting at /shadow")
         else:
-            self._start_scheduling(writer, event_writer)
+            self._start_scheduling(self._writer, self._event_writer)
         self._ready = True
 
     def not_ready(self) -> str | None:
@@ -163,18 +160,19 @@ class Scheduler:
         driver = self.driver = Driver(engine, self.faults)
         if options.shadow:
             self.shadow = Shadow(engine, self.metrics.registry)
-        follower = self.records = Records(engine, self.shadow)
+            driver.before_apply.append(self.shadow.judge)
+        self.records = Records(engine)
+        driver.after_change.append(self.records.changed)
+        driver.after_step.append(self.metrics.decided)
         self.watches = Watches(
             watching,
             reader,
-            lambda obj: driver.post(obj, follower.apply, obj),
-            lambda obj: driver.post(obj, follower.delete, obj),
+            lambda obj: driver.post(obj, driver.apply, obj),
+            lambda obj: driver.post(obj, driver.delete, obj),
             self.faults,
         )
-        self.reloader = Reloader(
-            options, driver, self.watches, self.plugin_sets, self.metrics, self.namespace
-        )
-        self.metrics.registry.register(StatusCollector(self))
+        self.reloader = Reloader(options, driver, self.watches, self.plugin_sets, self.namespace)
+        self.reloader.after_edit.append(self.metrics.reloaded)
 
     async def _follow_cluster(self, reader: Client) -> None:
         log.info("reading the cluster at %s", self.credentials.server)

@@ -3,7 +3,6 @@
 import logging
 import ssl
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import msgspec
 from aiohttp import web
@@ -16,6 +15,7 @@ from moorage.live.access import delegated_access
 from moorage.live.options import Options, SecureServing
 from moorage.live.readers import Readers
 from moorage.live.resource_metrics import write_resource_metrics
+from moorage.live.scheduler import Scheduler
 from moorage.objects.documents import read_file
 from moorage.objects.errors import InputError
 from moorage.objects.pod import Pod
@@ -24,15 +24,12 @@ from moorage.web.probes import health_routes, metrics_route
 from moorage.web.server import Address, serve
 from moorage.web.tls import self_signed_tls, server_tls
 
-if TYPE_CHECKING:
-    from moorage.live.scheduler import Scheduler
-
 log = logging.getLogger(__name__)
 
 _TLS_VERSIONS = {"VersionTLS12": ssl.TLSVersion.TLSv1_2, "VersionTLS13": ssl.TLSVersion.TLSv1_3}
 
 
-def routes(scheduler: "Scheduler", readers: Readers) -> list[web.AbstractRouteDef]:
+def routes(scheduler: Scheduler, readers: Readers) -> list[web.AbstractRouteDef]:
     """Served on both ports. A handler runs between two slices of the engine, so up to its first
     `await` it sees one consistent state; it must copy what it needs after that.
     """
@@ -65,7 +62,7 @@ def routes(scheduler: "Scheduler", readers: Readers) -> list[web.AbstractRouteDe
     ]
 
 
-async def start_serving(lifetime: Lifetime, scheduler: "Scheduler") -> None:
+async def start_serving(lifetime: Lifetime, scheduler: Scheduler) -> None:
     async def reviewer(kubeconfig: Path | None) -> Client:
         credentials = load_credentials(kubeconfig) if kubeconfig else scheduler.credentials
         return await connect(lifetime, credentials)

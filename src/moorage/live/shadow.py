@@ -31,7 +31,7 @@ class Finding(msgspec.Struct, frozen=True):
 
 
 class Shadow:
-    """Stands between the watches and an engine that never decides."""
+    """Sees each change before an engine that never decides does."""
 
     def __init__(self, engine: Engine, registry: CollectorRegistry) -> None:
         self._engine = engine
@@ -58,7 +58,7 @@ class Shadow:
 
         return [web.get("/shadow", report)]
 
-    def apply(self, obj: Object) -> None:
+    def judge(self, obj: Object) -> None:
         known = self._engine.view.tasks.get(obj.uid) if isinstance(obj, Pod) else None
         if isinstance(obj, Pod) and known and known.profile and not known.pod.spec.node_name:
             if node := obj.spec.node_name:
@@ -66,10 +66,6 @@ class Shadow:
                 self._note(_of_placement(obj.key, node, self._engine.view.judge(known.pod), row))
             elif _unschedulable(obj) not in ("", _unschedulable(known.pod)):
                 self._note(_of_refusal(obj, self._engine.view.judge(obj)))
-        self._engine.apply(obj)
-
-    def delete(self, obj: Object) -> None:
-        self._engine.delete(obj)
 
     def _note(self, finding: Finding) -> None:
         self._counts[finding.verdict] += 1

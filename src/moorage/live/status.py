@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import urlsplit
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -10,9 +10,7 @@ from prometheus_client.registry import Collector
 
 from moorage.engine.engine import Engine
 from moorage.engine.view import Stage, Task
-
-if TYPE_CHECKING:
-    from moorage.live.scheduler import Scheduler
+from moorage.live.scheduler import Scheduler
 
 _QUEUES = {
     Stage.ACTIVE: "active",
@@ -32,7 +30,7 @@ def _family(name: str, text: str, labels: str, values: Mapping[Any, float]) -> M
 
 
 class StatusCollector(Collector):
-    def __init__(self, scheduler: "Scheduler") -> None:
+    def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
 
     def collect(self) -> Iterator[Metric]:
@@ -76,7 +74,7 @@ def _of_engine(engine: Engine) -> Iterator[Metric]:
     yield _family("scheduler_preemption_attempts_total", "Searches for victims.", "", preemptions)
 
 
-def _of_reads(scheduler: "Scheduler") -> Iterator[Metric]:
+def _of_reads(scheduler: Scheduler) -> Iterator[Metric]:
     if (leadership := scheduler.leadership) is not None:
         leading = {leadership.election.name: leadership.leading}
         yield _family("leader_election_master_status", "1 on the leader.", "name", leading)
@@ -99,7 +97,7 @@ def _of_reads(scheduler: "Scheduler") -> Iterator[Metric]:
     yield _family("moorage_watch_up", "0 while a watch fails.", "api_version resource", up)
 
 
-def _of_writes(scheduler: "Scheduler") -> Iterator[Metric]:
+def _of_writes(scheduler: Scheduler) -> Iterator[Metric]:
     backlog = {"changes": scheduler.driver.backlog}
     if (dispatcher := scheduler.dispatcher) is not None:
         backlog |= dispatcher.backlog

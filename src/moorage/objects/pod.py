@@ -4,81 +4,17 @@ from collections.abc import Iterator, Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
-from msgspec import field
 from msgspec.structs import replace
 
-from moorage.objects.affinity import Affinity, NodeAffinity, Toleration, TopologySpreadConstraint
-from moorage.objects.container import Container, ContainerStatus, ResourceRequirements
-from moorage.objects.meta import Int32, Object, Part, Time
+from moorage.objects.affinity import NodeAffinity
+from moorage.objects.container import Container
+from moorage.objects.meta import Object
 from moorage.objects.node import Taint
-from moorage.objects.quantity import Quantity
+from moorage.objects.pod_parts import PodCondition, PodSpec, PodStatus
 from moorage.objects.size import Size, size_of
-from moorage.objects.volume import PodResourceClaim, Volume
 
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
 _SYSTEM_CRITICAL_PRIORITY = 2_000_000_000
-
-
-class Named(Part, frozen=True):
-    name: str = ""
-
-
-class SchedulingGroup(Part, frozen=True):
-    pod_group_name: str = ""
-
-
-class WorkloadRef(Part, frozen=True):
-    name: str = ""
-    pod_group: str = ""
-    pod_group_replica_key: str = ""
-
-
-class PodSpec(Part, frozen=True):
-    containers: tuple[Container, ...] = ()
-    init_containers: tuple[Container, ...] = ()
-    resources: ResourceRequirements | None = None
-    overhead: dict[str, Quantity] | None = None
-    node_name: str = ""
-    scheduler_name: str = "default-scheduler"
-    node_selector: dict[str, str] = {}
-    affinity: Affinity | None = None
-    tolerations: tuple[Toleration, ...] = ()
-    topology_spread_constraints: tuple[TopologySpreadConstraint, ...] = ()
-    scheduling_gates: tuple[Named, ...] = ()
-    priority: Int32 | None = None
-    priority_class_name: str = ""
-    preemption_policy: str = ""
-    runtime_class_name: str = ""
-    host_network: bool = False
-    volumes: tuple[Volume, ...] = ()
-    resource_claims: tuple[PodResourceClaim, ...] = ()
-    active_deadline_seconds: int | None = None
-    termination_grace_period_seconds: int = 30
-    image_pull_secrets: tuple[Named, ...] = ()
-    scheduling_group: SchedulingGroup | None = None
-    workload_ref: WorkloadRef | None = None
-
-
-class PodCondition(Part, frozen=True):
-    type: str = ""
-    status: str = ""
-    reason: str = ""
-    message: str = ""
-    observed_generation: int = 0
-    last_transition_time: Time | None = None
-    last_probe_time: Time | None = None
-
-
-class PodStatus(Part, frozen=True):
-    phase: str = ""
-    conditions: tuple[PodCondition, ...] = ()
-    nominated_node_name: str = ""
-    start_time: Time | None = None
-    pod_ip: str = field(default="", name="podIP")
-    qos_class: str = ""
-    container_statuses: tuple[ContainerStatus, ...] = ()
-    init_container_statuses: tuple[ContainerStatus, ...] = ()
-    resource_claim_statuses: tuple[PodResourceClaim, ...] = ()
 
 
 class _ComputedOnce:

@@ -3,15 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import TYPE_CHECKING
 
 import msgspec
 
 from moorage.objects.container import Container, Nanos, add_to, exact, peak, raise_to
+from moorage.objects.pod_parts import PodSpec, PodStatus
 from moorage.objects.quantity import MAX_REQUEST, NANO, to_amount
-
-if TYPE_CHECKING:
-    from moorage.objects.pod import PodSpec, PodStatus
 
 # What scoring assumes of a container that does not say, so that such pods still spread out.
 _NON_ZERO_DEFAULTS = {"cpu": NANO // 10, "memory": 200 * 2**20 * NANO}
@@ -52,7 +49,7 @@ _encode = msgspec.msgpack.Encoder().encode
 _encode_sorted = msgspec.json.Encoder(order="sorted").encode
 
 
-def size_of(spec: "PodSpec", status: "PodStatus") -> Size:
+def size_of(spec: PodSpec, status: PodStatus) -> Size:
     resized = _resized(status) if status.container_statuses else None
     infeasible = bool(resized) and any(
         each.type == "PodResizePending" and each.reason == "Infeasible"
@@ -88,7 +85,7 @@ def size_of(spec: "PodSpec", status: "PodStatus") -> Size:
 _Resized = dict[str, tuple[Mapping[str, str | int | float], ...]]
 
 
-def _resized(status: "PodStatus") -> _Resized:
+def _resized(status: PodStatus) -> _Resized:
     """By container name, what the kubelet reports having granted."""
     return {
         each.name: (each.resources.requests, each.allocated_resources)
@@ -97,7 +94,7 @@ def _resized(status: "PodStatus") -> _Resized:
     }
 
 
-def _compute(spec: "PodSpec", resized: _Resized, infeasible: bool) -> Size:
+def _compute(spec: PodSpec, resized: _Resized, infeasible: bool) -> Size:
     def request(container: Container, runs_on: bool, defaults: Nanos) -> Nanos:
         granted = resized.get(container.name, ()) if runs_on else ()
         amounts = {} if granted and infeasible else exact(container.resources.requests)

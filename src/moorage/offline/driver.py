@@ -7,7 +7,7 @@ and extenders are asked; PreBind, Bind and PostBind hooks do not, because they w
 import asyncio
 import heapq
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from datetime import UTC, datetime
 from itertools import count
 
@@ -18,6 +18,7 @@ from moorage.engine.engine import Engine
 from moorage.framework.binding import prepare
 from moorage.framework.step import PluginError
 from moorage.jobs.conventions.yunikorn_placeholders import placeholder_pod
+from moorage.lifetime import cancel_all
 from moorage.objects.pod import Pod
 from moorage.objects.resource_claims import ResourceClaim, ResourceClaimStatus
 
@@ -65,7 +66,7 @@ class Driver:
             if until < math.inf:
                 self.engine.set_time(until)
         finally:
-            await _cancel(self._permits.values())
+            await cancel_all(self._permits.values())
             self._permits.clear()
 
     async def _settle(self) -> None:
@@ -100,7 +101,7 @@ class Driver:
         elif isinstance(action, actions.Consult):
             engine.consulted(action.attempt, await action.extenders.answer(action.questions))
         elif isinstance(action, actions.Abandon) and action.attempt in self._permits:
-            await _cancel([self._permits.pop(action.attempt)])
+            await cancel_all([self._permits.pop(action.attempt)])
         elif isinstance(action, actions.Evict | actions.DeletePod):
             task = engine.view.tasks.get(action.pod.uid)
             grace = action.pod.spec.termination_grace_period_seconds if task and task.placed else 0
@@ -126,7 +127,7 @@ class Driver:
             return_when=asyncio.FIRST_COMPLETED,
         )
         if not done:
-            await _cancel(self._permits.values())
+            await cancel_all(self._permits.values())
 
     def _answer_permits(self) -> None:
         for attempt in [attempt for attempt, task in self._permits.items() if task.done()]:
@@ -139,8 +140,3 @@ class Driver:
                 self.engine.prepare_failed(attempt, error)
             else:
                 raise error
-
-
-async def _cancel(tasks: Iterable[asyncio.Task[None]]) -> None:
-    """Waits them out, so that no hook is still running when its plugin closes."""
-    await asyncio.gather(*[task for task in tasks if task.cancel()], return_exceptions=True)

@@ -19,10 +19,10 @@ from moorage.jobs.yunikorn_labels import is_placeholder
 from moorage.lifetime import Lifetime
 from moorage.objects.node import Node
 from moorage.objects.pod import Pod
-from moorage.offline.dump import Dump
 from moorage.offline.planning import Plan, plan_anew
 from moorage.offline.policy import Policy
 from moorage.offline.progress import Progress
+from moorage.offline.reading.dump import Dump
 
 T = TypeVar("T")
 MAX_JOBS_REMEDIED = 50

@@ -8,7 +8,8 @@ from msgspec.structs import replace
 from moorage.jobs.conventions import GROUP_KINDS, membership_of
 from moorage.jobs.yunikorn_labels import APP_ID, given_application_id
 from moorage.objects.meta import Object
-from moorage.objects.pod import Pod, PodSpec
+from moorage.objects.pod import Pod
+from moorage.objects.pod_parts import PodSpec
 from moorage.offline.planning import Plan
 from moorage.offline.progress import Progress
 

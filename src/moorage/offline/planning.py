@@ -13,9 +13,9 @@ from moorage.jobs.yunikorn_labels import is_placeholder
 from moorage.lifetime import Lifetime
 from moorage.objects.pod import Pod
 from moorage.offline.driver import Driver
-from moorage.offline.dump import Dump
 from moorage.offline.policy import Policy
 from moorage.offline.progress import Progress, silent
+from moorage.offline.reading.dump import Dump
 from moorage.offline.reading.kinds import Gap
 
 log = logging.getLogger("moorage")

@@ -13,8 +13,8 @@ from moorage.objects.documents import load_documents, read_file
 from moorage.objects.errors import InputError
 from moorage.objects.kinds import ConfigMap
 from moorage.objects.text import decode_text
-from moorage.offline.dump import Dump
 from moorage.offline.reading.decoding import decode
+from moorage.offline.reading.dump import Dump
 from moorage.plugins import BUILT_IN
 from moorage.queues import (
     CONFIG_MAP_NAMES,

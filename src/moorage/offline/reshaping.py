@@ -14,8 +14,9 @@ from moorage.jobs.yunikorn_labels import is_placeholder
 from moorage.objects.errors import InputError
 from moorage.objects.kinds import PodDisruptionBudget
 from moorage.objects.node import Node
-from moorage.objects.pod import Pod, PodStatus
-from moorage.offline.dump import Dump
+from moorage.objects.pod import Pod
+from moorage.objects.pod_parts import PodStatus
+from moorage.offline.reading.dump import Dump
 from moorage.offline.reading.kinds import Gap
 from moorage.queues import pinned_node
 

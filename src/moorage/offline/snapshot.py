@@ -15,9 +15,9 @@ from moorage.objects.errors import InputError
 from moorage.objects.kinds import ConfigMap
 from moorage.objects.meta import Object, ObjectMeta
 from moorage.objects.outputs import OutputKind
-from moorage.offline.allow_list import AllowList
-from moorage.offline.dump import Dump
 from moorage.offline.plugin_keys import mentions
+from moorage.offline.reading.allow_list import AllowList
+from moorage.offline.reading.dump import Dump
 from moorage.offline.reading.kinds import WORKLOADS, Snapshot
 from moorage.queues import CONFIG_MAP_NAMES
 from moorage.queues.configmaps import merge_keys

@@ -8,12 +8,12 @@ from moorage.lifetime import Lifetime
 from moorage.objects.errors import InputError
 from moorage.objects.meta import Object
 from moorage.objects.pod import Pod
-from moorage.offline.dump import Dump
 from moorage.offline.headroom import count_fits
 from moorage.offline.planning import Outcome, Plan, plan_anew
 from moorage.offline.policy import Policy
 from moorage.offline.progress import Progress
 from moorage.offline.reading.creation import create_all
+from moorage.offline.reading.dump import Dump
 from moorage.offline.reading.files import list_files
 from moorage.offline.reading.reader import Reader
 from moorage.offline.reshaping import Drained, add_nodes, blocking_budgets, drain, find_nodes

@@ -7,7 +7,8 @@ from typing import Any
 import msgspec
 
 from moorage.objects.node import HOSTNAME, Node, NodeSpec, NodeStatus
-from moorage.objects.pod import Pod, PodSpec
+from moorage.objects.pod import Pod
+from moorage.objects.pod_parts import PodSpec
 from moorage.objects.quantity import Quantity
 from moorage.plugins.gpu_packing.plugin import GPU
 from moorage.routing.endpoint import Endpoint

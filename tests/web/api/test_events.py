@@ -53,7 +53,7 @@ async def test_the_life_of_an_application(world, site):
 async def test_preemptions_nodes_and_reloads(world, site):
     start = world.records.events.next_id
     reclaim(world).finish(*world.evicted).run()
-    world.add(node("n3", 6), node("n4")).records.delete(node("n1"))
+    world.add(node("n3", 6), node("n4")).driver.delete(node("n1"))
     configure(world.finish("train-0"), team_queues(most_for_a=9))
     assert set(map(brief, await since(site, start))) >= {
         (1, 0, 0, "uid-serve", "serve"),

@@ -30,12 +30,8 @@ class ReadHistory(UnreadHistory):
     def show(self, obj, present):
         if self.records is None or self.records.engine is not self.engine:
             self.records = Records(self.engine)
-        if present:
-            self.seen[type(obj), obj.name] = obj
-            self.records.apply(obj)
-        else:
-            self.seen.pop((type(obj), obj.name), None)
-            self.records.delete(obj)
+        super().show(obj, present)
+        self.records.changed(obj, present)
 
     def act(self):
         super().act()

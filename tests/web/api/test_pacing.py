@@ -122,7 +122,7 @@ def test_the_cluster_may_change_at_any_pause_of_a_read(name):
             while True:
                 if len(pieces) == pause:
                     for gone in ("n1", "n2"):
-                        world.records.delete(node(gone))
+                        world.driver.delete(node(gone))
                     world.finish("train-0", "tune").add(node("n4", 2))
                     world.add(pod("new", memory="1Gi", labels=in_queue("a", "train"))).run(40)
                 pieces.append(next(read) or b"")

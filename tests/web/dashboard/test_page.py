@@ -44,7 +44,8 @@ async def test_it_shows_the_cluster_and_follows_it(page):
         await expect(page.locator("#nodes-foot")).to_contain_text("1 cordoned")
 
         await queue.get_by_role("button").focus()
-        reclaim(world).metrics.reloaded("queues", ok=False, problem="line 3: no such key")
+        for observer in reclaim(world).reloader.after_edit:
+            observer("queues", "line 3: no such key")
         await expect(page.locator("#preemptions")).to_contain_text(
             "default/train-1 gave way to default/serve"
         )

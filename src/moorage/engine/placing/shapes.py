@@ -15,7 +15,8 @@ from moorage.framework.profile import Profile
 from moorage.framework.step import Step
 from moorage.objects.meta import Object
 from moorage.objects.node import Node
-from moorage.objects.pod import Pod, PodSpec
+from moorage.objects.pod import Pod
+from moorage.objects.pod_parts import PodSpec
 
 # A node's total is one integer: weighted scores in multiples of UNIT, a tie-break below that,
 # and REJECTED added if it is ruled out. One argmax then filters and ranks.

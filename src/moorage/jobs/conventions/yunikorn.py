@@ -19,7 +19,8 @@ from moorage.jobs.conventions.yunikorn_placeholders import (
 from moorage.jobs.model import Group, JobError, JobSettings, JobSpec
 from moorage.jobs.yunikorn_labels import application_id
 from moorage.objects.meta import Int32
-from moorage.objects.pod import Pod, PodSpec
+from moorage.objects.pod import Pod
+from moorage.objects.pod_parts import PodSpec
 from moorage.objects.quantity import Quantity, format_amount, parse_amount, parse_integer
 from moorage.objects.resources import MAX_AMOUNT, add
 

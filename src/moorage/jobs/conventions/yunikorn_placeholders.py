@@ -10,7 +10,8 @@ from msgspec.structs import replace as replace_fields
 
 from moorage.jobs.model import PREFERRED_TOPOLOGY, REQUIRED_TOPOLOGY, JobSettings
 from moorage.jobs.yunikorn_labels import APP_ID, PLACEHOLDER, QUEUE, USER_INFO, USERNAME
-from moorage.objects.pod import Pod, PodSpec
+from moorage.objects.pod import Pod
+from moorage.objects.pod_parts import PodSpec
 from moorage.objects.resources import Resources
 
 TASK_GROUPS = "yunikorn.apache.org/task-groups"

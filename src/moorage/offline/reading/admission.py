@@ -10,9 +10,10 @@ from moorage.objects.container import Container, ResourceRequirements
 from moorage.objects.conversion import FieldError
 from moorage.objects.kinds import PriorityClass
 from moorage.objects.node import Taint
-from moorage.objects.pod import Pod, PodSpec
+from moorage.objects.pod import Pod
+from moorage.objects.pod_parts import PodSpec
 from moorage.objects.selectors import Requirement
-from moorage.offline.dump import Dump
+from moorage.offline.reading.dump import Dump
 from moorage.offline.reading.kinds import Gap, LimitRange, LimitRangeItem, RuntimeClass
 
 _MAY_PREEMPT = "PreemptLowerPriority"

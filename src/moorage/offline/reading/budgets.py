@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from moorage.objects.kinds import PodDisruptionBudget, PodDisruptionBudgetStatus
 from moorage.objects.pod import Pod
-from moorage.offline.dump import Dump
+from moorage.offline.reading.dump import Dump
 
 
 def fill_in_budgets(dump: Dump) -> None:

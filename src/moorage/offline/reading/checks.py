@@ -17,7 +17,7 @@ from moorage.objects.conversion import FieldError
 from moorage.objects.kinds import PodDisruptionBudget, PriorityClass
 from moorage.objects.meta import Object, ObjectMeta
 from moorage.objects.node import Node
-from moorage.objects.pod import PodSpec, PodStatus
+from moorage.objects.pod_parts import PodSpec, PodStatus
 from moorage.objects.quantity import NANO, ResourceList, parse_nanos
 from moorage.objects.selectors import LabelSelector, NodeSelectorTerm, Requirement
 from moorage.objects.size import is_extended, is_tracked

@@ -11,8 +11,8 @@ from moorage.objects.resource_claims import ResourceClaim
 from moorage.objects.storage import PersistentVolume, PersistentVolumeClaim, StorageClass
 from moorage.objects.storage_binding import bind_immediately
 from moorage.objects.volume import PodResourceClaim
-from moorage.offline.dump import Dump
 from moorage.offline.reading.decoding import decode
+from moorage.offline.reading.dump import Dump
 from moorage.offline.reading.kinds import ClaimTemplate, ResourceClaimTemplate
 
 

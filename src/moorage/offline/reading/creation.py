@@ -12,7 +12,6 @@ from moorage.objects.meta import Object, ObjectMeta
 from moorage.objects.node import HOSTNAME, Node
 from moorage.objects.pod import Pod
 from moorage.objects.storage import PersistentVolumeClaim
-from moorage.offline.dump import Dump
 from moorage.offline.reading.admission import Admission
 from moorage.offline.reading.budgets import fill_in_budgets
 from moorage.offline.reading.claims import (
@@ -21,6 +20,7 @@ from moorage.offline.reading.claims import (
     create_volume_claims,
 )
 from moorage.offline.reading.defaults import default_object
+from moorage.offline.reading.dump import Dump
 from moorage.offline.reading.kinds import Gap, Workload
 from moorage.offline.reading.reader import Reader
 from moorage.offline.reading.workloads import Controllers, why_no_pods

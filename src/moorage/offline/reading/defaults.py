@@ -6,7 +6,7 @@ from moorage.objects.container import Container, ResourceRequirements, exact, pe
 from moorage.objects.kinds import Namespace
 from moorage.objects.meta import Object
 from moorage.objects.node import Node
-from moorage.objects.pod import PodSpec
+from moorage.objects.pod_parts import PodSpec
 from moorage.objects.quantity import Quantity
 
 NAMESPACE_NAME_LABEL = "kubernetes.io/metadata.name"

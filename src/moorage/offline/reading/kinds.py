@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from moorage.objects.affinity import Toleration
 from moorage.objects.meta import Int32, Object, ObjectMeta, Part
-from moorage.objects.pod import PodSpec
+from moorage.objects.pod_parts import PodSpec
 from moorage.objects.quantity import Quantity
 from moorage.objects.resource_claims import ResourceClaimSpec
 from moorage.objects.storage import PersistentVolumeClaimSpec

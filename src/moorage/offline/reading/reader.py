@@ -17,10 +17,10 @@ from moorage.objects.kinds import ConfigMap, Namespace, PodDisruptionBudget, Pri
 from moorage.objects.meta import Object, Part
 from moorage.objects.node import Node
 from moorage.objects.pod import Pod
-from moorage.offline.dump import Dump
 from moorage.offline.reading.checks import check_metadata, check_object
 from moorage.offline.reading.decoding import as_value, decode
 from moorage.offline.reading.defaults import default_object
+from moorage.offline.reading.dump import Dump
 from moorage.offline.reading.files import read_manifests, source_name
 from moorage.offline.reading.kinds import (
     WORKLOADS,

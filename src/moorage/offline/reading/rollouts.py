@@ -7,8 +7,9 @@ from msgspec.structs import replace
 
 from moorage.objects.affinity import Affinity
 from moorage.objects.container import exact
-from moorage.objects.pod import Pod, PodSpec
-from moorage.offline.allow_list import AllowList
+from moorage.objects.pod import Pod
+from moorage.objects.pod_parts import PodSpec
+from moorage.offline.reading.allow_list import AllowList
 from moorage.offline.reading.defaults import default_pod_spec
 from moorage.offline.reading.kinds import (
     DaemonSet,

@@ -16,13 +16,14 @@ from moorage.objects.errors import InputError
 from moorage.objects.kinds import LabelSelectorSpec, ReplicaSet
 from moorage.objects.meta import Object, ObjectMeta, OwnerReference
 from moorage.objects.node import Node
-from moorage.objects.pod import Pod, PodSpec
+from moorage.objects.pod import Pod
+from moorage.objects.pod_parts import PodSpec
 from moorage.objects.selectors import NodeSelector, NodeSelectorTerm, Requirement
 from moorage.objects.storage import PersistentVolumeClaim
 from moorage.objects.volume import ClaimVolumeSource, Volume
-from moorage.offline.dump import Dump
 from moorage.offline.reading.checks import check_pod_spec, check_workload, selector_of
 from moorage.offline.reading.defaults import default_pod_spec
+from moorage.offline.reading.dump import Dump
 from moorage.offline.reading.kinds import (
     WORKLOADS,
     DaemonSet,

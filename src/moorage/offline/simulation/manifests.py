@@ -8,7 +8,8 @@ from moorage.objects.affinity import Affinity, NodeAffinity
 from moorage.objects.container import Container, ResourceRequirements
 from moorage.objects.meta import ObjectMeta
 from moorage.objects.node import HOSTNAME, Node, NodeStatus
-from moorage.objects.pod import Pod, PodSpec
+from moorage.objects.pod import Pod
+from moorage.objects.pod_parts import PodSpec
 from moorage.objects.quantity import Quantity
 from moorage.objects.selectors import NodeSelector, NodeSelectorTerm, Requirement
 from moorage.offline.simulation.trace import MAX_PODS, Job, Machine

@@ -14,7 +14,8 @@ from moorage.engine import actions
 from moorage.engine.causes import NO_QUEUE, SCHEDULER_ERROR
 from moorage.engine.engine import Engine
 from moorage.objects.errors import InputError
-from moorage.objects.pod import Pod, PodStatus
+from moorage.objects.pod import Pod
+from moorage.objects.pod_parts import PodStatus
 from moorage.offline.driver import END_OF_TIME, Driver
 from moorage.offline.progress import Progress
 from moorage.offline.simulation.manifests import node_of, objects_of

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from datetime import datetime
 from typing import Any
 
-from moorage.objects import affinity, container, meta, node, pod, selectors
+from moorage.objects import affinity, container, meta, node, pod, pod_parts, selectors
 
 _META = {"metadata": 1, "spec": 2, "status": 3}
 _FIELDS: dict[type, dict[str, int]] = {
@@ -14,12 +14,12 @@ _FIELDS: dict[type, dict[str, int]] = {
     | {"creation_timestamp": 8, "deletion_timestamp": 9, "labels": 11, "annotations": 12}
     | {"owner_references": 13},
     meta.OwnerReference: {"kind": 1, "name": 3, "uid": 4, "api_version": 5, "controller": 6},
-    pod.PodSpec: {"containers": 2, "termination_grace_period_seconds": 4, "node_selector": 7}
+    pod_parts.PodSpec: {"containers": 2, "termination_grace_period_seconds": 4, "node_selector": 7}
     | {"active_deadline_seconds": 5, "node_name": 10, "host_network": 11, "affinity": 18}
     | {"scheduler_name": 19, "init_containers": 20, "tolerations": 22, "priority_class_name": 24}
     | {"priority": 25, "runtime_class_name": 29, "preemption_policy": 31, "overhead": 32}
     | {"topology_spread_constraints": 33, "resources": 40},
-    pod.PodStatus: {"phase": 1, "start_time": 7, "qos_class": 9, "nominated_node_name": 11},
+    pod_parts.PodStatus: {"phase": 1, "start_time": 7, "qos_class": 9, "nominated_node_name": 11},
     container.Container: {"name": 1, "image": 2, "ports": 6, "resources": 8, "restart_policy": 24},
     container.ContainerPort: {"host_port": 2, "container_port": 3, "protocol": 4},
     container.ResourceRequirements: {"limits": 1, "requests": 2},

@@ -9,7 +9,7 @@ from moorage.objects.pod import Pod
 from moorage.queues import pinned_node
 from moorage.web.answers import Body, array, encode, record
 from moorage.web.yunikorn.forms import Json, amounts, nanos, sparse
-from moorage.web.yunikorn.records import App, Member, peak_of
+from moorage.web.yunikorn.records import App, AppPod, peak_of
 
 NO_PRIORITY = -(2**31)
 ACTIVE_STATES = ("new", "accepted", "running", "completing", "failing", "resuming")
@@ -88,7 +88,7 @@ def tags(pod: Pod) -> dict[str, str]:
     return found
 
 
-def _common(member: Member) -> Json:
+def _common(member: AppPod) -> Json:
     task = member.task
     pod = task.pod
     return {
@@ -104,7 +104,7 @@ def _common(member: Member) -> Json:
     }
 
 
-def allocation(member: Member) -> Json:
+def allocation(member: AppPod) -> Json:
     fields, since = _common(member), nanos(member.since)
     tally = member.app.placeholders.get(member.task.role)
     return sparse(
@@ -117,7 +117,7 @@ def allocation(member: Member) -> Json:
     )
 
 
-def _ask(member: Member) -> Json:
+def _ask(member: AppPod) -> Json:
     task = member.task
     waiting = task.barred or task.cause
     log = waiting and sparse(

@@ -1,13 +1,13 @@
 """What the API tells and the engine has no reason to keep: histories, totals and events.
 
-`apply` and `delete` run for every change in the cluster, so they do as little as they can.
+`changed` runs for every change in the cluster, so it does as little as it can.
 Without a queue configuration, all applications are shown in one queue, `root.default`.
 """
 
 from collections import ChainMap, Counter, OrderedDict, deque
 from collections.abc import Sequence
 from itertools import takewhile
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from moorage.engine.actions import Action, Evict, SetCondition
 from moorage.engine.causes import NoQueue
@@ -39,11 +39,6 @@ _FINISHED_KEPT = 1000
 _STATES_KEPT = 100
 Name = tuple[str, str]
 """An application's namespace, and the id that its pods give."""
-
-
-class Follower(Protocol):
-    def apply(self, obj: Object) -> None: ...
-    def delete(self, obj: Object) -> None: ...
 
 
 class App:
@@ -80,7 +75,7 @@ class App:
         self.message = ""
         """Why it was rejected."""
         self.started = 0.0
-        self.pods: dict[str, Member] = {}
+        self.pods: dict[str, AppPod] = {}
         self.used = {"pods": 0}
         self.pending = {"pods": 0}
         self.peak: dict[str, int] = {}
@@ -96,7 +91,7 @@ class TaskGroupTally:
         self.count = self.replaced = self.timed_out = 0
 
 
-class Member:
+class AppPod:
     """A pod of an application."""
 
     __slots__ = ("app", "evicted", "node", "requests", "since", "task", "told")
@@ -121,9 +116,9 @@ class _QueueFacts(NamedTuple):
 
 
 class Records:
-    """Stands between the watches and `follower`, which is the engine or its shadow."""
+    """Looks at the engine after each change and each decision."""
 
-    def __init__(self, engine: Engine, follower: Follower | None = None) -> None:
+    def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.events = EventLog()
         self.active: dict[str, App] = {}
@@ -131,7 +126,7 @@ class Records:
         self.rejected: OrderedDict[str, App] = OrderedDict()
         self._ids: dict[Name, str] = {}
         """The id of the latest application of each name, whether active or rejected."""
-        self.members: dict[str, Member] = {}
+        self.members: dict[str, AppPod] = {}
         """By UID."""
         self.waiting = 0
         """How many of `members` have no node."""
@@ -139,7 +134,7 @@ class Records:
         self.totals: Counter[str] = Counter()
         self.by_queue: Counter[tuple[str, str]] = Counter()
         """By queue and by what is counted: allocated or released pods, or how applications end."""
-        self._follower = follower or engine
+        self._nodes: dict[str, Node] = {}
         self._view = engine.view
         self._one_queue = QueueTree(read_queues(_NO_QUEUES, "the built-in queue"))
         self._config: QueueConfig | None = None
@@ -158,24 +153,11 @@ class Records:
     def cluster_id(self) -> str:
         return self.tree.config.extra.get("service.clusterId") or "mycluster"
 
-    def apply(self, obj: Object) -> None:
-        if type(obj) is Pod:
-            self._follower.apply(obj)
-            self._look(obj.metadata.uid)
-        elif type(obj) is Node:
-            old = self._view.node(obj.name)
-            self._follower.apply(obj)
-            self._node_changed(obj.name, old, present=True)
-        else:
-            self._follower.apply(obj)
-
-    def delete(self, obj: Object) -> None:
-        old = self._view.node(obj.name) if type(obj) is Node else None
-        self._follower.delete(obj)
+    def changed(self, obj: Object, present: bool) -> None:
         if type(obj) is Pod:
             self._look(obj.metadata.uid)
         elif type(obj) is Node:
-            self._node_changed(obj.name, old, present=False)
+            self._node_changed(obj.name, present)
 
     def decided(self, actions: Sequence[Action]) -> None:
         for action in actions:
@@ -203,7 +185,7 @@ class Records:
         end = now - COMPLETING_SECONDS
         for app in list(takewhile(lambda app: app.log[-1][0] <= end, self._completing)):
             if app in self._completing and app.log[-1][0] <= end:
-                self._finish(app, "Completed")
+                self._finish(app, State.COMPLETED)
             yield
 
     # Pods
@@ -234,7 +216,7 @@ class Records:
         if not member.node and pod.spec.node_name:
             self._allocate(uid, member, pod)
 
-    def _join(self, uid: str, task: Task, source: Application | None) -> Member | None:
+    def _join(self, uid: str, task: Task, source: Application | None) -> AppPod | None:
         pod, now = task.pod, self._view.now
         if source is None and self._view.tree is not None:
             if isinstance(task.barred, NoQueue):
@@ -254,18 +236,17 @@ class Records:
         app = self.active.get(id_)
         if app is None or app.source is not source:
             app = self._submit(id_, name, pod, source)
-        elif app.state == "Completing":
-            self._move(app, "Running")
-        member = app.pods[uid] = self.members[uid] = Member(task, app, requests)
+        member = app.pods[uid] = self.members[uid] = AppPod(task, app, requests)
         _add(app.pending, requests)
         self.waiting += 1
         if pod.metadata.annotations and is_placeholder(pod):
             app.placeholders.setdefault(task.role, TaskGroupTally(requests)).count += 1
+        self._follow(app)
         if not pod.spec.node_name:
             self.events.add((now, events.REQUEST_ADDED, id_, uid, requests, ""))
         return member
 
-    def _allocate(self, uid: str, member: Member, pod: Pod) -> None:
+    def _allocate(self, uid: str, member: AppPod, pod: Pod) -> None:
         app, requests, now = member.app, member.requests, self._view.now
         started = pod.status.start_time
         node = member.node = pod.spec.node_name
@@ -280,11 +261,10 @@ class Records:
             (now, events.NODE_ALLOCATED, node, uid, requests, ""),
             (now, events.USER_CHARGED, app.user.name, app.queue, requests, ""),
         )
-        if app.state == "Accepted":
-            app.started = member.since
-            self._move(app, "Running")
+        app.started = app.started or member.since
+        self._follow(app)
 
-    def _leave(self, uid: str, member: Member) -> None:
+    def _leave(self, uid: str, member: AppPod) -> None:
         app, now = member.app, self._view.now
         del self.members[uid], app.pods[uid]
         kind = self._how_it_left(member)
@@ -294,16 +274,9 @@ class Records:
             _subtract(app.pending, member.requests)
             self.waiting -= 1
             self.events.add((now, events.REQUEST_CANCELLED, app.id, uid, member.requests, ""))
-        if self.active.get(app.id) is not app:
-            return  # a reload has put its pods in another queue
-        if _failing(app) and app.state != "Failing":
-            self._move(app, "Failing")
-        if not app.pods and app.state == "Failing":
-            self._finish(app, "Failed")
-        elif not app.pods:
-            self._move(app, "Completing")
+        self._follow(app)
 
-    def _how_it_left(self, member: Member) -> events.Kind:
+    def _how_it_left(self, member: AppPod) -> events.Kind:
         task, app = member.task, member.app
         if member.evicted:
             return events.PREEMPTED
@@ -326,7 +299,7 @@ class Records:
             return events.TIMED_OUT
         return events.RELEASED
 
-    def _release(self, uid: str, member: Member, kind: events.Kind) -> None:
+    def _release(self, uid: str, member: AppPod, kind: events.Kind) -> None:
         app, requests, now = member.app, member.requests, self._view.now
         app.peak = peak_of(app)
         _subtract(app.used, requests)
@@ -360,7 +333,7 @@ class Records:
         now = self._view.now
         self.rejected.pop(self._ids.get(name, ""), None)
         if (earlier := self.active.get(id_)) is not None:
-            self._finish(earlier, "Failed" if _failing(earlier) else "Completed")
+            self._finish(earlier, State.FAILED if _failing(earlier) else State.COMPLETED)
         queue = source.queue if source else self._one_queue.queues[ONLY_QUEUE]
         if queue.path not in self._queues:
             for each in reversed(queue.lineage):
@@ -374,7 +347,7 @@ class Records:
             (now, events.APPLICATION_ADDED, id_, "", None, ""),
             (now, events.QUEUE_JOINED, queue.path, id_, None, ""),
         )
-        self._move(app, "Accepted")
+        self._move(app, State.ACCEPTED)
         self.totals["accepted"] += 1
         return app
 
@@ -393,13 +366,25 @@ class Records:
         if len(self.rejected) > _FINISHED_KEPT:
             self._forget_id(self.rejected.popitem(last=False)[1])
 
+    def _follow(self, app: App) -> None:
+        """Note the application's state, if that has changed."""
+        if self.active.get(app.id) is not app:
+            return  # a reload has put its pods in another queue
+        state = _state_of(app)
+        if state is State.FAILED and app.state != State.FAILING:
+            self._move(app, State.FAILING)  # which passed between two looks
+        if state in (State.COMPLETED, State.FAILED):
+            self._finish(app, state)
+        elif state != app.state:
+            self._move(app, state)
+
     def _move(self, app: App, state: str) -> None:
         now = self._view.now
         app.state = state
         app.log.append((now, state))
         del app.log[:-_STATES_KEPT]
         self._completing.pop(app, None)
-        if state == "Completing":
+        if state == State.COMPLETING:
             self._completing[app] = None
         self.events.add((now, events.APPLICATION_STATES[state], app.id, "", None, app.message))
 
@@ -418,8 +403,10 @@ class Records:
 
     # Nodes and queues
 
-    def _node_changed(self, name: str, old: Node | None, present: bool) -> None:
-        now, new = self._view.now, self._view.node(name)
+    def _node_changed(self, name: str, present: bool) -> None:
+        now, old, new = self._view.now, self._nodes.pop(name, None), self._view.node(name)
+        if new is not None:
+            self._nodes[name] = new
         (self.unreadable_nodes.add if present and not new else self.unreadable_nodes.discard)(name)
         if new is None:
             if old is not None:
@@ -463,6 +450,15 @@ class Records:
 
 def peak_of(app: App) -> dict[str, int]:
     return {name: max(amount, app.peak.get(name, 0)) for name, amount in app.used.items()}
+
+
+def _state_of(app: App) -> State:
+    """The queue tree's word. Without queues there is none, and the pods alone tell."""
+    if not app.pods:
+        return State.FAILED if _failing(app) else State.COMPLETING
+    if app.source is not None:
+        return app.source.state
+    return State.RUNNING if app.started else State.ACCEPTED
 
 
 def _failing(app: App) -> bool:
