@@ -45,10 +45,11 @@ from bench.live_cases import (
     surroundings,
 )
 from bench.live_store import Store
-from moorage.kube.client import Client, path_of
+from moorage.kube.client import Client
 from moorage.kube.errors import ApiError
 from moorage.lifetime import Lifetime, run
 from moorage.objects.errors import MoorageError
+from moorage.objects.paths import path_of
 from moorage.objects.pod import Pod
 from moorage.sandbox.control_plane import ControlPlane, free_port, start_control_plane
 from moorage.sandbox.manifests import Manifests, concurrently

@@ -7,10 +7,11 @@ import sys
 from pathlib import Path
 
 from bench.live_cases import BACKLOG, node_name
-from moorage.kube.client import connect, path_of
+from moorage.kube.client import connect
 from moorage.kube.credentials import load_credentials
 from moorage.lifetime import Lifetime, serve
 from moorage.live.binder import CONCURRENT_BINDS
+from moorage.objects.paths import path_of
 from moorage.objects.pod import Pod
 from moorage.sandbox.manifests import concurrently
 

@@ -11,6 +11,7 @@ import signal
 import threading
 import types
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
@@ -289,3 +290,18 @@ async def cancel_all(tasks: Iterable[asyncio.Task[None]]) -> None:
     """Waits them out, so that no hook is still running when its plugin closes."""
     if cancelled := [task for task in tasks if task.cancel()]:
         await asyncio.wait(cancelled)
+
+
+async def in_thread(work: Callable[[], T]) -> T:
+    """Like `asyncio.to_thread`, except that work which never ends does not keep us from exiting."""
+    result: Future[T] = Future()
+
+    def run() -> None:
+        if result.set_running_or_notify_cancel():
+            try:
+                result.set_result(work())
+            except BaseException as error:
+                result.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(result)

@@ -12,7 +12,7 @@ from moorage.admission.mutation import Mutator, Scope
 from moorage.admission.review import read_request, write_response
 from moorage.admission.settings import Settings
 from moorage.engine.actions import Bind, Record, SetCondition, Write
-from moorage.kube.client import Client, encode, path_of
+from moorage.kube.client import Client, encode
 from moorage.kube.connections import Answer
 from moorage.kube.errors import ApiError
 from moorage.kube.informer import Informer
@@ -24,6 +24,7 @@ from moorage.live.faults import Faults
 from moorage.live.watches import Watches
 from moorage.live.writes import write
 from moorage.objects.node import Node
+from moorage.objects.paths import path_of
 from moorage.objects.pod import Pod
 from moorage.queues import read_queues
 from moorage.sandbox.control_plane import free_port

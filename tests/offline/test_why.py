@@ -6,7 +6,7 @@ from moorage.lifetime import Lifetime
 from moorage.objects.pod import Pod
 from moorage.offline import explaining
 from moorage.offline.planning import plan_anew
-from moorage.offline.policy import Policy
+from moorage.offline.policy import Setup
 from tests.support.manifests import gang, manifest, node, pod, pod_spec, queues, workload, write
 from tests.support.world import why
 
@@ -185,7 +185,7 @@ async def test_trials_on_a_running_engine_agree_and_leave_no_trace(read, name):
     manifests, kind, remedies = SITUATIONS[name]
     dump = read(*manifests, kinds=GROUP_KINDS)
     async with Lifetime() as lifetime:
-        plan = await plan_anew(lifetime, dump, Policy.read(None, None, []))
+        plan = await plan_anew(lifetime, dump, Setup.read(None, None, []))
         engine, before = plan.engine, plan.outcome()
         nodes = list(engine.view.cluster.table.nodes)
         found = why(engine, dump.of(Pod)[subject(dump.of(Pod))].uid)

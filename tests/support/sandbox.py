@@ -27,9 +27,10 @@ from moorage.kube.client import Patch
 from moorage.kube.errors import NotFound
 from moorage.lifetime import Lifetime
 from moorage.objects.documents import load_documents
+from moorage.objects.paths import group_path
 from moorage.objects.pod import Pod
 from moorage.sandbox.control_plane import free_port, start_control_plane
-from moorage.sandbox.manifests import Manifests, concurrently, group_path
+from moorage.sandbox.manifests import Manifests, concurrently
 from moorage.sandbox.nodes import PretendKubelet, pretend_node
 
 # Generous, because CI machines stall. A passing test never waits this long.

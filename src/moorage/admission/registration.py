@@ -12,9 +12,9 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from moorage.admission import certificates, conditions
-from moorage.admission.certificates import Authority
 from moorage.admission.mutation import WORKLOADS, Scope
 from moorage.admission.settings import Settings
+from moorage.certificates import KeyPair
 from moorage.kube.client import Client, Patch
 from moorage.kube.errors import Conflict, Forbidden, Invalid, KubeError, NotFound
 from moorage.objects.meta import Object
@@ -106,7 +106,7 @@ class Registration:
             fresh.replace(self.certificate)
             self._signer = signer.pem
 
-    async def _share_authorities(self, now: datetime) -> dict[str, Authority]:
+    async def _share_authorities(self, now: datetime) -> dict[str, KeyPair]:
         for _ in range(_MAX_CONFLICTS):
             try:
                 return await self._renew_stored(now)
@@ -114,7 +114,7 @@ class Registration:
                 log.info("another replica renewed the authorities first; taking its")
         return await self._renew_stored(now)
 
-    async def _renew_stored(self, now: datetime) -> dict[str, Authority]:
+    async def _renew_stored(self, now: datetime) -> dict[str, KeyPair]:
         metadata = {"name": NAME, "namespace": self._endpoint.namespace}
         try:
             stored = await self._client.get(_Secret, NAME, self._endpoint.namespace)

@@ -2,24 +2,18 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from moorage.queues.configmaps import Entry
-from moorage.queues.patterns import compile_pattern
+from moorage.queues.patterns import Pattern, compile_pattern
 from moorage.queues.properties import parse_bool
-
-
-class Pattern(NamedTuple):
-    text: str
-    search: Callable[[str], object]
-
 
 Patterns = tuple[Pattern, ...]
 
 
 def _patterns(listed: str) -> Patterns:
     texts = filter(None, map(str.strip, listed.split(",")))
-    return tuple(Pattern(text, compile_pattern(text).search) for text in texts)
+    return tuple(map(compile_pattern, texts))
 
 
 def any_match(patterns: Patterns, names: Iterable[str]) -> bool:

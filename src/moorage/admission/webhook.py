@@ -21,9 +21,8 @@ from moorage.admission.validation import review_config_map
 from moorage.kube.client import Client, connect
 from moorage.kube.credentials import load_credentials
 from moorage.kube.errors import KubeError
-from moorage.kube.files import in_thread
 from moorage.kube.informer import Informer, failing
-from moorage.lifetime import Lifetime
+from moorage.lifetime import Lifetime, in_thread
 from moorage.objects.duration import parse_duration
 from moorage.objects.errors import InputError
 from moorage.objects.kinds import ConfigMap, Namespace, PriorityClass

@@ -14,8 +14,9 @@ from moorage.cpus.dynamic import in_shared_pool
 from moorage.cpus.pools import RECLAIM
 from moorage.cpus.pressure import LoadRule, PoolLoad, ReclaimedPod, SuppressionRule
 from moorage.cpus.request import RECLAIMED_MILLICPU, QosLevel
-from moorage.kube.client import Client, path_of
+from moorage.kube.client import Client
 from moorage.kube.errors import KubeError
+from moorage.objects.paths import path_of
 from moorage.objects.pod import Pod
 
 log = logging.getLogger(__name__)

@@ -83,11 +83,11 @@ def _explain_dump(
     jobs: list[str],
 ) -> "Explanation":
     from moorage.offline.explaining import explain, select_pods
-    from moorage.offline.policy import Policy
+    from moorage.offline.policy import Setup
     from moorage.offline.reading.creation import create_all
     from moorage.offline.sources import kinds_for, read_sources
 
-    policy = Policy.read(*policy_files, seed)
+    policy = Setup.read(*policy_files, seed)
 
     async def main(lifetime: "Lifetime", progress: "Progress") -> "Explanation":
         profiles = await policy.start_profiles(lifetime)

@@ -79,7 +79,7 @@ def command(
     counts only that difference. Files given beside --kubeconfig are taken as --add.
     """
     from moorage.cli._plan_output import as_json, print_text
-    from moorage.offline.policy import Policy
+    from moorage.offline.policy import Setup
     from moorage.offline.whatif import Changes, Question, answer
 
     need_input(files, kubeconfig)
@@ -89,7 +89,7 @@ def command(
     failures = _failures(fail_on or [])
     more_nodes = [_node_and_count(each) for each in add_nodes or ()]
     changes = Changes(add, drain or (), more_nodes, try_config, try_queues)
-    policy = Policy.read(config, queues, plugin or [], seed)
+    policy = Setup.read(config, queues, plugin or [], seed)
     question = Question(
         files, kubeconfig, policy, changes, how_many, [*filter(None, ignore_kind or ())]
     )

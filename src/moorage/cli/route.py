@@ -6,8 +6,8 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from typer.core import TyperCommand
 
+from moorage.cli._go_flags import GoFlags
 from moorage.cli._options import Kubeconfig, Plugins
 from moorage.cli._output import Format, LoggingFormat, Verbosity, start_logging
 from moorage.objects.errors import InputError
@@ -15,10 +15,6 @@ from moorage.objects.errors import InputError
 if TYPE_CHECKING:
     from moorage.router.options import ClusterPool, Grpc, Options
 
-_SWITCHES = (
-    *("secure-serving", "enable-cert-reload", "emit-endpoint-scores"),
-    *("disable-endpoint-subset-filter", "ha-enable-leader-election"),
-)
 # The endpoint picker's flags that mean nothing here.
 _IGNORED_SWITCHES = (
     *("health-checking", "metrics-endpoint-auth", "tracing", "enable-pprof", "zap-devel"),
@@ -38,39 +34,24 @@ _METRIC_FLAGS = {
     "lora-info-metric": "lora",
     "cache-info-metric": "cache_info",
 }
-_FLAG = re.compile(r"--?([A-Za-z][A-Za-z-]+)(?:=(.*))?", re.DOTALL)
-_TRUTHS = dict.fromkeys(("1", "t", "true"), True) | dict.fromkeys(("0", "f", "false"), False)
 
 
-class _GoFlags(TyperCommand):
-    """Also reads flags as Go programs do: `--secure-serving=false`, `-poolName`."""
+class _GoFlags(GoFlags):
+    idle_switches = _IGNORED_SWITCHES
+    foreign_options = (*_IGNORED_OPTIONS, *_METRIC_FLAGS, "zap-encoder")
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         ctx.meta.update(ignored=[], metric_specs=[])
-        kept, rest = [], iter(args)
-        for arg in rest:
-            match = _FLAG.fullmatch(arg)
-            if match is None:
-                kept.append(arg)
-                continue
-            name, value = re.sub("(?<=[a-z])(?=[A-Z])", "-", match[1]).lower(), match[2]
-            if name in _SWITCHES and value is not None:
-                if value.lower() not in _TRUTHS:
-                    raise InputError(f"--{name} takes true or false, not {value!r}")
-                kept.append(f"--{name}" if _TRUTHS[value.lower()] else f"--no-{name}")
-            elif name in _IGNORED_SWITCHES:
-                ctx.meta["ignored"] += [name] if _TRUTHS.get((value or "1").lower()) else []
-            elif name in (*_IGNORED_OPTIONS, *_METRIC_FLAGS, "zap-encoder"):
-                value = next(rest, "") if value is None else value
-                if name in _METRIC_FLAGS:
-                    ctx.meta["metric_specs"].append((_METRIC_FLAGS[name], value))
-                elif name == "zap-encoder":
-                    kept.append(f"--logging-format={'json' if value == 'json' else 'text'}")
-                else:
-                    ctx.meta["ignored"].append(name)
-            else:
-                kept.append(f"--{name}" if value is None else f"--{name}={value}")
-        return super().parse_args(ctx, kept)
+        return super().parse_args(ctx, args)
+
+    def stand_in(self, ctx: Any, name: str, value: str) -> list[str]:
+        if name == "zap-encoder":
+            return [f"--logging-format={'json' if value == 'json' else 'text'}"]
+        if name in _METRIC_FLAGS:
+            ctx.meta["metric_specs"].append((_METRIC_FLAGS[name], value))
+        else:
+            ctx.meta["ignored"].append(name)
+        return []
 
 
 SETTINGS = {"cls": _GoFlags}

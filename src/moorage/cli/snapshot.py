@@ -40,7 +40,7 @@ def command(
     import gzip
 
     from moorage.offline.plugin_keys import may_read_annotations
-    from moorage.offline.policy import Policy
+    from moorage.offline.policy import Setup
     from moorage.offline.reading.files import list_files
     from moorage.offline.snapshot import SNAPSHOT, allow_list_for, snapshot_lines
     from moorage.offline.sources import kinds_for, read_sources
@@ -48,7 +48,7 @@ def command(
     need_input(files, kubeconfig)
     if to is not None:
         SNAPSHOT.check(to, [*list_files(files or []), kubeconfig, config, *(plugin or ())])
-    policy = Policy.read(config, None, plugin or [])
+    policy = Setup.read(config, None, plugin or [])
 
     async def read(lifetime: "Lifetime", progress: "Progress") -> tuple["Dump", "Profiles"]:
         profiles = await policy.start_profiles(lifetime)

@@ -1,13 +1,13 @@
 """Reading and changing single objects through `cluster.api`."""
 
 from typing import Any, TypeVar
-from urllib.parse import quote
 
 import msgspec
 
 from moorage.framework.view import Api
 from moorage.objects.errors import MoorageError
 from moorage.objects.meta import Object
+from moorage.objects.paths import object_path
 
 K = TypeVar("K", bound=Object)
 
@@ -24,15 +24,9 @@ def status_code(error: Exception) -> int:
     return int(getattr(error, "code", 0))
 
 
-def path_of(obj: Object) -> str:
-    root = "/apis" if "/" in obj.API_VERSION else "/api"
-    within = f"/namespaces/{quote(obj.namespace, '')}" if obj.NAMESPACED else ""
-    return f"{root}/{obj.API_VERSION}{within}/{obj.PLURAL}/{quote(obj.name, '')}"
-
-
 async def read(api: Api, obj: K) -> K:
     """The object as the server holds it now. If `obj` has a UID, a namesake will not do."""
-    found = msgspec.convert(await api.request("GET", path_of(obj)), type(obj))
+    found = msgspec.convert(await api.request("GET", object_path(obj)), type(obj))
     if obj.uid not in ("", found.uid):
         raise Outdated(f'{obj.KIND.lower()} "{obj.name}" was deleted and created again')
     return found
@@ -45,6 +39,6 @@ async def patch(api: Api, obj: K, **parts: dict[str, Any]) -> K:
     """
     version = {"resourceVersion": obj.metadata.resource_version}
     body = parts | {"metadata": parts.get("metadata", {}) | version}
-    path = path_of(obj) + ("/status" if "status" in parts else "")
+    path = object_path(obj) + ("/status" if "status" in parts else "")
     how = "application/strategic-merge-patch+json"
     return msgspec.convert(await api.request("PATCH", path, body, content_type=how), type(obj))

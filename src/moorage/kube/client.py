@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from enum import StrEnum
 from functools import partial
 from typing import Any, TypeVar
-from urllib.parse import quote, urlencode, urlsplit
+from urllib.parse import urlencode, urlsplit
 
 import msgspec
 
@@ -18,6 +18,7 @@ from moorage.kube.errors import Gone, NotSent, TransportError, Unreadable, api_e
 from moorage.kube.pacing import RateLimit
 from moorage.lifetime import Lifetime
 from moorage.objects.meta import Object
+from moorage.objects.paths import path_of
 
 T = TypeVar("T", bound=Object)
 Manifest = dict[str, Any]
@@ -36,13 +37,6 @@ class Patch(StrEnum):
     MERGE = "application/merge-patch+json"
     STRATEGIC = "application/strategic-merge-patch+json"
     JSON = "application/json-patch+json"
-
-
-def path_of(kind: type[Object], namespace: str = "", name: str = "", subresource: str = "") -> str:
-    path = f"/apis/{kind.API_VERSION}" if "/" in kind.API_VERSION else f"/api/{kind.API_VERSION}"
-    if namespace and kind.NAMESPACED:
-        path += f"/namespaces/{quote(namespace, safe='')}"
-    return "/".join(filter(None, (path, kind.PLURAL, quote(name, safe=":"), subresource)))
 
 
 class Client:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, Self, TypeVar
 
-from moorage.kube.client import Client, path_of
+from moorage.kube.client import Client
 from moorage.kube.decoding import Undecodable, decoder, parse
 from moorage.kube.errors import (
     ApiError,
@@ -21,6 +21,7 @@ from moorage.kube.errors import (
 from moorage.kube.pacing import Backoff
 from moorage.lifetime import Lifetime
 from moorage.objects.meta import Object, Part
+from moorage.objects.paths import path_of
 
 T = TypeVar("T", bound=Object)
 log = logging.getLogger(__name__)

@@ -7,13 +7,14 @@ from collections.abc import Callable
 from typing import Any
 
 from moorage.engine.actions import SetCondition
-from moorage.kube.client import Client, Patch, path_of
+from moorage.kube.client import Client, Patch
 from moorage.kube.errors import Conflict, KubeError, NotFound, may_pass
 from moorage.kube.lease import NotLeader
 from moorage.kube.pacing import Backoff
 from moorage.kube.times import second_time
 from moorage.lifetime import Lifetime
 from moorage.live.faults import Faults
+from moorage.objects.paths import path_of
 from moorage.objects.pod import Pod
 
 log = logging.getLogger(__name__)

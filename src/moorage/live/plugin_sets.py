@@ -13,8 +13,7 @@ from moorage.framework.settings import Settings
 from moorage.framework.step import HOOK_TIMEOUT_SECONDS
 from moorage.kube.client import JSON, Client
 from moorage.kube.decoding import parse
-from moorage.kube.files import in_thread
-from moorage.lifetime import Lifetime, finish
+from moorage.lifetime import Lifetime, finish, in_thread
 from moorage.live.options import Options
 from moorage.objects.errors import MoorageError
 

@@ -9,8 +9,7 @@ from aiohttp import web
 from prometheus_client import Gauge, generate_latest
 
 from moorage.engine.actions import Bind
-from moorage.kube.files import in_thread
-from moorage.lifetime import Lifetime
+from moorage.lifetime import Lifetime, in_thread
 from moorage.live.dispatcher import subject_of
 from moorage.live.driver import Step
 from moorage.live.scheduler import Scheduler

@@ -12,11 +12,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from moorage.file_watch import follow
 from moorage.framework.profile import Profiles
 from moorage.framework.settings import read_settings
 from moorage.kube.client import Client
-from moorage.kube.files import follow, in_thread
-from moorage.lifetime import Lifetime
+from moorage.lifetime import Lifetime, in_thread
 from moorage.live.driver import Driver
 from moorage.live.options import Options
 from moorage.live.plugin_sets import PluginSets

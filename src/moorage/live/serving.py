@@ -7,9 +7,9 @@ from pathlib import Path
 import msgspec
 from aiohttp import web
 
+from moorage.file_watch import follow
 from moorage.kube.client import Client, connect
 from moorage.kube.credentials import load_credentials
-from moorage.kube.files import follow
 from moorage.lifetime import Lifetime
 from moorage.live.access import delegated_access
 from moorage.live.options import Options, SecureServing

@@ -20,7 +20,7 @@ from moorage.lifetime import Lifetime
 from moorage.objects.node import Node
 from moorage.objects.pod import Pod
 from moorage.offline.planning import Plan, plan_anew
-from moorage.offline.policy import Policy
+from moorage.offline.policy import Setup
 from moorage.offline.progress import Progress
 from moorage.offline.reading.dump import Dump
 
@@ -45,7 +45,7 @@ def select_pods(dump: Dump, pods: Sequence[str], jobs: Sequence[str]) -> list[Po
 async def explain(
     lifetime: Lifetime,
     dump: Dump,
-    policy: Policy,
+    policy: Setup,
     profiles: Profiles,
     pods: Sequence[Pod],
     progress: Progress,
@@ -60,7 +60,7 @@ async def explain(
 class PlanExplainer:
     """Explains the end of a plan. Remedies are tried in whole plans while the budget lasts."""
 
-    def __init__(self, lifetime: Lifetime, plan: Plan, policy: Policy, progress: Progress) -> None:
+    def __init__(self, lifetime: Lifetime, plan: Plan, policy: Setup, progress: Progress) -> None:
         self._lifetime = lifetime
         self._plan = plan
         self._policy = policy

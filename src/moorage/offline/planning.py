@@ -13,7 +13,7 @@ from moorage.jobs.yunikorn_labels import is_placeholder
 from moorage.lifetime import Lifetime
 from moorage.objects.pod import Pod
 from moorage.offline.driver import Driver
-from moorage.offline.policy import Policy
+from moorage.offline.policy import Setup
 from moorage.offline.progress import Progress, silent
 from moorage.offline.reading.dump import Dump
 from moorage.offline.reading.kinds import Gap
@@ -54,7 +54,7 @@ class Outcome:
 class Plan:
     """An engine that holds a dump, and a record of what it has done since."""
 
-    def __init__(self, dump: Dump, policy: Policy, profiles: Profiles) -> None:
+    def __init__(self, dump: Dump, policy: Setup, profiles: Profiles) -> None:
         self.dump = dump
         self._waiting = dump.pending_pods()
         queues = policy.queues_for(dump)
@@ -153,7 +153,7 @@ class Plan:
 
 
 async def plan_anew(
-    lifetime: Lifetime, dump: Dump, policy: Policy, progress: Progress = silent
+    lifetime: Lifetime, dump: Dump, policy: Setup, progress: Progress = silent
 ) -> Plan:
     """Run a plan with plugins of its own, which `lifetime` closes."""
     plan = Plan(dump, policy, await policy.start_profiles(lifetime))
@@ -161,7 +161,7 @@ async def plan_anew(
     return plan
 
 
-def _our_scheduler_names(dump: Dump, pending: list[Pod], policy: Policy) -> set[str]:
+def _our_scheduler_names(dump: Dump, pending: list[Pod], policy: Setup) -> set[str]:
     """Running pods of other schedulers take room on their nodes, but use no queue's quota."""
     ours = {*_OUR_NAMES, *policy.settings.scheduler_names}
     if any(pod.spec.scheduler_name in ours for pod in dump.of(Pod).values()):

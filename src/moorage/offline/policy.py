@@ -30,7 +30,7 @@ QUEUES_KEY = "queues.yaml"
 
 
 @dataclass(frozen=True)
-class Policy:
+class Setup:
     registry: Registry
     settings: Settings = field(default_factory=Settings)
     queues: QueueConfig | None = None
@@ -42,10 +42,10 @@ class Policy:
     @classmethod
     def read(
         cls, config: Path | None, queues: Path | None, plugins: Sequence[Path], seed: int = 0
-    ) -> "Policy":
+    ) -> "Setup":
         return cls(Registry(BUILT_IN, plugins), seed=seed).with_files(config, queues)
 
-    def with_files(self, config: Path | None, queues: Path | None) -> "Policy":
+    def with_files(self, config: Path | None, queues: Path | None) -> "Setup":
         return replace(
             self,
             settings=read_settings(read_file(config), str(config)) if config else self.settings,

@@ -10,7 +10,7 @@ from moorage.objects.meta import Object
 from moorage.objects.pod import Pod
 from moorage.offline.headroom import count_fits
 from moorage.offline.planning import Outcome, Plan, plan_anew
-from moorage.offline.policy import Policy
+from moorage.offline.policy import Setup
 from moorage.offline.progress import Progress
 from moorage.offline.reading.creation import create_all
 from moorage.offline.reading.dump import Dump
@@ -75,7 +75,7 @@ class Result:
 class Question:
     files: Sequence[Path]
     kubeconfig: Path | None
-    policy: Policy
+    policy: Setup
     changes: Changes = field(default_factory=Changes)
     sample: Path | None = None
     """Pods of which to count how many more would fit."""
@@ -126,7 +126,7 @@ async def answer(lifetime: Lifetime, question: Question, progress: Progress) -> 
     return result
 
 
-async def _baseline(lifetime: Lifetime, dump: Dump, policy: Policy, progress: Progress) -> Outcome:
+async def _baseline(lifetime: Lifetime, dump: Dump, policy: Setup, progress: Progress) -> Outcome:
     if not dump.pending_pods() and policy.queues_for(dump) is None:
         return Outcome()  # nothing could happen, and there is no use by queue to compare
     async with lifetime.child("the baseline") as own:

@@ -4,6 +4,8 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from moorage.queues.patterns import Pattern
+
 USER_NAME = re.compile(r"[_a-zA-Z][a-zA-Z0-9:#/_.@-]*[$]?")
 GROUP_NAME = re.compile(r"[_a-zA-Z][a-zA-Z0-9:_.-]*")
 EVERYONE = "*"
@@ -51,7 +53,7 @@ class Names:
 
     entries: tuple[str, ...] = ()
     exact: frozenset[str] = frozenset()
-    pattern: re.Pattern[str] | None = None
+    pattern: Pattern | None = None
 
     def matches(self, name: str) -> bool:
         return name in self.exact or bool(self.pattern and self.pattern.search(name))

@@ -1,34 +1,31 @@
-"""Regular expressions from configuration, which were written for Go's engine."""
+"""Regular expressions from configuration. They are RE2's, as in Go, and so never backtrack."""
 
-import re
-import warnings
+from dataclasses import dataclass, field
+from typing import Any
 
 _MAX_LENGTH = 2000
-_POSIX_CLASSES = {
-    "alnum": "0-9A-Za-z",
-    "alpha": "A-Za-z",
-    "digit": "0-9",
-    "lower": "a-z",
-    "space": r"\s",
-    "upper": "A-Z",
-    "word": r"\w",
-    "xdigit": "0-9A-Fa-f",
-}
-_GO_ONLY = re.compile(rf"\\.|\[:({'|'.join(_POSIX_CLASSES)}):\]|\(\?<(?=\w)", re.DOTALL)
 
 
-def _respell(match: re.Match[str]) -> str:
-    if match[1]:
-        return _POSIX_CLASSES[match[1]]
-    return {r"\z": r"\Z", "(?<": "(?P<"}.get(match[0], match[0])
+@dataclass(frozen=True, slots=True)
+class Pattern:
+    text: str
+    _compiled: Any = field(compare=False, repr=False)
+
+    def search(self, name: str) -> bool:
+        return self._compiled.search(name.encode(errors="replace")) is not None
 
 
-def compile_pattern(text: str) -> re.Pattern[str]:
+def compile_pattern(text: str) -> Pattern:
     """Compile `text`, or raise ValueError."""
+    import re2
+
     if len(text) > _MAX_LENGTH:
         raise ValueError(f"a regular expression is limited to {_MAX_LENGTH} characters")
+    options = re2.Options()
+    options.log_errors, options.never_capture = False, True
+    options.max_mem = 2**18  # which also bounds the time to compile it
     try:
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):
-            return re.compile(_GO_ONLY.sub(_respell, text), re.ASCII)
-    except (re.error, OverflowError, RecursionError, ValueError) as error:
-        raise ValueError(f"{text[:80]!r} is not a regular expression: {error}") from None
+        return Pattern(text, re2.compile(text.encode(), options))
+    except re2.error as error:
+        problem = error.args[0].decode(errors="replace")[:200]
+        raise ValueError(f"{text[:80]!r} is not a regular expression: {problem}") from None

@@ -12,7 +12,7 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from moorage import lifetime as lifetimes
-from moorage.kube.files import follow
+from moorage.file_watch import follow
 from moorage.lifetime import Lifetime
 from moorage.objects.documents import read_file
 from moorage.objects.errors import InputError, MoorageError

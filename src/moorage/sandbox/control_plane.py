@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from moorage.certificates import for_loopback
 from moorage.kube.client import Client, connect
 from moorage.kube.credentials import load_credentials
 from moorage.kube.errors import KubeError
 from moorage.lifetime import Lifetime
 from moorage.objects.errors import MoorageError
-from moorage.sandbox.certificates import write_certificate, write_key
 from moorage.sandbox.processes import Process, ProcessGroup
 from moorage.sandbox.programs import find_programs
 
@@ -171,8 +171,10 @@ async def start_control_plane(
     programs = await find_programs(["etcd", "kube-apiserver"], use_path=use_path)
     processes = ProcessGroup(lifetime)
     folder, token = processes.folder, secrets.token_urlsafe(32)
-    write_certificate(folder / "server.crt", folder / "server.key")
-    write_key(folder / "accounts.key")
+    serving = for_loopback()
+    (folder / "server.crt").write_bytes(serving.public_pem)
+    (folder / "server.key").write_bytes(serving.pem)
+    (folder / "accounts.key").write_bytes(for_loopback().pem)
     (folder / "tokens.csv").write_text(
         f"{token},admin,admin,system:masters\n"
         f"{token}-controllers,system:kube-controller-manager,controllers,system:masters\n"

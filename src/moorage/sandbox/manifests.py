@@ -11,6 +11,7 @@ import msgspec
 
 from moorage.kube.client import Client, Manifest, Patch
 from moorage.kube.errors import Conflict, Forbidden, NotFound
+from moorage.objects.paths import group_path
 
 T = TypeVar("T")
 
@@ -29,10 +30,6 @@ class Resource(msgspec.Struct, frozen=True):
 
 class _Discovery(msgspec.Struct):
     resources: list[Resource]
-
-
-def group_path(api_version: str) -> str:
-    return f"/apis/{api_version}" if "/" in api_version else f"/api/{api_version}"
 
 
 async def concurrently(

@@ -85,7 +85,7 @@ def _decode(server: str, status: int, body: bytes) -> dict[str, Any]:
     message = str(found.get("message", ""))
     if status == 401:
         raise MoorageError(f"{server}: {message or 'Unauthorized'}; give it in --token-file")
-    if status in (400, 404) and message.startswith("--"):
+    if status in (400, 404) and found.get("status_code") == status:  # the API itself refuses
         raise InputError(message)
     raise MoorageError(f"{server} answered {status}: {message or 'is that a Moorage?'}")
 

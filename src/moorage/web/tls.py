@@ -3,8 +3,6 @@
 import logging
 import ssl
 import tempfile
-from datetime import UTC, datetime, timedelta
-from ipaddress import ip_address
 from pathlib import Path
 
 from moorage.objects.errors import InputError
@@ -56,25 +54,9 @@ def self_signed_tls(*, client_authority: Path | None = None) -> ssl.SSLContext:
 
 def self_signed_pem() -> bytes:
     """A certificate for localhost that lasts a year, followed by its key."""
-    from cryptography import x509
-    from cryptography.hazmat.primitives import hashes, serialization
-    from cryptography.hazmat.primitives.asymmetric import ec
+    from moorage.certificates import for_loopback  # cryptography is slow to import
 
-    key = ec.generate_private_key(ec.SECP256R1())
-    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "localhost")])
-    hosts = [x509.DNSName("localhost"), x509.IPAddress(ip_address("127.0.0.1"))]
-    now = datetime.now(UTC)
-    certificate = (
-        x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number())
-        .not_valid_before(now - timedelta(hours=1))
-        .not_valid_after(now + timedelta(days=365))
-        .add_extension(x509.SubjectAlternativeName(hosts), critical=False)
-        .sign(key, hashes.SHA256())
-    )
-    pem = serialization.Encoding.PEM
-    return certificate.public_bytes(pem) + key.private_bytes(
-        pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-    )
+    return for_loopback().pem
 
 
 def _load(certificate: Path, key: Path, client_authority: Path | None = None) -> ssl.SSLContext:

@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import pytest
 from aiohttp import web
 
+from moorage.certificates import for_loopback
 from moorage.engine.actions import Bind, Consult
 from moorage.objects.errors import InputError
 from moorage.objects.pod import with_allocations
-from moorage.sandbox.certificates import write_certificate
 from tests.framework.extenders.stand_in import names, only
 from tests.support.builders import GPU, in_queue, members, node, pod, pod_group, queues
 from tests.support.world import profiles, why
@@ -202,7 +202,9 @@ async def test_ignorable_extenders_come_last_and_may_fail(serve, world):
 async def test_tls(serve, world, tmp_path, monkeypatch, fields, trusted):
     monkeypatch.chdir(tmp_path)
     for name in ("server", "other"):
-        write_certificate(tmp_path / f"{name}.crt", tmp_path / f"{name}.key")
+        pair = for_loopback()
+        (tmp_path / f"{name}.crt").write_bytes(pair.public_pem)
+        (tmp_path / f"{name}.key").write_bytes(pair.pem)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain("server.crt", "server.key")
     extender = await serve(context, filter=only("a"))

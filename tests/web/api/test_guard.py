@@ -3,7 +3,7 @@ import logging
 import aiohttp
 import pytest
 
-from moorage.kube import files
+from moorage import file_watch
 from moorage.lifetime import Lifetime
 from moorage.live.options import Options
 from moorage.live.serving import _guard
@@ -29,7 +29,7 @@ def bearer(token):
 
 
 async def test_a_token_guards_all_but_the_probes_and_the_empty_page(world, tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "POLL_SECONDS", 0.01)
+    monkeypatch.setattr(file_watch, "POLL_SECONDS", 0.01)
     (file := tmp_path / "token").write_bytes(b"\xef\xbb\xbffirst\r\n")
     async with serving(world, token_file=file) as site:
         for path in DATA:

@@ -7,11 +7,12 @@ from collections.abc import Sequence
 import msgspec
 
 from moorage.framework.extenders.protocol import CallFailed, Manifest
-from moorage.framework.requests import NOT_FOUND, path_of, status_code
+from moorage.framework.requests import NOT_FOUND, status_code
 from moorage.framework.view import Api
 from moorage.objects.errors import MoorageError
 from moorage.objects.meta import Object
 from moorage.objects.node import Node
+from moorage.objects.paths import object_path
 from moorage.objects.pod import Pod
 
 # The engine ignores changes to fields that it does not keep, such as a node's conditions.
@@ -58,7 +59,7 @@ class Manifests:
     async def _read(self, api: Api, obj: Object) -> Manifest:
         try:
             async with self._turn:
-                manifest: Manifest = await api.request("GET", path_of(obj))
+                manifest: Manifest = await api.request("GET", object_path(obj))
         except MoorageError as error:
             if status_code(error) != NOT_FOUND:
                 raise CallFailed(f"cannot read {obj.KIND} {obj.key}: {error}") from None

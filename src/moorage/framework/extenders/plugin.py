@@ -14,10 +14,10 @@ from moorage.framework.extenders.advice import Advice, Question
 from moorage.framework.extenders.manifests import Manifests, as_kept
 from moorage.framework.extenders.protocol import Caller, CallFailed, Manifest
 from moorage.framework.pod_plugin import PodPlugin, Reject
-from moorage.framework.requests import path_of
 from moorage.framework.settings import Extender
 from moorage.framework.step import PluginError
 from moorage.objects.node import Node
+from moorage.objects.paths import object_path
 from moorage.objects.pod import Pod
 
 log = logging.getLogger("moorage")
@@ -114,7 +114,7 @@ class Extenders(PodPlugin):
             self._allocated_keys.update(added)
             patch = {"metadata": {"uid": pod.uid, "annotations": added}}
             merge = "application/merge-patch+json"
-            await api.request("PATCH", f"{path_of(pod)}/status", patch, content_type=merge)
+            await api.request("PATCH", f"{object_path(pod)}/status", patch, content_type=merge)
 
     async def answer(self, questions: Sequence[Question]) -> list[Advice] | PluginError:
         """The error is that of an extender that is not ignorable."""

@@ -23,12 +23,12 @@ from moorage.objects.selectors import LabelSelector, NodeSelectorTerm, Requireme
 from moorage.objects.size import is_extended, is_tracked
 from moorage.offline.reading.decoding import decode
 from moorage.offline.reading.kinds import (
+    BatchJob,
+    Controller,
     DaemonSet,
     Deployment,
-    Job,
     LimitRange,
     RuntimeClass,
-    Workload,
 )
 
 _EFFECTS = ("NoSchedule", "PreferNoSchedule", "NoExecute")
@@ -71,7 +71,7 @@ def check_object(obj: Object) -> None:
             _quantities(f"spec.limits[{index}].max", item.max)
 
 
-def check_workload(workload: Workload) -> None:
+def check_workload(workload: Controller) -> None:
     """Apart from its pod templates. A ReplicaSet or the like that wants no pods may lack one."""
     spec = workload.spec
     counts = {
@@ -82,7 +82,7 @@ def check_workload(workload: Workload) -> None:
     for name, count in counts.items():
         _within(f"spec.{name}", count or 0, 0, 2**31 - 1)
     if spec.template is None:
-        if spec.replicas or isinstance(workload, Deployment | DaemonSet | Job):
+        if spec.replicas or isinstance(workload, Deployment | DaemonSet | BatchJob):
             raise FieldError("spec.template", "is missing; describe the pods there")
     elif workload.API_VERSION == "apps/v1" and not selector_of(workload).matches(
         spec.template.metadata.labels
@@ -90,7 +90,7 @@ def check_workload(workload: Workload) -> None:
         raise FieldError("spec.selector", "does not match spec.template.metadata.labels")
 
 
-def selector_of(workload: Workload) -> LabelSelector:
+def selector_of(workload: Controller) -> LabelSelector:
     try:
         return decode(workload.spec.selector or {}, LabelSelector, "")
     except FieldError as error:

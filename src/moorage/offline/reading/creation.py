@@ -21,7 +21,7 @@ from moorage.offline.reading.claims import (
 )
 from moorage.offline.reading.defaults import default_object
 from moorage.offline.reading.dump import Dump
-from moorage.offline.reading.kinds import Gap, Workload
+from moorage.offline.reading.kinds import Controller, Gap
 from moorage.offline.reading.reader import Reader
 from moorage.offline.reading.workloads import Controllers, why_no_pods
 
@@ -49,7 +49,7 @@ def create_all(
     creator = _Creator(dump, applied_to, Admission(dump, whole_cluster))
     for source, obj in read:
         creator.create(source, obj)
-    creator.expand([(source, obj) for source, obj in read if isinstance(obj, Workload)])
+    creator.expand([(source, obj) for source, obj in read if isinstance(obj, Controller)])
     for name in sorted({pod.metadata.namespace for pod in dump.of(Pod).values()}):
         if name not in dump.of(Namespace):
             dump.put(default_object(Namespace(ObjectMeta(name, uid=dump.new_uid()))))
@@ -76,7 +76,7 @@ class _Creator:
         except FieldError as error:
             raise InputError(f"{source}: {obj.KIND} {obj.key}: {error}") from None
 
-    def expand(self, workloads: list[tuple[str, Workload]]) -> None:
+    def expand(self, workloads: list[tuple[str, Controller]]) -> None:
         if not workloads:
             return
         controllers = Controllers(self._dump)

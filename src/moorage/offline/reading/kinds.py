@@ -115,48 +115,50 @@ class WorkloadStatus(Part, frozen=True):
     conditions: tuple[WorkloadCondition, ...] = ()
 
 
-class Workload(Object, frozen=True):
+class Controller(Object, frozen=True):
+    """A workload: an object that makes pods from a template, and is their controller."""
+
     spec: WorkloadSpec = WorkloadSpec()
     status: WorkloadStatus = WorkloadStatus()
 
 
-class Deployment(Workload, frozen=True):
+class Deployment(Controller, frozen=True):
     API_VERSION = "apps/v1"
     KIND = "Deployment"
     PLURAL = "deployments"
 
 
-class ReplicaSetWorkload(Workload, frozen=True):
+class ReplicaSetWorkload(Controller, frozen=True):
     API_VERSION = "apps/v1"
     KIND = "ReplicaSet"
     PLURAL = "replicasets"
 
 
-class ReplicationControllerWorkload(Workload, frozen=True):
+class ReplicationControllerWorkload(Controller, frozen=True):
     API_VERSION = "v1"
     KIND = "ReplicationController"
     PLURAL = "replicationcontrollers"
 
 
-class StatefulSetWorkload(Workload, frozen=True):
+class StatefulSetWorkload(Controller, frozen=True):
     API_VERSION = "apps/v1"
     KIND = "StatefulSet"
     PLURAL = "statefulsets"
 
 
-class DaemonSet(Workload, frozen=True):
+class DaemonSet(Controller, frozen=True):
     API_VERSION = "apps/v1"
     KIND = "DaemonSet"
     PLURAL = "daemonsets"
 
 
-class Job(Workload, frozen=True):
+class BatchJob(Controller, frozen=True):
     API_VERSION = "batch/v1"
     KIND = "Job"
     PLURAL = "jobs"
 
 
-class KubeflowJob(Workload, frozen=True):
+class KubeflowJob(Controller, frozen=True):
     """Has a template for each role, such as Launcher and Worker."""
 
     API_VERSION = "kubeflow.org/v1"
@@ -189,13 +191,13 @@ class XGBoostJob(KubeflowJob, frozen=True):
     KIND, PLURAL, ROLES = "XGBoostJob", "xgboostjobs", "xgb"
 
 
-WORKLOADS: tuple[type[Workload], ...] = (
+WORKLOADS: tuple[type[Controller], ...] = (
     Deployment,
     ReplicaSetWorkload,
     ReplicationControllerWorkload,
     StatefulSetWorkload,
     DaemonSet,
-    Job,
+    BatchJob,
     *KubeflowJob.__subclasses__(),
 )
 

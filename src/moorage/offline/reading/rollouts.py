@@ -12,17 +12,17 @@ from moorage.objects.pod_parts import PodSpec
 from moorage.offline.reading.allow_list import AllowList
 from moorage.offline.reading.defaults import default_pod_spec
 from moorage.offline.reading.kinds import (
+    BatchJob,
+    Controller,
     DaemonSet,
     Deployment,
-    Job,
     KubeflowJob,
     PodTemplate,
     StatefulSetWorkload,
-    Workload,
 )
 
 
-def outdated(workload: Workload, old: Workload | None, pods: Sequence[Pod]) -> list[Pod]:
+def outdated(workload: Controller, old: Controller | None, pods: Sequence[Pod]) -> list[Pod]:
     """Those that a rollout replaces, as far as that could change where they fit.
 
     `old` is the workload as it was, if the input has it. It is the better witness, since webhooks
@@ -45,10 +45,10 @@ def follow(pods: Sequence[Pod | PodTemplate], template: PodTemplate) -> bool:
     return all(_is(each if isinstance(each, Pod) else _defaulted(each), new) for each in pods)
 
 
-def surplus(workload: Workload, pods: Sequence[Pod]) -> list[Pod]:
+def surplus(workload: Controller, pods: Sequence[Pod]) -> list[Pod]:
     """Those beyond its replicas: the highest ordinals, or else the pending and the newest."""
     wanted = workload.spec.replicas
-    if wanted is None or isinstance(workload, DaemonSet | Job | KubeflowJob):
+    if wanted is None or isinstance(workload, DaemonSet | BatchJob | KubeflowJob):
         return []
     if isinstance(workload, StatefulSetWorkload):
         return sorted(pods, key=lambda pod: (len(pod.name), pod.name))[wanted:]

@@ -26,15 +26,15 @@ from moorage.offline.reading.defaults import default_pod_spec
 from moorage.offline.reading.dump import Dump
 from moorage.offline.reading.kinds import (
     WORKLOADS,
+    BatchJob,
+    Controller,
     DaemonSet,
     Deployment,
     Gap,
-    Job,
     KubeflowJob,
     PodTemplate,
     ReplicaSetWorkload,
     StatefulSetWorkload,
-    Workload,
 )
 from moorage.offline.reading.rollouts import follow, outdated, surplus
 from moorage.queues import pinned_node
@@ -82,13 +82,13 @@ class Controllers:
                     name = _deployment_of(replica_set, owner.name)
                     self._owned["Deployment", pod.namespace, name].append(pod)
 
-    def pods_of(self, workload: Workload) -> list[Pod]:
+    def pods_of(self, workload: Controller) -> list[Pod]:
         return self._owned.get((workload.KIND, workload.namespace, workload.name), [])
 
-    def has_pods(self, workload: Workload) -> bool:
+    def has_pods(self, workload: Controller) -> bool:
         return any(not pod.finished for pod in self.pods_of(workload))
 
-    def check_size(self, workloads: Iterable[tuple[str, Workload]]) -> None:
+    def check_size(self, workloads: Iterable[tuple[str, Controller]]) -> None:
         """Before any pod is made. DaemonSets are counted later, as their nodes are found."""
         total = 0
         for source, each in workloads:
@@ -97,7 +97,7 @@ class Controllers:
             if total > MAX_EXPANDED_PODS:
                 raise InputError(f"{source}: {each.KIND} {each.key}: spec: {_TOO_MANY}")
 
-    def update(self, workload: Workload, old: Workload | None) -> Workload:
+    def update(self, workload: Controller, old: Controller | None) -> Controller:
         """Delete the pods that a changed workload no longer wants, and return it as applied."""
         check_workload(workload)
         for role in _roles(workload):
@@ -112,7 +112,7 @@ class Controllers:
             del self._dump.of(Pod)[key]
         owned[:] = [pod for pod in owned if pod.key in self._dump.of(Pod)]
         who = f"{workload.KIND} {workload.key}"
-        if isinstance(workload, Job | KubeflowJob) and _has_changed(workload, old, present):
+        if isinstance(workload, BatchJob | KubeflowJob) and _has_changed(workload, old, present):
             note = f"{who} already has pods of another template, so its new ones are not planned"
             self._dump.gaps.append(Gap(f"{note}; give it another name"))
         if replaced:
@@ -124,7 +124,7 @@ class Controllers:
             self._dump.warnings.append(f"{who}: scaling down deletes {len(dropped):,} of its pods")
         return workload
 
-    def is_managed(self, workload: Workload) -> bool:
+    def is_managed(self, workload: Controller) -> bool:
         """Whether it belongs to another workload in the input, which then speaks for it."""
         return any(
             owner.kind == kind.KIND and f"{workload.namespace}/{owner.name}" in self._dump.of(kind)
@@ -132,7 +132,7 @@ class Controllers:
             for kind in WORKLOADS
         )
 
-    def missing(self, workload: Workload) -> Iterator[Object]:
+    def missing(self, workload: Controller) -> Iterator[Object]:
         """The pods that it lacks, and what comes with them, such as a ReplicaSet or claims.
 
         Each must be in the dump before the next is asked for.
@@ -151,7 +151,7 @@ class Controllers:
                 yield from self._replicas(workload, role.name, template, role.replicas - have)
 
     def _replicas(
-        self, workload: Workload, role: str, template: PodTemplate, number: int
+        self, workload: Controller, role: str, template: PodTemplate, number: int
     ) -> Iterator[Object]:
         owner, labels = _reference(workload), template.metadata.labels
         if isinstance(workload, Deployment):
@@ -165,7 +165,7 @@ class Controllers:
             yield ReplicaSet(
                 ObjectMeta(name, workload.namespace, owner.uid), LabelSelectorSpec(selector)
             )
-        elif isinstance(workload, Job):
+        elif isinstance(workload, BatchJob):
             ids = {"job-name": workload.name, "controller-uid": workload.uid}
             labels = ids | {f"batch.kubernetes.io/{k}": v for k, v in ids.items()} | labels
         elif role:
@@ -250,14 +250,14 @@ def _runs_on(pod: Pod, node: Node) -> bool:
     )
 
 
-def _deployment_of(replica_set: Workload | None, replica_set_name: str) -> str:
+def _deployment_of(replica_set: Controller | None, replica_set_name: str) -> str:
     if replica_set is None:  # a Deployment's ReplicaSet is named for it, plus a hash
         return replica_set_name.rpartition("-")[0]
     owners = replica_set.metadata.owner_references
     return next((owner.name for owner in owners if owner.kind == "Deployment"), "")
 
 
-def _has_changed(job: Workload, old: Workload | None, pods: list[Pod]) -> bool:
+def _has_changed(job: Controller, old: Controller | None, pods: list[Pod]) -> bool:
     """The old templates are the better witnesses, since webhooks change pods."""
     was = {role.name: [role.template] for role in _roles(old)} if old else {}
     for role in _roles(job):
@@ -269,7 +269,7 @@ def _has_changed(job: Workload, old: Workload | None, pods: list[Pod]) -> bool:
     return False
 
 
-def why_no_pods(workload: Workload) -> str:
+def why_no_pods(workload: Controller) -> str:
     """Empty, unless it is meant to run and we cannot tell with which pods."""
     if _has_ended(workload):
         return ""
@@ -280,15 +280,15 @@ def why_no_pods(workload: Workload) -> str:
     return ""
 
 
-def _is_suspended(workload: Workload) -> bool:
+def _is_suspended(workload: Controller) -> bool:
     return workload.spec.suspend or workload.spec.run_policy.suspend
 
 
-def _has_ended(workload: Workload) -> bool:
+def _has_ended(workload: Controller) -> bool:
     return any(each.type in _ENDED and each.status == "True" for each in workload.status.conditions)
 
 
-def _roles(workload: Workload) -> Iterator[_Role]:
+def _roles(workload: Controller) -> Iterator[_Role]:
     spec = workload.spec
     if _has_ended(workload) or _is_suspended(workload):
         return
@@ -300,9 +300,9 @@ def _roles(workload: Workload) -> Iterator[_Role]:
         yield _Role("", "spec", spec.template, _wanted(workload))
 
 
-def _wanted(workload: Workload) -> int:
+def _wanted(workload: Controller) -> int:
     spec, succeeded = workload.spec, workload.status.succeeded
-    if not isinstance(workload, Job):
+    if not isinstance(workload, BatchJob):
         return 1 if spec.replicas is None else spec.replicas
     parallelism = 1 if spec.parallelism is None else spec.parallelism
     if spec.completions is None:
@@ -310,7 +310,7 @@ def _wanted(workload: Workload) -> int:
     return min(parallelism, spec.completions - succeeded)
 
 
-def _reference(workload: Workload) -> OwnerReference:
+def _reference(workload: Controller) -> OwnerReference:
     return OwnerReference(workload.API_VERSION, workload.KIND, workload.name, workload.uid, True)
 
 

@@ -12,7 +12,7 @@ from moorage.objects.pod import Pod
 from moorage.objects.pod_parts import PodSpec
 from moorage.objects.quantity import Quantity
 from moorage.objects.selectors import NodeSelector, NodeSelectorTerm, Requirement
-from moorage.offline.simulation.trace import MAX_PODS, Job, Machine
+from moorage.offline.simulation.trace import MAX_PODS, Machine, TraceJob
 from moorage.plugins.gpu_packing.mix import CARD, Shape
 from moorage.plugins.gpu_packing.plugin import GPU, GPU_SHARE, MODEL_LABEL
 
@@ -36,7 +36,7 @@ def node_of(machine: Machine) -> Node:
 
 
 def objects_of(
-    job: Job, serial: int, now: float, priority: int
+    job: TraceJob, serial: int, now: float, priority: int
 ) -> tuple[CoschedulingPodGroup | None, list[Pod]]:
     """`serial` tells this submission from every other, even of the same job."""
     application, size = f"job-{serial}", len(job.members)

@@ -19,7 +19,7 @@ from moorage.framework.settings import (
 )
 from moorage.lifetime import Lifetime
 from moorage.objects.errors import InputError
-from moorage.offline.policy import Policy
+from moorage.offline.policy import Setup
 from moorage.offline.progress import Progress
 from moorage.offline.simulation.comparing import AS_CONFIGURED, PACKERS, Contender, Run, files_of
 from moorage.offline.simulation.measures import Occupancy, measure_fill, measure_timed
@@ -58,13 +58,13 @@ class Placement:
 
     def contender(self, name: str, config: Path | None, plugins: Sequence[Path]) -> Contender:
         config, plugins = files_of(name, (*PACKERS, AS_CONFIGURED), config, plugins)
-        policy = Policy.read(config, self._queues, plugins)
+        policy = Setup.read(config, self._queues, plugins)
         profile = _with_cards(_first_profile(policy.settings), name, self._mix)
         policy = replace(policy, settings=structs.replace(policy.settings, profiles=(profile,)))
         return partial(self._run, name, policy)
 
     async def _run(
-        self, name: str, policy: Policy, lifetime: Lifetime, seed: int, progress: Progress
+        self, name: str, policy: Setup, lifetime: Lifetime, seed: int, progress: Progress
     ) -> Run:
         """With one seed, every policy sees the same order of nodes and of jobs."""
         random, jobs = Random(seed), self._workload.jobs

@@ -19,7 +19,7 @@ from moorage.objects.pod_parts import PodStatus
 from moorage.offline.driver import END_OF_TIME, Driver
 from moorage.offline.progress import Progress
 from moorage.offline.simulation.manifests import node_of, objects_of
-from moorage.offline.simulation.trace import MAX_PODS, Job, Machine
+from moorage.offline.simulation.trace import MAX_PODS, Machine, TraceJob
 from moorage.plugins.gpu_packing.cards import read_cards
 from moorage.plugins.gpu_packing.plugin import CARDS_ANNOTATION
 
@@ -32,7 +32,7 @@ _QUIET_SECONDS = 3600.0
 class Attempt:
     """One submission of a job. An evicted job is submitted again, and starts from nothing."""
 
-    job: Job
+    job: TraceJob
     pods: list[Pod]
     restarts: int = 0
     places: dict[int, tuple[str, list[int]]] = field(default_factory=dict)
@@ -42,7 +42,7 @@ class Attempt:
     evicted: bool = False
 
 
-def inflated(jobs: Sequence[Job], gpu_milli: float, random: Random) -> list[Job]:
+def inflated(jobs: Sequence[TraceJob], gpu_milli: float, random: Random) -> list[TraceJob]:
     """The jobs shuffled, then cut short or followed by random copies, to ask for this much GPU."""
     total = sum(job.gpu_milli for job in jobs)
     if not total or not gpu_milli:
@@ -81,7 +81,7 @@ class Replay:
         for machine in machines:
             engine.apply(node_of(machine))
 
-    async def fill(self, jobs: Sequence[Job]) -> None:
+    async def fill(self, jobs: Sequence[TraceJob]) -> None:
         """Offer each job once. It is placed for good, or dropped."""
         for job in jobs:
             attempt = self._submit(job)
@@ -94,7 +94,7 @@ class Replay:
             self._progress(f"offered {len(self.attempts):,} of {len(jobs):,} jobs")
         self._raise_defects()
 
-    async def run(self, jobs: Sequence[Job], speed: float) -> None:
+    async def run(self, jobs: Sequence[TraceJob], speed: float) -> None:
         """Submit each job when it arrives, and go on until no more can start."""
         self._timed = True
         jobs = sorted(jobs, key=lambda job: job.arrival)
@@ -118,7 +118,7 @@ class Replay:
     def _now(self) -> float:
         return self._engine.now - _EPOCH
 
-    def _submit(self, job: Job, restarts: int = 0) -> Attempt:
+    def _submit(self, job: TraceJob, restarts: int = 0) -> Attempt:
         # Without time there is no coming back, so nobody outranks anybody.
         priority = job.priority if self._timed else 0
         group, pods = objects_of(job, next(self._serials), self._engine.now, priority)

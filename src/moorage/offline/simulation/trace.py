@@ -70,7 +70,7 @@ class Machine:
 
 
 @dataclass(frozen=True)
-class Member:
+class TracePod:
     """One pod of a job. The pods of one row share a name."""
 
     name: str
@@ -79,7 +79,7 @@ class Member:
 
 
 @dataclass(eq=False)
-class Job:
+class TraceJob:
     """Pods that start together or not at all. Times are in seconds."""
 
     name: str
@@ -87,7 +87,7 @@ class Job:
     duration: float
     queue: str
     priority: int
-    members: list[Member] = field(default_factory=list)
+    members: list[TracePod] = field(default_factory=list)
 
     @property
     def gpu_milli(self) -> int:
@@ -95,8 +95,8 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Workload:
-    jobs: list[Job]
+class JobList:
+    jobs: list[TraceJob]
     timed: bool
 
     @property
@@ -125,7 +125,7 @@ def read_nodes(path: Path, warn: Warn) -> list[Machine]:
     return list(machines.values())
 
 
-def read_jobs(path: Path, warn: Warn, timed: bool | None = None) -> Workload:
+def read_jobs(path: Path, warn: Warn, timed: bool | None = None) -> JobList:
     """Unless `timed` says otherwise, times count if the file has `arrival` or `duration`."""
     sheet = _open(path, _JOB_COLUMNS, MAX_PODS, "pods", warn)
     if sheet.columns.keys() & {"cpu_milli", "gpu_milli", "num_gpu"} and "gpu" not in sheet.columns:
@@ -135,13 +135,13 @@ def read_jobs(path: Path, warn: Warn, timed: bool | None = None) -> Workload:
         timed = bool(sheet.columns.keys() & {"arrival", "duration"})
     if timed:
         sheet.require("duration", "deletion_time")
-    jobs: dict[str | int, Job] = {}
+    jobs: dict[str | int, TraceJob] = {}
     queues: dict[str, str] = {}
     pods, clock = 0, Times(sheet)
     for row in _without_totals(sheet, warn):
         name, gang = _name(row), _optional_name(row, "gang")
         times = clock.read(row) if timed else (0.0, 0.0)
-        own = Job(gang or name, *times, _queue(row, queues), _priority(row))
+        own = TraceJob(gang or name, *times, _queue(row, queues), _priority(row))
         job = jobs.setdefault(gang or row.line, own)
         for column in ("queue", "priority"):
             if getattr(job, column) != getattr(own, column):
@@ -152,11 +152,11 @@ def read_jobs(path: Path, warn: Warn, timed: bool | None = None) -> Workload:
             raise row.error("pods", "a job has at least one pod")
         if (pods := pods + count) > MAX_PODS:
             raise InputError(f"{path}: line {row.line}: the limit is {MAX_PODS:,} pods")
-        job.members += [Member(name, _shape(sheet, row), _labels(sheet, row))] * count
+        job.members += [TracePod(name, _shape(sheet, row), _labels(sheet, row))] * count
     if not jobs:
         raise InputError(f"{path}: line {sheet.line}: there are no pods under the header")
     clock.check()
-    return Workload(list(jobs.values()), timed)
+    return JobList(list(jobs.values()), timed)
 
 
 def _open(path: Path, columns: Mapping[str, str], most: int, what: str, warn: Warn) -> Sheet:

@@ -8,14 +8,11 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from semver import Version
+
 from moorage.objects.quantity import NANO, Quantity, parse_nanos
 
 _QUANTITY, _SEMVER = b"quantity ", b"semver "
-_NUMBER = r"(0|[1-9][0-9]{0,19})"
-_IDENTIFIERS = r"[0-9A-Za-z-]+(?:\.[0-9A-Za-z-]+)*"
-_VERSION = re.compile(
-    rf"({_NUMBER}\.{_NUMBER}\.{_NUMBER}(?:-({_IDENTIFIERS}))?)(?:\+{_IDENTIFIERS})?"
-)
 _LOOSE_VERSION = re.compile(r"v?([0-9]{1,20})(?:\.([0-9]{1,20})(?:\.([0-9]{1,20})(.*))?)?")
 
 
@@ -27,10 +24,9 @@ def semver(text: str, normalize: bool = False) -> bytes:
     if normalize and (loose := _LOOSE_VERSION.fullmatch(text)):
         *numbers, rest = loose.groups()
         text = ".".join(str(int(each or 0)) for each in numbers) + (rest or "")
-    match = _VERSION.fullmatch(text)
-    if match is None:
+    if not Version.is_valid(text):
         raise ValueError(f"{text[:40]!r} is not a semantic version; write one like 1.2.3")
-    return _SEMVER + match[1].encode()
+    return _SEMVER + text.partition("+")[0].encode()  # the build plays no part in comparing
 
 
 def _of_nanos(nanos: int) -> bytes:
@@ -45,18 +41,14 @@ def _nanos(value: bytes | int) -> int:
     return int(value.removeprefix(_QUANTITY))
 
 
-def _precedence(value: bytes) -> tuple[Any, ...]:
-    match = _VERSION.fullmatch(value.removeprefix(_SEMVER).decode())
-    if match is None:
+def _version(value: bytes) -> Version:
+    if not value.startswith(_SEMVER):
         raise ValueError("no such overload: expected a version")
-    _, major, minor, patch, pre_release = match.groups("")
-    # A pre-release comes before its release, and in it numbers come before words.
-    parts = [(0, int(each)) if each.isdigit() else (1, each) for each in pre_release.split(".")]
-    return int(major), int(minor), int(patch), not pre_release, parts
+    return Version.parse(value.removeprefix(_SEMVER).decode())
 
 
 def _compare(one: bytes, other: bytes) -> int:
-    key: Callable[[bytes], Any] = _nanos if one.startswith(_QUANTITY) else _precedence
+    key: Callable[[bytes], Any] = _nanos if one.startswith(_QUANTITY) else _version
     return int(key(one) > key(other)) - int(key(one) < key(other))
 
 
@@ -108,7 +100,7 @@ FUNCTIONS: tuple[tuple[str, bool, str, tuple[str, ...], Callable[..., Any]], ...
         ("BYTES BYTES", "BYTES INT"),
         lambda a, b: _of_nanos(_nanos(a) - _nanos(b)),
     ),
-    ("major", True, "INT", ("BYTES",), lambda a: _precedence(a)[0]),
-    ("minor", True, "INT", ("BYTES",), lambda a: _precedence(a)[1]),
-    ("patch", True, "INT", ("BYTES",), lambda a: _precedence(a)[2]),
+    ("major", True, "INT", ("BYTES",), lambda a: _version(a).major),
+    ("minor", True, "INT", ("BYTES",), lambda a: _version(a).minor),
+    ("patch", True, "INT", ("BYTES",), lambda a: _version(a).patch),
 )

@@ -95,14 +95,14 @@ class WasmHost(GuestHost):
         self._changes: dict[tuple[str, str], tuple[str, Pod]] = {}
 
     def start(self) -> None:
-        from moorage.plugins.wasm.pool import Pool
+        from moorage.plugins.wasm.pool import InstancePool
         from moorage.plugins.wasm.runtime import Runtime
 
         args = self._args
         imports = Imports(self.name, self._world, args.guest_config, args.log_severity)
         limits = args.timeout_seconds, args.memory_limit_mib * 2**20
         self._runtime = Runtime(self.guest, imports, *limits)
-        self._pool = Pool(self._runtime)
+        self._pool = InstancePool(self._runtime)
 
     def close(self) -> None:
         runtime, self._runtime = self._runtime, None

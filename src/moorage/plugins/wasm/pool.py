@@ -37,7 +37,7 @@ class Attempt:
         return result, call
 
 
-class Pool:
+class InstancePool:
     """One instance serves the pod being placed, and one each of the last few being bound.
 
     A pod that has lost its instance is given another, so none can be held for ever.

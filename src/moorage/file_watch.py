@@ -1,33 +1,14 @@
-"""Following a configuration file, and doing slow work off the event loop."""
+"""Following a configuration file as it is edited."""
 
 import asyncio
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from pathlib import Path
-from typing import TypeVar
 
+from moorage.lifetime import in_thread
 from moorage.objects.documents import read_file
 from moorage.objects.errors import InputError
 
-T = TypeVar("T")
-
 POLL_SECONDS = 0.5
-
-
-async def in_thread(work: Callable[[], T]) -> T:
-    """Like `asyncio.to_thread`, except that work which never ends does not keep us from exiting."""
-    result: Future[T] = Future()
-
-    def run() -> None:
-        if result.set_running_or_notify_cancel():
-            try:
-                result.set_result(work())
-            except BaseException as error:
-                result.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(result)
 
 
 async def follow(path: Path, known: bytes, changed: Callable[[bytes | InputError], None]) -> None:
