@@ -176,3 +176,49 @@ async def test_a_failing_credential_command_is_run_again(cluster, tmp_path):
     assert requests[0]["apiVersion"] == plugin["apiVersion"]
     assert requests[0]["spec"]["interactive"] is False
     assert requests[0]["spec"]["cluster"]["server"] == cluster.plane.url
+
+
+@pytest.mark.parametrize(
+    ("cluster", "no_proxy", "proxy"),
+    [
+        ({"server": "https://api.example"}, "", "http://proxy.example:3128"),
+        ({"server": "https://api.example:6443"}, "other,.example", ""),
+        ({"server": "https://192.0.2.1"}, "other, 192.0.2.0/24", ""),
+        ({"server": "https://192.0.2.1"}, "198.51.100.0/24", "http://proxy.example:3128"),
+        ({"server": "https://[::1]:6443"}, "", ""),
+        ({"server": SERVER}, "", ""),
+        ({"proxy-url": "http://own.example"}, "*", "http://own.example"),
+    ],
+)
+def test_the_proxy_is_chosen_as_kubectl_chooses(tmp_path, monkeypatch, cluster, no_proxy, proxy):
+    monkeypatch.setenv("https_proxy", "proxy.example:3128")
+    monkeypatch.setenv("no_proxy", no_proxy)
+
+    assert load_credentials(write(tmp_path / "config", cluster=cluster)).proxy == proxy
+
+
+@pytest.fixture
+def terminal():
+    """Makes standard input a terminal, and gives the end to type at."""
+    keyboard, tty = os.openpty()
+    usual = os.dup(0)
+    os.dup2(tty, 0)
+    yield keyboard
+    os.dup2(usual, 0)
+    for descriptor in (keyboard, tty, usual):
+        os.close(descriptor)
+
+
+async def test_a_login_may_prompt_and_take_its_time(tmp_path, monkeypatch, terminal, capfd):
+    monkeypatch.setattr(credentials_module, "EXEC_TIMEOUT_SECONDS", 0)
+    script = (
+        "import json, sys; print('Password:', file=sys.stderr);"
+        "print(json.dumps({'status': {'token': input()}}))"
+    )
+    plugin = {"command": sys.executable, "args": ["-c", script]}
+    os.write(terminal, b"typed\n")
+
+    identity = await load_credentials(write(tmp_path / "config", user={"exec": plugin})).identity()
+
+    assert "Bearer typed" in identity.headers
+    assert "Password:" in capfd.readouterr().err

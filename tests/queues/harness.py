@@ -1,14 +1,13 @@
 """A queue tree with the least of an engine around it: nodes are taken to be endless."""
 
 import json
-from datetime import UTC, datetime
 
 import msgspec
 import yaml
 
 from moorage.objects.kinds import Namespace
-from moorage.objects.pod import Pod
 from moorage.queues import QueueTree, read_queues
+from tests.support import builders
 
 YK = "yunikorn.apache.org/"
 GPU = "nvidia.com/gpu"
@@ -54,17 +53,10 @@ def pod(
     annotations = dict(annotations or {})
     if user:
         annotations[YK + "user.info"] = json.dumps({"user": user, "groups": groups})
-    metadata = {
-        "name": name,
-        "namespace": ns,
-        "uid": f"uid-{name}",
-        "creationTimestamp": datetime.fromtimestamp(created, UTC).isoformat(),
-        "labels": {key: value for key, value in labels.items() if value},
-        "annotations": annotations,
-        "ownerReferences": owners,
-    }
-    container = {"resources": {"requests": {"cpu": cpu, **(requests or {})}}}
-    return msgspec.convert({"metadata": metadata, "spec": {"containers": [container], **spec}}, Pod)
+    labels = {key: value for key, value in labels.items() if value}
+    meta = {"labels": labels, "annotations": annotations, "ownerReferences": owners}
+    spec = {"containers": [{"resources": {"requests": {"cpu": cpu, **(requests or {})}}}], **spec}
+    return builders.pod(name, at=created - builders.START, namespace=ns, meta=meta, **spec)
 
 
 class Harness:

@@ -9,6 +9,7 @@ import pytest
 
 from moorage.cli import main
 from tests.queues.harness import GPU, YK, document, pod, queue
+from tests.support import manifests
 
 OPEN = document(
     placementrules=[{"name": "provided", "create": True}, {"name": "user", "create": True}]
@@ -16,9 +17,7 @@ OPEN = document(
 
 
 def node(name, cpu):
-    allocatable = {"cpu": cpu, "memory": "256Gi", "pods": 110, GPU: 4}
-    status = {"allocatable": allocatable}
-    return {"apiVersion": "v1", "kind": "Node", "metadata": {"name": name}, "status": status}
+    return manifests.node(name, cpu=cpu, memory="256Gi", gpu=4)
 
 
 def pods(prefix, count, path=None, **fields):

@@ -14,7 +14,7 @@ def installs(tmp_path, monkeypatch):
     async def install(prefix, downloads):
         begun.append(prefix)
         (prefix / "bin").mkdir(parents=True)
-        await asyncio.sleep(0.2)
+        await asyncio.sleep(0)
         (prefix / "bin" / "etcd").touch()
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
@@ -32,11 +32,16 @@ async def test_concurrent_first_uses_share_one_install(installs):
     assert len(installs) == 1
 
 
-async def test_an_interrupted_install_is_begun_again(installs):
-    with pytest.raises(TimeoutError):
-        await asyncio.wait_for(installed(), 0.05)
+async def test_an_interrupted_install_is_begun_again(installs, monkeypatch):
+    async def interrupted(*arguments):
+        (arguments[-2] / "bin").mkdir(parents=True)
+        raise asyncio.CancelledError
+
+    with monkeypatch.context() as patch, pytest.raises(asyncio.CancelledError):
+        patch.setattr(programs, "_install", interrupted)
+        await installed()
     assert await installed()
-    assert len(installs) == 2
+    assert len(installs) == 1
 
 
 async def test_programs_on_path_need_no_install(installs, tmp_path):

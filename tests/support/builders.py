@@ -6,9 +6,10 @@ from datetime import UTC, datetime
 import msgspec
 
 from moorage.jobs.conventions.coscheduling import CoschedulingPodGroup
-from moorage.objects.node import HOSTNAME, Node
+from moorage.objects.node import Node
 from moorage.objects.pod import Pod
 from moorage.queues import read_queues
+from tests.support import manifests
 
 START = 1_700_000_000
 GPU = "nvidia.com/gpu"
@@ -24,14 +25,9 @@ def _amounts(cpu, memory, gpu):
 
 
 def node(name, cpu=4, memory="16Gi", gpu=None, pods=110, labels=None, images=(), **spec):
-    manifest = {
-        "metadata": {"name": name, "labels": {HOSTNAME: name, **(labels or {})}},
-        "spec": spec,
-        "status": {
-            "allocatable": _amounts(cpu, memory, gpu) | {"pods": str(pods)},
-            "images": list(images),
-        },
-    }
+    manifest = manifests.node(name, labels=labels, spec=spec)
+    allocatable = _amounts(cpu, memory, gpu) | {"pods": str(pods)}
+    manifest["status"] = {"allocatable": allocatable, "images": list(images)}
     return msgspec.convert(manifest, Node)
 
 
@@ -47,12 +43,12 @@ def pod(
     labels=None,
     annotations=None,
     owner=None,
+    meta=None,
     status=None,
     **spec,
 ):
     """`on` is its node, `at` its age in seconds after START. Other keywords go in its spec."""
     metadata = {
-        "name": name,
         "namespace": namespace,
         "uid": f"uid-{name}",
         "creationTimestamp": stamp(at),
@@ -61,11 +57,9 @@ def pod(
         "ownerReferences": [{"kind": owner, "name": "owner", "controller": True}] if owner else [],
     }
     container = {"name": "main", "resources": {"requests": _amounts(cpu, memory, gpu)}}
-    manifest = {
-        "metadata": metadata,
-        "spec": {"containers": [container], "nodeName": on, **spec},
-        "status": ({"phase": "Running", "startTime": stamp(at)} if on else {}) | (status or {}),
-    }
+    status = ({"phase": "Running", "startTime": stamp(at)} if on else {}) | (status or {})
+    spec = {"containers": [container], "nodeName": on, **spec}
+    manifest = manifests.pod(name, meta=metadata | (meta or {}), status=status, **spec)
     return msgspec.convert(manifest, Pod)
 
 

@@ -1,4 +1,7 @@
-"""Small manifests, as people write them, for the commands that read files."""
+"""Small manifests, as people write them. Every other builder of pods and nodes starts from these.
+
+`builders` turns them into the engine's typed objects, and `sandbox` fits them for an API server.
+"""
 
 import yaml
 

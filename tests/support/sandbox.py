@@ -32,6 +32,7 @@ from moorage.objects.pod import Pod
 from moorage.sandbox.control_plane import free_port, start_control_plane
 from moorage.sandbox.manifests import Manifests, concurrently
 from moorage.sandbox.nodes import PretendKubelet, pretend_node
+from tests.support import manifests
 
 # Generous, because CI machines stall. A passing test never waits this long.
 TIMEOUT_SECONDS = 60.0
@@ -48,17 +49,9 @@ def pod(key, cpu="100m", *, labels=None, annotations=None, resources=None, **spe
     namespace, _, name = key.rpartition("/")
     amounts = {"requests": {"cpu": cpu, **(resources or {})}, "limits": resources or {}}
     container = {"name": "main", "image": "pause", "resources": amounts}
-    return {
-        "apiVersion": "v1",
-        "kind": "Pod",
-        "metadata": {
-            "name": name,
-            "namespace": namespace or "default",
-            "labels": labels or {},
-            "annotations": annotations or {},
-        },
-        "spec": {"schedulerName": "moorage", "containers": [container], **spec},
-    }
+    meta = {"namespace": namespace or "default", "annotations": annotations or {}}
+    spec = {"schedulerName": "moorage", "containers": [container], **spec}
+    return manifests.pod(name, meta=meta, labels=labels, **spec)
 
 
 def priority_class(name, value):

@@ -302,7 +302,7 @@ async def connect(
     """A client with its own connections, closed with `lifetime`. No rate limit unless `qps` > 0."""
     cluster = credentials.cluster
     pool = Pool(
-        credentials.server, tls_server_name=cluster.tls_server_name, proxy=cluster.proxy_url
+        credentials.server, tls_server_name=cluster.tls_server_name, proxy=credentials.proxy
     )
     lifetime.defer("API client", pool.close)
     return Client(pool, credentials, RateLimit(qps, burst) if qps > 0 else None, user_agent)

@@ -1,14 +1,22 @@
-"""Tokens and client certificates, kept fresh as they rotate."""
+"""Tokens and client certificates, kept fresh as they rotate.
+
+The `kubernetes` package (37.0) is not used for this. It goes on anonymously when a login fails,
+hides a login's prompt when output is redirected, ignores `as`, and of several files takes the last
+`current-context` where kubectl takes the first, which would mean another cluster.
+"""
 
 import asyncio
 import logging
 import os
 import ssl
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
+from ipaddress import ip_address, ip_network
 from pathlib import Path
 from urllib.parse import urlsplit
+from urllib.request import getproxies_environment, proxy_bypass_environment  # type: ignore[attr-defined]
 
 import msgspec
 from msgspec.structs import replace
@@ -21,7 +29,8 @@ from moorage.tls import client_context, pem_text
 log = logging.getLogger(__name__)
 
 REREAD_SECONDS = 60.0
-EXEC_TIMEOUT_SECONDS = 30.0
+# Long enough to log in through a browser. With a person at the terminal there is no limit.
+EXEC_TIMEOUT_SECONDS = 600.0
 # However many requests are refused, credentials are renewed no more often than this.
 _RENEWAL_GAP_SECONDS = 1.0
 
@@ -61,7 +70,8 @@ class Credentials:
         self._renewed = self._expires = -_RENEWAL_GAP_SECONDS
         self._failure = ""
         try:
-            _check_urls(self.server, self.cluster.proxy_url)
+            self.proxy = self.cluster.proxy_url or _proxy_of_environment(self.server)
+            _check_urls(self.server, self.proxy)
             self._identity = self._build(self._read_files())
         except (OSError, ValueError) as error:
             raise InputError(f"cannot use the credentials for {self.server}: {error}") from None
@@ -141,6 +151,19 @@ def load_credentials(kubeconfig: Path | None = None, *, server: str = "") -> Cre
     return Credentials(access)
 
 
+def _proxy_of_environment(server: str) -> str:
+    """As for kubectl, loopback is never proxied, and $NO_PROXY may name networks."""
+    url, proxies = urlsplit(server), getproxies_environment()
+    proxy = proxies.get(url.scheme, "")
+    if not proxy or url.hostname == "localhost" or proxy_bypass_environment(url.netloc, proxies):
+        return ""
+    for network in ("127.0.0.0/8", "::1", *proxies.get("no", "").split(",")):
+        with suppress(ValueError):  # one of the two is a name
+            if ip_address(url.hostname or "") in ip_network(network.strip(), strict=False):
+                return ""
+    return proxy if "://" in proxy else f"http://{proxy}"
+
+
 def _check_urls(server: str, proxy: str) -> None:
     def is_url(text: str, *schemes: str) -> bool:
         parts = urlsplit(text)
@@ -150,11 +173,17 @@ def _check_urls(server: str, proxy: str) -> None:
     if not is_url(server, "http", "https"):
         raise ValueError("the server must be an address like https://host:6443")
     if proxy and not is_url(proxy, "http"):
-        raise ValueError("proxy-url must be like http://host:3128; SOCKS and TLS are not supported")
+        raise ValueError(
+            "proxy-url or $HTTPS_PROXY must be like http://host:3128; "
+            "SOCKS and TLS are not supported"
+        )
 
 
 async def _run_plugin(plugin: Exec, cluster: Cluster) -> _Secrets:
-    spec: dict[str, object] = {"interactive": False}
+    interactive = plugin.interactive_mode != "Never" and os.isatty(0)
+    if plugin.interactive_mode == "Always" and not interactive:
+        raise OSError("its interactiveMode is Always, and standard input is no terminal")
+    spec: dict[str, object] = {"interactive": interactive}
     if plugin.provide_cluster_info:
         authority = pem_text(cluster.certificate_authority_data, cluster.certificate_authority)
         spec["cluster"] = replace(
@@ -168,13 +197,14 @@ async def _run_plugin(plugin: Exec, cluster: Cluster) -> _Secrets:
             plugin.command,
             *plugin.args or (),
             env=env,
-            stdin=asyncio.subprocess.DEVNULL,
+            stdin=None if interactive else asyncio.subprocess.DEVNULL,
             stdout=asyncio.subprocess.PIPE,
         )
     except FileNotFoundError:
         raise OSError(f"it is not installed. {plugin.install_hint}".strip()) from None
     try:
-        output, _ = await asyncio.wait_for(process.communicate(), EXEC_TIMEOUT_SECONDS)
+        async with asyncio.timeout(None if interactive else EXEC_TIMEOUT_SECONDS):
+            output, _ = await process.communicate()
     except TimeoutError:
         raise OSError(f"it did not finish within {EXEC_TIMEOUT_SECONDS:g} s") from None
     finally:

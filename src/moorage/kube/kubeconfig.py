@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import msgspec
 from msgspec import field
@@ -37,6 +37,7 @@ class Exec(msgspec.Struct, rename="camel", frozen=True):
     env: tuple[Variable, ...] | None = None
     provide_cluster_info: bool = False
     install_hint: str = ""
+    interactive_mode: Literal["Never", "IfAvailable", "Always"] = "IfAvailable"
 
 
 class User(msgspec.Struct, rename="kebab", frozen=True):

@@ -7,6 +7,7 @@ many cases for two schedulers once those words are replaced.
 from moorage.objects.node import HOSTNAME, ZONE
 from moorage.objects.storage import BIND_COMPLETED
 from moorage.sandbox.nodes import pretend_node
+from tests.support import manifests
 
 ZONES = {"n1": "a", "n2": "a", "n3": "b", "n4": None}
 CSI = "case.csi.example.com"
@@ -69,7 +70,7 @@ def pod(name, *volumes, claims=(), only=None, on=None, cpu=None, metadata=None, 
         **_given(nodeName=on and f"side-{on}"),
         **spec,
     }
-    return _manifest("v1", "Pod", name, True, metadata, spec=spec)
+    return manifests.pod(name, meta={"namespace": "case", **(metadata or {})}, **spec)
 
 
 def storage_class(name="disks", provisioner=NO_PROVISIONER, zones=None, immediate=False):
