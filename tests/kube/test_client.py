@@ -2,11 +2,12 @@ import asyncio
 import gzip
 import json
 import ssl
-import time
+from types import SimpleNamespace
 
 import pytest
 from aiohttp import web
 
+from moorage.kube import pacing
 from moorage.kube.client import connect
 from moorage.kube.credentials import load_credentials
 from moorage.kube.decoding import unzipped
@@ -92,13 +93,19 @@ async def test_a_late_answer_is_not_taken_for_the_next_one(proxy):
     assert await client.request("GET", "/livez") == b"ok"
 
 
-async def test_the_rate_limit_spaces_requests_after_the_burst(proxy):
+async def test_the_rate_limit_spaces_requests_after_the_burst(proxy, monkeypatch):
+    waits = []
+
+    async def sleep(seconds):
+        waits.append(seconds)
+
+    monkeypatch.setattr(pacing, "time", SimpleNamespace(monotonic=lambda: 0.0))
+    monkeypatch.setattr(pacing, "asyncio", SimpleNamespace(sleep=sleep))
     client = await proxy.client(qps=20, burst=2)
-    began = time.monotonic()
 
     await asyncio.gather(*(client.request("GET", "/livez") for _ in range(6)))
 
-    assert proxy.calls[-1].time - began >= 0.19
+    assert waits == pytest.approx([0.05, 0.1, 0.15, 0.2])
 
 
 async def test_the_server_must_prove_its_name(cluster):

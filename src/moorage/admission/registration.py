@@ -51,7 +51,7 @@ class _Validating(_Mutating, frozen=True):
     PLURAL = "validatingwebhookconfigurations"
 
 
-class _Policy(_Mutating, frozen=True):
+class _AdmissionPolicy(_Mutating, frozen=True):
     KIND = "ValidatingAdmissionPolicy"
     PLURAL = "validatingadmissionpolicies"
 
@@ -181,7 +181,7 @@ class Registration:
         for name in POLICIES:
             # Whoever has not installed the policies has not granted this either.
             with suppress(NotFound, Forbidden):
-                await self._client.patch(_Policy, name, "", patch, how=Patch.STRATEGIC)
+                await self._client.patch(_AdmissionPolicy, name, "", patch, how=Patch.STRATEGIC)
 
     def _webhook(
         self,

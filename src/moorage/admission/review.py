@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from moorage.objects.errors import sendable
 from moorage.objects.meta import Part
 
 Operation = dict[str, Any]
@@ -53,22 +54,17 @@ def read_request(body: bytes) -> Request:
     return msgspec.json.decode(body, type=_Review).request
 
 
-def _sendable(text: str) -> str:
-    """A message may quote a document, which can spell half a surrogate pair."""
-    return text.encode(errors="backslashreplace").decode()
-
-
 def write_response(request: Request, verdict: Verdict) -> bytes:
     response: dict[str, Any] = {"uid": request.uid, "allowed": not verdict.refusal}
     if verdict.refusal:
         response["status"] = {
             "code": 403,
             "reason": "Forbidden",
-            "message": _sendable(verdict.refusal),
+            "message": sendable(verdict.refusal),
         }
     elif verdict.patch:
         response |= {"patchType": "JSONPatch", "patch": msgspec.json.encode(verdict.patch)}
     if verdict.warnings:
-        response["warnings"] = list(map(_sendable, verdict.warnings))
+        response["warnings"] = list(map(sendable, verdict.warnings))
     review = {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}
     return msgspec.json.encode(review)

@@ -14,6 +14,7 @@ from moorage.kube.pacing import Backoff
 from moorage.kube.times import second_time
 from moorage.lifetime import Lifetime
 from moorage.live.faults import Faults
+from moorage.objects.errors import sendable
 from moorage.objects.paths import path_of
 from moorage.objects.pod import Pod
 
@@ -21,11 +22,6 @@ log = logging.getLogger(__name__)
 
 WRITERS = 16
 _CONFLICT_TRIES = 5
-
-
-def sendable(message: str) -> str:
-    """A message may quote JSON from an annotation, which can spell half a surrogate pair."""
-    return message.encode(errors="backslashreplace").decode()
 
 
 def unscheduled(pod: Pod, reason: str, message: str) -> dict[str, Any]:

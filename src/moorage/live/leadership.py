@@ -21,6 +21,7 @@ from typing import Any, TypeVar
 from moorage.framework.settings import LeaderElection
 from moorage.kube.client import Client, connect
 from moorage.kube.credentials import Credentials
+from moorage.kube.errors import CredentialError
 from moorage.kube.lease import Election, NoLease, NotLeader, Timing
 from moorage.lifetime import Lifetime
 from moorage.objects.duration import parse_duration
@@ -74,6 +75,8 @@ class Leadership:
 
         lifetime.defer("the Lease's thread", end_thread)
         self.client = await self._run(connect(self._own_lifetime, credentials))
+        with suppress(CredentialError):  # the election reports it, and tries again
+            await self._run(credentials.identity())  # a login may outlast the election's timeouts
         usual = Timing()
         timing = Timing(
             parse_duration(wanted.lease_duration) or usual.lease_duration,

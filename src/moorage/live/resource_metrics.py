@@ -9,6 +9,7 @@ from aiohttp import web
 from moorage.objects.container import Nanos, add_to, exact, peak
 from moorage.objects.pod import Pod
 from moorage.objects.quantity import NANO
+from moorage.web.metric_lines import metric_head, metric_line
 
 _PODS_PER_WRITE = 200
 
@@ -20,7 +21,7 @@ async def write_resource_metrics(request: web.Request, pods: Sequence[Pod]) -> w
     with suppress(ConnectionError):
         for field in ("limits", "requests"):
             metric = f"kube_pod_resource_{field.removesuffix('s')}"
-            head = f"# HELP {metric} The {field} of each pod.\n# TYPE {metric} gauge\n"
+            head = metric_head(metric, "gauge", f"The {field} of each pod.")
             await response.write(head.encode())
             for start in range(0, len(pods), _PODS_PER_WRITE):
                 some = pods[start : start + _PODS_PER_WRITE]
@@ -49,8 +50,7 @@ def _lines(metric: str, pod: Pod, field: str) -> Iterator[str]:
             "unit": _unit(resource),
         }
         if nanos:
-            text = ",".join(f'{name}="{_escape(value)}"' for name, value in labels.items())
-            yield f"{metric}{{{text}}} {nanos / NANO}\n"
+            yield metric_line(metric, labels, nanos / NANO)
 
 
 def _total(pod: Pod, field: str) -> Nanos:
@@ -72,7 +72,3 @@ def _unit(resource: str) -> str:
     if resource in ("memory", "storage", "ephemeral-storage") or resource.startswith("hugepages-"):
         return "bytes"
     return "integer" if resource.startswith("attachable-volumes-") else ""
-
-
-def _escape(value: str) -> str:
-    return value.replace("\\", r"\\").replace('"', r"\"").replace("\n", r"\n")

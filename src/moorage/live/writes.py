@@ -13,8 +13,9 @@ from moorage.kube.client import Client
 from moorage.kube.errors import Conflict, Invalid, KubeError, NotFound, may_pass
 from moorage.kube.pacing import Backoff
 from moorage.kube.times import second_time
-from moorage.live.conditions import patch_pending, patch_status, sendable
+from moorage.live.conditions import patch_pending, patch_status
 from moorage.live.owners import owner_names_scheduler
+from moorage.objects.errors import sendable
 from moorage.objects.meta import Object
 from moorage.objects.pod import Pod
 

@@ -20,3 +20,8 @@ def printable(text: str) -> str:
     """Text from a file, fit to stand in a message."""
     text = text if len(text) <= 80 else f"{text[:77]}..."
     return text if text.isprintable() else repr(text)
+
+
+def sendable(message: str) -> str:
+    """A message may quote JSON from an annotation, which can spell half a surrogate pair."""
+    return message.encode(errors="backslashreplace").decode()

@@ -22,7 +22,7 @@ _LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 _encode = msgspec.json.Encoder().encode
 
 
-class _Pool(Generic[T]):
+class _Copies(Generic[T]):
     def __init__(self, prepare: Callable[[T], T] = lambda value: value) -> None:
         self._prepare = prepare
         self._known: dict[bytes, T] = {}
@@ -49,11 +49,11 @@ def _prepare_statuses(statuses: Any) -> Any:
 
 class PodParts:
     def __init__(self) -> None:
-        self._spec = _Pool(_prepare_spec).get
-        self._statuses = _Pool(_prepare_statuses).get
-        self._map = _Pool[dict[str, str]]().get
-        self._owners = _Pool[Any]().get
-        self._conditions = _Pool[Any]().get
+        self._spec = _Copies(_prepare_spec).get
+        self._statuses = _Copies(_prepare_statuses).get
+        self._map = _Copies[dict[str, str]]().get
+        self._owners = _Copies[Any]().get
+        self._conditions = _Copies[Any]().get
 
     def share(self, pod: Pod) -> None:
         """Check, default and share in place the parts of a pod that nobody else has seen yet."""

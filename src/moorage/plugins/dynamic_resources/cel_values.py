@@ -8,8 +8,6 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from semver import Version
-
 from moorage.objects.quantity import NANO, Quantity, parse_nanos
 
 _QUANTITY, _SEMVER = b"quantity ", b"semver "
@@ -21,6 +19,8 @@ def quantity(text: Quantity) -> bytes:
 
 
 def semver(text: str, normalize: bool = False) -> bytes:
+    from semver import Version  # most clusters have no devices
+
     if normalize and (loose := _LOOSE_VERSION.fullmatch(text)):
         *numbers, rest = loose.groups()
         text = ".".join(str(int(each or 0)) for each in numbers) + (rest or "")
@@ -41,7 +41,9 @@ def _nanos(value: bytes | int) -> int:
     return int(value.removeprefix(_QUANTITY))
 
 
-def _version(value: bytes) -> Version:
+def _version(value: bytes) -> Any:
+    from semver import Version
+
     if not value.startswith(_SEMVER):
         raise ValueError("no such overload: expected a version")
     return Version.parse(value.removeprefix(_SEMVER).decode())

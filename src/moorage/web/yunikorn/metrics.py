@@ -9,6 +9,7 @@ from itertools import accumulate
 import numpy as np
 
 from moorage.web.answers import Body
+from moorage.web.metric_lines import metric_head, metric_line
 from moorage.web.yunikorn.forms import resource_name
 from moorage.web.yunikorn.queues import Census, maximum, take_census
 from moorage.web.yunikorn.records import Records
@@ -34,9 +35,9 @@ class _Histogram:
 
     def lines(self, name: str, **labels: str) -> Iterator[str]:
         for bound, count in zip([*_BOUNDS, "+Inf"], accumulate(self.counts), strict=True):
-            yield _line(f"{name}_bucket", {**labels, "le": str(bound)}, count)
-        yield _line(f"{name}_sum", labels, self.seconds)
-        yield _line(f"{name}_count", labels, sum(self.counts))
+            yield metric_line(f"{name}_bucket", {**labels, "le": str(bound)}, count)
+        yield metric_line(f"{name}_sum", labels, self.seconds)
+        yield metric_line(f"{name}_count", labels, sum(self.counts))
 
 
 class Timings:
@@ -59,23 +60,10 @@ class Timings:
             self.placing.observe(seconds, decisions)
 
 
-def _line(name: str, labels: Mapping[str, str], value: float) -> str:
-    pairs = ",".join(f'{key}="{_escape(text)}"' for key, text in labels.items())
-    return f"{name}{{{pairs}}} {value}\n" if pairs else f"{name} {value}\n"
-
-
-def _escape(text: str) -> str:
-    return text.replace("\\", r"\\").replace('"', r"\"").replace("\n", r"\n")
-
-
-def _head(name: str, type_: str, help_: str) -> bytes:
-    return f"# HELP {name} {help_}\n# TYPE {name} {type_}\n".encode()
-
-
 def _family(name: str, type_: str, help_: str, samples: _Samples) -> Body:
-    yield _head(f"yunikorn_{name}", type_, help_)
+    yield metric_head(f"yunikorn_{name}", type_, help_).encode()
     for labels, value in samples:
-        yield _line(f"yunikorn_{name}", labels, value).encode(errors="replace")
+        yield metric_line(f"yunikorn_{name}", labels, value).encode(errors="replace")
 
 
 def _by(label: str, **values: float) -> _Samples:
@@ -184,8 +172,9 @@ def _of_timings(timings: Timings) -> Body:
         ("trypreemption_latency", "Seconds for each search for victims.", timings.preempting),
     ):
         full = f"yunikorn_scheduler_{name}_milliseconds"
-        yield _head(full, "histogram", help_) + "".join(histogram.lines(full)).encode()
+        yield (metric_head(full, "histogram", help_) + "".join(histogram.lines(full))).encode()
     full = "yunikorn_scheduler_node_sorting_latency_milliseconds"
-    yield _head(full, "histogram", "Always empty: queues are kept in order, and never sorted.")
+    help_ = "Always empty: queues are kept in order, and never sorted."
+    yield metric_head(full, "histogram", help_).encode()
     for level in ("app", "queue"):
         yield "".join(_Histogram().lines(full, level=level)).encode()
