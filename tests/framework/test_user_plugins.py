@@ -23,8 +23,8 @@ def plugin(**members):
 
 def test_the_public_names():
     assert " ".join(name for name in dir(moorage) if getattr(moorage, name)) == (
-        "Allocation Endpoint NodeCounter NodeInfo Nodes Object Pod PodPlugin Preempt Reads Reject "
-        "Request RequestPlugin Response"
+        "Allocation Amend Endpoint NodeCounter NodeInfo Nodes Object Pod PodPlugin Preempt Reads "
+        "Reject Request RequestPlugin Response"
     )
 
 

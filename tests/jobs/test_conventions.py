@@ -151,7 +151,7 @@ def test_a_placeholder_stands_for_a_member_and_rebuilds_the_gang():
     assert (made.images, made.metadata.owner_references[0].uid) == (["mine"], first.uid)
     assert place_of(made) == (None, "default/job", "Big_Workers")
     assert read_task_groups(made) == read_task_groups(first)
-    assert read_task_groups(made).required_topology == "rack"
+    assert read_task_groups(made).root.required_topology == "rack"
 
 
 async def test_the_api_server_takes_a_placeholder_under_the_restricted_standard(cluster):

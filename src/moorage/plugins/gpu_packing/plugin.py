@@ -67,6 +67,8 @@ class GpuPacking(OptIn):
         for index, each in enumerate(self._args.mix):
             self._mix[_shape_of(each, index)] += each.count
         self._learning = not self._mix
+        self._learnt: Counter[Shape] | None = None
+        """The mix as it was outside any trial, so that a question changes no later score."""
         self._pods_until_lesson = _FIRST_LESSON_PODS
         self._ranking: Ranking | None = None
         self._rows: dict[str, int] = {}
@@ -77,6 +79,10 @@ class GpuPacking(OptIn):
         cards, share = divmod(get(self._args.share_resource, 0), CARD)
         cards = min(cards + get(self._args.resource, 0), _MAX_COUNTED_CARDS)
         return Demand(get("cpu", 0), get("memory", 0), cards, share)
+
+    def pre_enqueue(self, pod: Pod) -> None:
+        if self._learnt is None:
+            self._ranking, self._learnt = None, self._mix.copy()
 
     def filter(self, pod: Pod, nodes: Nodes) -> Reject | None:
         _, _, cards, share = self._demand(pod)
@@ -137,7 +143,7 @@ class GpuPacking(OptIn):
         if self._learning and self._demand(pod).gpu_milli:
             self._pods_until_lesson -= 1
             if self._pods_until_lesson <= 0:
-                self._ranking = None
+                self._ranking, self._learnt = None, self._mix.copy()
                 pods = sum(count for shape, count in self._mix.items() if shape.demand.gpu_milli)
                 self._pods_until_lesson = max(_FIRST_LESSON_PODS, pods // 4)
 
@@ -178,7 +184,8 @@ class GpuPacking(OptIn):
         room = Room(model, nodes.free("cpu"), nodes.free("memory"), whole, shares)
         self._rows = {name: row for row, name in enumerate(nodes.names)}
         self._changed = {name for name in self._rows if self._cards.roomiest[name]}
-        mix = with_unseen(self._mix, hardware.largest_cards) if self._learning else self._mix
+        seen = self._mix if self._learnt is None else self._learnt
+        mix = with_unseen(seen, hardware.largest_cards) if self._learning else seen
         self._ranking = Ranking(STRATEGIES[self._args.strategy](mix, hardware), room)
         return self._ranking
 
