@@ -167,7 +167,7 @@ async def test_a_plan_is_one_file_that_needs_nothing_else(page, tmp_path):
 async def test_html_overwrites_no_input(tmp_path):
     (dump := tmp_path / "dump.yaml").write_text("kind: List\n")
     code, errors = await plan("--html", dump, dump)
-    assert (code, dump.read_text()) == (2, "kind: List\n") and "would be lost" in errors
+    assert (code, dump.read_text()) == (2, "kind: List\n") and "is an input" in errors
 
 
 async def test_five_thousand_nodes_fit_one_screen_and_any_can_be_found(page, monkeypatch):
