@@ -4,6 +4,10 @@ metadata:
   name: moorage-agent
 spec:
   template:
+    metadata:
+      annotations:
+        # Where the runtime requires the agent (containerd.toml), the agent itself must still start.
+        moorage.dev/start-without-agent: "true"
     spec:
       serviceAccountName: moorage-agent
       priorityClassName: system-node-critical
@@ -22,7 +26,6 @@ spec:
             - agent
             - --listen=0.0.0.0:9081
             - --cgroup-root=/host/cgroup
-            - --procfs=/host/proc
             - --logging-format=json
           env:
             - name: NODE_NAME
@@ -46,14 +49,19 @@ spec:
           volumeMounts:
             - {name: nri, mountPath: /var/run/nri}
             - {name: checkpoint, mountPath: /var/lib/katalyst/qrm_advisor}
-            - {name: kubelet, mountPath: /var/lib/kubelet, readOnly: true}
             - {name: cgroup, mountPath: /host/cgroup}
-            - {name: proc, mountPath: /host/proc, readOnly: true}
+            # Not kubelet's whole folder, which holds every pod's Secrets.
+            - {name: kubelet-config, mountPath: /var/lib/kubelet/config.yaml, readOnly: true}
+            - {name: kubelet-cpus, mountPath: /var/lib/kubelet/cpu_manager_state, readOnly: true}
+            - {name: kubelet-devices, mountPath: /var/lib/kubelet/device-plugins, readOnly: true}
       # For load-based eviction, also set hostPID: cgroups list only threads that we can see.
       volumes:
         # The folder, not the socket, which the runtime makes anew each time it starts.
         - {name: nri, hostPath: {path: /var/run/nri, type: DirectoryOrCreate}}
         - {name: checkpoint, hostPath: {path: /var/lib/katalyst/qrm_advisor, type: DirectoryOrCreate}}
-        - {name: kubelet, hostPath: {path: /var/lib/kubelet, type: Directory}}
         - {name: cgroup, hostPath: {path: /sys/fs/cgroup, type: Directory}}
-        - {name: proc, hostPath: {path: /proc, type: Directory}}
+        # Change this path if kubelet's --config names another file.
+        - {name: kubelet-config, hostPath: {path: /var/lib/kubelet/config.yaml, type: FileOrCreate}}
+        - {name: kubelet-cpus, hostPath: {path: /var/lib/kubelet/cpu_manager_state, type: File}}
+        # The folder, since kubelet replaces its checkpoint whenever it gives out a device.
+        - {name: kubelet-devices, hostPath: {path: /var/lib/kubelet/device-plugins, type: Directory}}

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import shutil
 import tempfile
 from dataclasses import dataclass, field
@@ -19,6 +20,12 @@ from moorage.agent.nri.frames import (
 from moorage.agent.nri.messages import CONTAINER_STOPPED, PLUGIN_SERVICE, Event, nri, ttrpc
 from tests.support.machines import CPU, write_files
 
+_METHODS = {
+    Event.RUN_POD_SANDBOX: "RunPodSandbox",
+    Event.STOP_POD_SANDBOX: "StopPodSandbox",
+    Event.POST_START_CONTAINER: "PostStartContainer",
+}
+
 
 class Refused(Exception):
     pass
@@ -31,6 +38,9 @@ class Runtime:
     folder: Path
     sysfs: dict
     cgroup_version: int = 1
+    kubepods: str = "/kubepods"
+    state_change: bool = False
+    """Whether it sends notifications as older runtimes do."""
     pods: dict = field(default_factory=dict)
     containers: dict = field(default_factory=dict)
     synchronizations: int = 0
@@ -43,7 +53,7 @@ class Runtime:
         write_files(self.folder / "sys", self.sysfs)
         write_files(self.folder / "cgroup", {"cgroup.controllers": ""} if self._unified else {})
         self._lifetime, self._answers, self._streams = lifetime, {}, count(1, 2)
-        self._turn = asyncio.Lock()
+        self._turn, self._counters = asyncio.Lock(), {}
         server = await asyncio.start_unix_server(self._serve, self.sockets / "nri.sock")
         lifetime.defer("runtime", server.close)
         lifetime.defer("connection", self.disconnect)
@@ -81,18 +91,53 @@ class Runtime:
         running = (k for k, each in self.containers.items() if each.state != CONTAINER_STOPPED)
         return {key: self.cpuset_file(key).read_text() for key in running}
 
-    async def add_pod(self, name, qos="", annotations=None, uid=None):
+    def resources(self, key):
+        return self.containers[key].linux.resources
+
+    def use(self, pod, cpu_seconds=0, gib=0, *, node=0, stalled_seconds=0):
+        """Add to the CPU time of a pod, or of a cgroup given by its path, and set its memory."""
+        path = pod if pod.startswith("/") else self.pods[pod].linux.cgroup_parent
+        used, stalled = self._counters.get(path, (0, 0))
+        used, stalled = self._counters[path] = used + cpu_seconds, stalled + stalled_seconds
+        size, cache = int(gib * 2**30), 1 << 30
+        if self._unified:
+            pressure = f"some avg10=0.00 avg60=0.00 avg300=0.00 total={stalled * 1e6:.0f}\n"
+            files = {
+                "cpu.stat": f"usage_usec {used * 1e6:.0f}\nuser_usec 0\n",
+                "cpu.pressure": pressure,
+                "memory.current": f"{size + cache}\n",
+                "memory.stat": f"anon {size}\ninactive_file {cache}\n",
+                "memory.numa_stat": f"anon N{1 - node}=0 N{node}={size}\nfile N0={cache} N1=0\n",
+            }
+        else:
+            pages = size // os.sysconf("SC_PAGE_SIZE")
+            files = {
+                "cpuacct.usage": f"{used * 1e9:.0f}\n",
+                "memory.usage_in_bytes": f"{size + cache}\n",
+                "memory.stat": f"inactive_file 0\ntotal_inactive_file {cache}\n",
+                "memory.numa_stat": f"anon=0 N0=0\nhierarchical_anon={pages} N{node}={pages}\n",
+            }
+        for name, text in files.items():
+            write_files(self.cgroup(name.partition(".")[0], path), {name: text})
+
+    async def add_pod(
+        self, name, qos="", annotations=None, labels=None, uid=None, namespace="default"
+    ):
         """`qos` is `burstable`, `besteffort`, or nothing for Guaranteed."""
         pod = self.pods[name] = nri.Pod(
-            id=f"sandbox-{name}", name=name, uid=uid or name, namespace="default"
+            id=f"sandbox-{name}", name=name, uid=uid or name, namespace=namespace
         )
-        pod.annotations.update(annotations or {})
-        pod.linux.cgroup_parent = str(Path("/kubepods", qos, f"pod{pod.uid}"))
+        for target, texts in ((pod.annotations, annotations), (pod.labels, labels)):
+            target.update(
+                {k: v if type(v) is bytes else v.encode() for k, v in (texts or {}).items()}
+            )
+        pod.linux.cgroup_parent = str(Path(self.kubepods, qos, f"pod{pod.uid}"))
         quota = {"cpu.max": "100000 100000"} if self._unified else {"cpu.cfs_quota_us": "100000"}
-        write_files(self.cgroup("cpu", pod.linux.cgroup_parent), quota)
+        weight = {"cpu.weight": "1"} if self._unified else {"cpu.shares": "2"}
+        write_files(self.cgroup("cpu", pod.linux.cgroup_parent), quota | weight)
         await self._notify(Event.RUN_POD_SANDBOX, pod)
 
-    async def run(self, key, cpus=0, **pod_fields):
+    async def run(self, key, cpus=0, *, env=(), devices=(), **pod_fields):
         """Create and start a container, and its pod if need be. Returns its CPUs."""
         pod_name, name = key.split("/")
         if pod_name not in self.pods:
@@ -101,6 +146,9 @@ class Runtime:
         container = nri.Container(id=key, pod_sandbox_id=pod.id, name=name, state=3)
         container.linux.cgroups_path = f"{pod.linux.cgroup_parent}/{name}"
         container.linux.resources.cpu.shares.value = max(2, int(cpus * 1024))
+        container.env.extend(env)
+        for major, minor in devices:
+            container.linux.devices.add(type="c", major=major, minor=minor)
         async with self._turn:
             request = nri.ContainerRequest(pod=pod, container=container)
             response = nri.CreateResponse.FromString(await self.call("CreateContainer", request))
@@ -152,7 +200,11 @@ class Runtime:
         return response.payload
 
     async def _notify(self, event, pod, container=None):
-        await self.call("StateChange", nri.StateChange(event=event, pod=pod, container=container))
+        if self.state_change:
+            change = nri.StateChange(event=event, pod=pod, container=container)
+            await self.call("StateChange", change)
+        else:
+            await self.call(_METHODS[event], nri.ContainerRequest(pod=pod, container=container))
 
     async def _serve(self, reader, writer):
         frames = FrameReader(serving=CALLS_TO_RUNTIME)
@@ -165,6 +217,8 @@ class Runtime:
                         self._lifetime.spawn("call", self._answer(frame, writer))
         if self.writer is writer:
             self.writer = None
+            while self._answers:
+                self._answers.popitem()[1].set_exception(ConnectionResetError())
         writer.close()
 
     async def _answer(self, frame, writer):
@@ -175,7 +229,8 @@ class Runtime:
             writer.write(Frame(CALLS_TO_RUNTIME, frame.stream, RESPONSE, b"").encode())
             if request.method == "RegisterPlugin":
                 self.writer = writer
-                await self._synchronize()
+                with contextlib.suppress(ConnectionError):
+                    await self._synchronize()
 
     async def _synchronize(self):
         await self.call("Configure", nri.ConfigureRequest(runtime_name="stand-in"))

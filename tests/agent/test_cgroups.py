@@ -1,7 +1,7 @@
 import pytest
 
-from moorage.agent.cgroups import Cgroups
-from moorage.agent.eviction import LoadMeter
+from moorage.agent.cgroups import Cgroups, kubepods_of
+from moorage.agent.meters import LoadMeter
 from moorage.cpus.cpulist import parse_cpus
 from tests.support.machines import write_files
 
@@ -36,7 +36,26 @@ def test_a_wrong_root_does_not_make_every_pod_look_ended(tmp_path):
 def test_load_counts_runnable_and_blocked_threads_over_a_minute(tmp_path):
     stats = {"1/stat": "1 (a) R 0", "2/stat": "2 (b) D 0", "3/stat": "3 (x) R (y) S 0"}
     write_files(tmp_path, V2 | stats | {f"{SLICE}/c.scope/cgroup.threads": "1\n2\n3\n4\n"})
-    meter = LoadMeter(Cgroups(tmp_path), tmp_path)
+    cgroups = Cgroups(tmp_path)
+    meter = LoadMeter(cgroups, tmp_path)
     for _ in range(12):
-        meter.sample(["a-b", "gone"], 5)
+        meter.sample({uid: cgroups.find_pod(uid) for uid in ("a-b", "gone")}, 5)
     assert meter.loads == {"a-b": pytest.approx(1.264, abs=0.001), "gone": 0}
+
+
+@pytest.mark.parametrize(
+    "folder",
+    ["outer/kubepods/poda", "outer.slice/outer-kubepods.slice/outer-kubepods-poda.slice"],
+)
+def test_pods_are_found_under_kubelets_cgroup_root(tmp_path, folder):
+    cgroups = Cgroups(write_files(tmp_path, {f"cpu/{folder}/tasks": "7"}), "/outer")
+    assert cgroups.threads(cgroups.find_pod("a")) == ["7"]
+    assert kubepods_of(cgroups.find_pod("a")) == "/" + folder.rpartition("/")[0]
+
+
+@pytest.mark.parametrize("junk", ["", "\0", "max", "-5", "usage_usec x", "9" * 5000])
+def test_a_file_that_makes_no_sense_is_no_reading(tmp_path, junk):
+    names = ("cpu.stat", "cpu.pressure", "memory.current", "memory.numa_stat")
+    cgroups = Cgroups(write_files(tmp_path, V2 | {f"c/{name}": junk for name in names}))
+    readers = cgroups.cpu_seconds, cgroups.stalled_seconds, cgroups.working_set_bytes
+    assert ([read("/c") for read in readers], cgroups.bytes_on_node("/c", 0)) == (3 * [None], 0)

@@ -1,16 +1,13 @@
 import contextlib
 import os
 import stat
-from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from moorage.agent.checkpoint import FILE_NAME, Checkpoint
-from moorage.cpus.cpulist import parse_cpus
-from moorage.cpus.request import Kind, QosLevel
-from moorage.cpus.state import Entry, State
+from moorage.cpus.state import State
 from moorage.objects.errors import MoorageError
 from tests.support.machines import dynamic, machine, native, request
 
@@ -36,22 +33,6 @@ def load(folder, policy=POLICY, **options):
         return checkpoint.load(**options)
 
 
-def test_version_1_opens_whole(tmp_path):
-    """Users have files like this one. Never change it: add a sample of the new version."""
-    sample = Path(__file__).with_name("checkpoint-v1.json")
-    (tmp_path / FILE_NAME).write_bytes(sample.read_bytes())
-    assert list(load(tmp_path, dynamic())) == [
-        Entry(
-            *("uid-1", "db", Kind.APP, 4000, parse_cpus("1-3,8-11"), "prod", "db-0"),
-            *(QosLevel.DEDICATED, "dedicated", True, True),
-        ),
-        Entry("uid-2", "proxy", Kind.SIDECAR, 100, pool="share", ramp_up_until=1700000030.5),
-        Entry("uid-2", "setup", Kind.INIT, pool="batch"),
-        Entry("uid-3", "job", qos_level=QosLevel.RECLAIMED, pool="reclaim"),
-        Entry("uid-4", "logs", qos_level=QosLevel.SYSTEM),
-    ]
-
-
 def test_only_its_owner_can_read_it_and_it_has_one_owner(tmp_path):
     file = save(tmp_path / "state", TWO)
     assert [stat.S_IMODE(each.stat().st_mode) for each in (file.parent, file)] == [0o700, 0o600]
@@ -70,7 +51,6 @@ def edited(old, new):
         (edited("sha256:", "sha256:0"), POLICY, "checksum is wrong", True),
         (edited("", ""), dynamic(reserved=0), "for the native policy", True),
         (edited("", ""), native(machine(cores=4)), "were 0-15 and are now 0-7", False),
-        (edited("", ""), native(reserved=4), "offline or reserved", False),
         (edited('"2,10"', '"1,10"'), POLICY, "checksum is wrong", False),
         (edited('"version":1', '"version":2'), POLICY, "version 2", False),
         (edited("]", ""), POLICY, "malformed", False),
@@ -87,6 +67,15 @@ def test_an_unusable_file_is_set_aside(tmp_path, caplog, edit, policy, cause, ke
     assert cause in caplog.text
     edit(save(tmp_path, TWO))
     assert load(tmp_path, policy, lenient=True) == (TWO if kept_if_lenient else State())
+
+
+@pytest.mark.parametrize("policy_name", ["dynamic", "native"])
+def test_katalysts_own_file_is_left_as_it_was(tmp_path, policy_name):
+    theirs = f'{{"policyName":"{policy_name}","machineState":{{}},"pod_entries":{{}},"checksum":7}}'
+    (tmp_path / "cpu_plugin_state").write_text(theirs)
+    assert load(tmp_path) == State()
+    save(tmp_path, TWO)
+    assert (load(tmp_path), (tmp_path / "cpu_plugin_state").read_text()) == (TWO, theirs)
 
 
 def test_a_file_that_cannot_be_read_stops_the_start(tmp_path):

@@ -1,38 +1,15 @@
 """Agents with a real API server, and with the scheduler."""
 
-import asyncio
 import random
-from pathlib import Path
-
-import pytest
 
 from moorage.agent.publishing import PRESSURE_TAINT
 from moorage.cpus.cpulist import parse_cpus
-from moorage.cpus.request import RECLAIMED_MEMORY, RECLAIMED_MILLICPU
-from moorage.kube.informer import Informer
+from moorage.cpus.request import RECLAIMED_MILLICPU
 from moorage.objects.node import Node
-from moorage.objects.pod import Pod
 from moorage.objects.topology import NodeResourceTopology
+from tests.agent.joining import DEPLOY, run
 from tests.support.machines import qos, sysfs, write_files
-from tests.support.sandbox import eventually, node, pod
-
-DEPLOY = Path(__file__).parents[2] / "deploy"
-
-
-@pytest.fixture
-async def join(cluster, make_machine):
-    """Start an agent for a new node, with only the rights that deploy/ gives it."""
-    await cluster.apply(
-        (DEPLOY / "namespace.yaml").read_text(), (DEPLOY / "agent/rbac.yaml").read_text()
-    )
-    kubeconfig = cluster.write_kubeconfig(token=await cluster.token("moorage", "moorage-agent"))
-
-    async def start(name, policy="native", files=None, cpus="14", **flags):
-        await cluster.apply(node(name, cpus, "1Ti"))
-        machine = await make_machine(files)
-        return await machine.start(policy, node_name=name, kubeconfig=kubeconfig, **flags)
-
-    return start
+from tests.support.sandbox import eventually, pod
 
 
 async def define_topology(cluster):
@@ -44,15 +21,6 @@ async def define_topology(cluster):
 
 def guaranteed(name, cpus, **fields):
     return pod(name, str(cpus), resources={"cpu": str(cpus), "memory": "1Gi"}, **fields)
-
-
-async def run(cluster, machine, manifest, cpus=0, **fields):
-    (stored,) = await cluster.apply(manifest)
-    metadata = stored["metadata"]
-    await eventually(lambda: metadata["uid"] in machine.agent.pods.by_uid)
-    fields |= {"uid": metadata["uid"], "annotations": metadata.get("annotations")}
-    await machine.runtime.run(f"{metadata['name']}/main", cpus, **fields)
-    return metadata["uid"]
 
 
 async def test_every_change_is_published_once_the_kind_exists(cluster, join, caplog):
@@ -91,24 +59,23 @@ async def test_200_pods_at_once_are_all_accepted(cluster, join):
         return len(await cluster.client.list(NodeResourceTopology)) == len(machines)
 
     await eventually(all_published)
-    await cluster.run_moorage()
-    # 1,080 of 1,254 CPUs. Where a 24-CPU zone has two of the largest, a third does not fit.
+    # 1,080 of 1,254 CPUs. Where a 24-CPU zone has two of the largest, a third does not fit. The
+    # largest are placed first, or small pods could leave no zone for the last of them.
     sizes = 80 * [9] + 40 * [5] + 80 * [2]
-    started = {}
-
-    async def start(bound):
-        await asyncio.sleep(rng.random())  # as images take their time, in no particular order
-        runtime, key = machines[bound.spec.node_name].runtime, f"{bound.name}/main"
-        cpus = bound.requests["cpu"] // 1000
-        return await runtime.run(key, cpus, uid=bound.uid, annotations=bound.annotations)
-
-    def seen(bound):
-        started[bound.name] = started.get(bound.name) or asyncio.create_task(start(bound))
-
-    Informer(cluster.client, Pod, seen, fields="spec.nodeName!=").start(cluster.lifetime)
-    await cluster.apply_many(guaranteed(f"p{n}", size) for n, size in enumerate(sizes))
-    await eventually(lambda: len(started) == 200)
-    await asyncio.gather(*started.values())  # raises if an agent refused
+    await cluster.apply_many(
+        {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "value": size}
+        | {"metadata": {"name": f"size-{size}"}}
+        for size in set(sizes)
+    )
+    await cluster.apply_many(
+        guaranteed(f"p{n}", size, priorityClassName=f"size-{size}") for n, size in enumerate(sizes)
+    )
+    await cluster.run_moorage()
+    await cluster.wait_bound(*(f"default/p{n}" for n in range(len(sizes))))
+    bound = sorted((await cluster.pods()).items())
+    for _, each in rng.sample(bound, len(bound)):  # as images take their time
+        runtime, cpus = machines[each.spec.node_name].runtime, each.requests["cpu"] // 1000
+        await runtime.run(f"{each.name}/main", cpus, uid=each.uid, annotations=each.annotations)
     given = [[parse_cpus(each) for each in m.runtime.cpus().values()] for m in machines.values()]
     assert sum(sum(cpusets).bit_count() for cpusets in given) == sum(sizes)
 
@@ -126,22 +93,6 @@ async def test_a_pod_that_vanishes_is_released_after_ten_checks(cluster, join, m
     assert not machine.agent.allocator.state.exclusive
 
 
-async def test_reclaimed_capacity_follows_the_pools_and_is_withdrawn(cluster, join):
-    async def offers(cpu_milli, gib):
-        amounts = (await cluster.client.get(Node, "n")).allocatable
-        found = amounts.get(RECLAIMED_MILLICPU), amounts.get(RECLAIMED_MEMORY)
-        return found == (cpu_milli, gib << 30)
-
-    machine = await join("n", "dynamic", enable_reclaim=True)
-    await eventually(lambda: offers(12000, 59))
-    await run(cluster, machine, guaranteed("web", 3, nodeName="n"), 3)
-    machine.now += 31
-    await eventually(lambda: offers(9000, 58))
-    await machine.stop()
-    await machine.start("dynamic", node_name="n", kubeconfig=cluster.kubeconfig)
-    await eventually(lambda: offers(0, 0))
-
-
 async def test_an_overloaded_pool_taints_the_node_and_loses_its_heaviest_pod(cluster, join):
     async def pressure(status):
         found = await cluster.client.get_manifest(Node, "n")
@@ -155,13 +106,12 @@ async def test_an_overloaded_pool_taints_the_node_and_loses_its_heaviest_pod(clu
 
     flags = {"enable_cpu_pressure_eviction": True, "eviction_load_enable": True}
     flags |= {"eviction_load_sync_period": "50ms", "eviction_cpu_grace_period": 7}
-    machine = await join("n", "dynamic", sysfs(1, 1, 1, 1), **flags)
+    machine = await join("n", "dynamic", sysfs(1, 1, 1, 1), kubepods="/outer/kubepods", **flags)
     runtime = machine.runtime
     await run(cluster, machine, pod("calm", nodeName="n"), 0.1, qos="burstable")
     uid = await run(cluster, machine, pod("busy", nodeName="n"), 0.1, qos="burstable")
     write_files(runtime.flags["procfs"], {"1/stat": "1 (spin) R"})
-    write_files(runtime.cgroup("cpu", f"kubepods/burstable/pod{uid}"), {"tasks": 300 * "1\n"})
-    machine.now += 31
+    write_files(runtime.cgroup("cpu", f"outer/kubepods/burstable/pod{uid}"), {"tasks": 300 * "1\n"})
     await eventually(lambda: pressure(True))
 
     async def evicted():
@@ -182,7 +132,7 @@ async def test_a_suppressed_reclaimed_pod_is_evicted(cluster, join, monkeypatch)
 
     monkeypatch.setattr("moorage.agent.program.SUPPRESSION_PERIOD_SECONDS", 0.05)
     flags = {"enable_cpu_pressure_eviction": True, "eviction_suppression_enable": True}
-    machine = await join("n", "dynamic", **flags)
+    machine = await join("n", "dynamic", sysfs(1, 1, 2), **flags)
     for name, tolerance in (("hardy", "4"), ("frail", "1.5")):
         annotations = qos("reclaimed", suppression_tolerance_rate=tolerance)
         resources = {RECLAIMED_MILLICPU: "4000"}

@@ -1,18 +1,22 @@
 """`moorage cpus`, and the start of `moorage agent`."""
 
+import asyncio
 import json
 import signal
 import subprocess
 import sys
 
 import pytest
+from aiohttp.test_utils import make_mocked_request
+from aiohttp.web import HTTPForbidden
 
-from moorage.agent.flags import Flags, GeneralFlags, NativeFlags
+from moorage.agent.flags import DynamicFlags, Flags, GeneralFlags
 from moorage.agent.settings import build_settings
 from moorage.cli import main
 from moorage.cpus.cpulist import format_cpus
 from moorage.cpus.policy import Alignment
-from tests.support.machines import CPU, sysfs, write_files
+from moorage.cpus.state import State
+from tests.support.machines import CPU, qos, sysfs, write_files
 from tests.support.sandbox import eventually
 
 KUBELET = "kind: KubeletConfiguration\n"
@@ -67,6 +71,8 @@ def test_the_preview_as_a_picture(cpus):
         (["--reserved-cpus", "99"], {}, "the online CPUs are 0-15"),
         (["--option", "fast"], {}, "no option 'fast'"),
         (["0"], {}, "COUNT"),
+        (["pinned:2"], {}, "The kinds are dedicated, exclusive"),
+        (["--policy", "dynamic", "--option", "full-pcpus-only"], {}, "for the native policy"),
         (["1"], {f"{CPU}/online": "0-16"}, "cpu16/topology/thread_siblings_list is missing"),
     ],
 )
@@ -74,6 +80,40 @@ def test_the_preview_refuses(cpus, args, damage, cause):
     code, out, err = cpus(*args, files=sysfs() | damage)
     assert (code, out) == (2, "")
     assert cause in err
+
+
+def test_the_preview_of_the_dynamic_policy(cpus):
+    pods = ["shared:8", "exclusive:2", "3", "bound:1.5", "shared:1:api", "reclaimed:1"]
+    _, out, _ = cpus("--policy", "dynamic", "--reserved", "2", *pods, "-o", "json")
+    assert [each["cpuset"] or each["rejected"] for each in json.loads(out)["pods"]] == [
+        *("3,6-7,10-12,14-15", "OutOfcpu", "1,8-9", "5,13", "2", "3")
+    ]
+
+
+async def test_the_map_of_a_running_agent(machine, cpus):
+    runtime = (await machine.start("dynamic", reserved=2)).runtime
+    await runtime.run("db/c", 2, annotations=qos("dedicated", binding=True))
+    await runtime.run("web\x1b[31m/c", 3, qos="burstable")
+    await runtime.run("job/c", annotations=qos("reclaimed"))
+    server = ("--server", f"http://{machine.agent.address}")
+    _, out, _ = await asyncio.to_thread(cpus, *server, "-o", "json")
+    found = {f"{row['pod']}/c": row["cpuset"] for row in json.loads(out)["pods"]}
+    assert found == {f"default/{key}": cpuset for key, cpuset in runtime.cpus().items()}
+    lines = [
+        " ".join(each.split()) for each in (await asyncio.to_thread(cpus, *server))[1].splitlines()
+    ]
+    assert {"0# 1a 2+ 3+", "a default/db 2 1,9 (memory on NUMA node 0)"} <= set(lines)
+    assert "share default/web\\x1b[31m 3 2-3,5-8,10-15" in lines
+    await machine.stop()
+    code, _, err = await asyncio.to_thread(cpus, *server)
+    assert (code, "cannot get an agent's map" in err) == (1, True)
+
+
+async def test_the_map_is_not_served_to_other_hosts(machine):
+    await machine.start()
+    request = make_mocked_request("GET", "/cpus").clone(remote="10.0.0.7")
+    with pytest.raises(HTTPForbidden):
+        await machine.agent._serve_map(request)
 
 
 def command(machine, *args):
@@ -90,6 +130,13 @@ def command(machine, *args):
         ({}, [NATIVE, "--cpu-allocation-option=pakced"], 2, "pakced"),
         ({}, ["--eviction-load-sync-period=0s"], 2, "--eviction-load-sync-period: 0s is not"),
         ({}, ["--enable-reclaim=true"], 2, "give --node-name"),
+        ({}, ["--enable-cpu-burst"], 2, "Katalyst's --enable-cpu-burst is not supported"),
+        (
+            {},
+            ["--numa-ids-annotation-key", "ids"],
+            2,
+            "--numa-ids-annotation-key is supported only",
+        ),
     ],
 )
 def test_the_agent_refuses_to_start(machine, files, args, code, cause):
@@ -123,12 +170,57 @@ async def test_a_flag_of_the_other_policy_gets_a_warning(machine):
 def test_what_flags_do_not_say_comes_from_kubelet(tmp_path, config, flags, reserved):
     config += "\ntopologyManagerPolicy: restricted\ntopologyManagerScope: pod"
     write_files(tmp_path, sysfs() | {"config.yaml": KUBELET + config})
-    general = GeneralFlags("native", sysfs=tmp_path, kubelet_root_dir=tmp_path)
-    policy = build_settings(Flags(general, NativeFlags(**flags))).policy
+    general = GeneralFlags("native", sysfs=tmp_path, kubelet_root_dir=tmp_path, **flags)
+    policy = build_settings(Flags(general)).policy
     assert (format_cpus(policy.reserved), policy.alignment) == (
         reserved,
         Alignment("restricted", "pod"),
     )
+
+
+async def test_katalysts_command_line_starts_the_agent(machine):
+    args = """--cpu-resource-plugin-policy=dynamic --cpu-resource-plugin-reserved-list=0-1
+        --cpu-resource-plugin-advisor=true --cpu-resource-plugin-advisor-interval=5s
+        --enable-cpu-burst=false --enable-irq-tuner=false --cpu-numa-hint-prefer-policy=packing
+        --load-pressure-eviction-skip-pools=reclaim,dedicated --use-kubelet-reserved-config=false
+        --main-container-annotation-key kubernetes.io/main-container-name
+        --eviction-reclaimed-resources-threshold=resource.katalyst.kubewharf.io/reclaimed_memory=5
+        --eviction-dry-run-plugins=cpu-pressure-load-plugin --logtostderr=true -v=2"""
+    with subprocess.Popen(command(machine, *args.split())) as agent:  # noqa: ASYNC220
+        try:
+            await eventually(lambda: machine.runtime.synchronizations)
+            assert await machine.runtime.run("web/c") == "2-15"
+        finally:
+            agent.terminate()
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "reserved", "shared"),
+    [
+        ("", {}, "", "0-15"),
+        ("reservedSystemCPUs: 2-3", {}, "2-3", "0-1,4-15"),
+        ("kubeReserved: {cpu: 1100m}", {}, "0,8", "0-15"),
+        ("reservedSystemCPUs: 2-3", {"cpu_resource_plugin_reserved": 1}, "0", "1-15"),
+        (
+            "",
+            {"cpu_resource_plugin_reserved": 2, "enable_reserve_cpu_reversely": True},
+            "11,15",
+            "0-10,12-14",
+        ),
+    ],
+)
+def test_the_dynamic_policy_reserves_what_kubelet_does(tmp_path, config, flags, reserved, shared):
+    write_files(tmp_path, sysfs() | {"config.yaml": config and KUBELET + config})
+    general = GeneralFlags(sysfs=tmp_path, kubelet_root_dir=tmp_path)
+    policy = build_settings(Flags(general, dynamic=DynamicFlags(**flags))).policy
+    assert [format_cpus(policy.reserved), format_cpus(policy.shared(State()))] == [reserved, shared]
+
+
+def test_beside_katalysts_kubelet_qrm_is_served_where_katalyst_serves_it(tmp_path):
+    config = KUBELET + "featureGates: {QoSResourceManager: true}"
+    write_files(tmp_path, sysfs() | {"config.yaml": config})
+    settings = build_settings(Flags(GeneralFlags(sysfs=tmp_path, kubelet_root_dir=tmp_path)))
+    assert settings.qrm_folders == [tmp_path / "plugins_registry"]
 
 
 async def test_the_agent_stops_when_a_cpu_goes_offline(machine):

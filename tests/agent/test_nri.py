@@ -7,26 +7,22 @@ import subprocess
 import sys
 import threading
 
-import aiohttp
 import pytest
 
-from moorage.agent.checkpoint import Checkpoint
+from moorage.agent.checkpoint import FILE_NAME, Checkpoint
 from moorage.agent.nri.messages import nri
 from moorage.cpus.formats import NUMA_HINT, encode_hint
-from moorage.cpus.request import QOS_LEVEL
+from moorage.cpus.qos import QOS_LEVEL
 from tests.agent.runtime import Refused
 from tests.support.machines import api_pod, qos, sysfs, write_files
 from tests.support.sandbox import eventually
 
 
-async def page(machine, path):
-    async with aiohttp.request("GET", f"http://{machine.agent.address}{path}") as answer:
-        return answer.status, await answer.text()
-
-
-@pytest.mark.parametrize("version", [1, 2])
-async def test_the_shared_pool_shrinks_and_grows_and_drift_is_repaired(make_machine, version):
-    machine = await (await make_machine(cgroup_version=version)).start()
+@pytest.mark.parametrize(("version", "older"), [(1, True), (2, False)])
+async def test_the_shared_pool_shrinks_and_grows_and_drift_is_repaired(
+    make_machine, version, older
+):
+    machine = await (await make_machine(cgroup_version=version, state_change=older)).start()
     runtime = machine.runtime
     assert await runtime.run("idle/c") == "0-15"
     assert await runtime.run("db/c", 4) == "1-2,9-10"
@@ -39,7 +35,7 @@ async def test_the_shared_pool_shrinks_and_grows_and_drift_is_repaired(make_mach
 
     runtime.cpuset_file("idle/c").write_text("0-15")
     await machine.expect({"idle/c": "0,3-8,11-15", "db/c": "1-2,9-10"})
-    _, metrics = await page(machine, "/metrics")
+    _, metrics = await machine.page("/metrics")
     assert "moorage_agent_drifts_total 1.0" in metrics
     assert 'moorage_agent_cpus{numa_node="0",use="exclusive"} 4.0' in metrics
 
@@ -74,7 +70,7 @@ async def test_without_a_checkpoint_running_containers_keep_their_cpus(machine, 
     await runtime.run("idle/c")
     before = runtime.cpus()
     await machine.stop()
-    file = runtime.flags["qrm_state_dir"] / "cpu_plugin_state"
+    file = runtime.flags["qrm_state_dir"] / FILE_NAME
     file.unlink() if damage == "deleted" else file.write_bytes(file.read_bytes()[:50])
     await machine.start()
     assert runtime.cpus() == before
@@ -86,16 +82,16 @@ async def test_containers_found_on_the_same_cpus_are_separated(machine):
         await runtime.run(key, 2)
         runtime.cpuset_file(key).write_text("5,13")
     await machine.start()
-    assert runtime.cpus() == {"a/c": "5,13", "b/c": "1,9"}
+    assert runtime.cpus() == {"a/c": "1,9", "b/c": "2,10"}
 
 
-async def test_a_change_of_policy_moves_running_containers(machine):
+async def test_pinned_containers_stay_pinned_through_a_change_of_policy(machine):
     runtime = (await machine.start()).runtime
     await runtime.run("db/c", 2)
     await machine.stop()
     await machine.start("dynamic")
-    assert not machine.agent.allocator.state.exclusive
-    assert runtime.cpus() == {"db/c": "0-5,8-13"}
+    await runtime.run("web/c", 2)
+    assert runtime.cpus() == {"db/c": "1,9", "web/c": "0,2-8,10-15"}
 
 
 async def test_a_restarted_container_gets_the_same_cpus(machine):
@@ -111,7 +107,7 @@ async def test_a_refusal_names_its_reason_and_takes_nothing(machine):
     with pytest.raises(Refused, match=r"TopologyAffinityError.*9 CPUs.*6, 8 free"):
         await runtime.run("big/c", 9)
     assert await runtime.run("idle/c") == "0-15"
-    assert 'result="TopologyAffinityError"} 1.0' in (await page(machine, "/metrics"))[1]
+    assert 'result="TopologyAffinityError"} 1.0' in (await machine.page("/metrics"))[1]
 
 
 async def test_a_running_container_that_did_not_fit_gets_cpus_when_they_are_free(machine):
@@ -230,17 +226,17 @@ async def test_a_full_disk_refuses_exclusive_cpus_and_nothing_else(machine, monk
     await runtime.run("db/c", 2)
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", full)
-        with pytest.raises(Refused, match="cpu_plugin_state: No space left on device"):
+        with pytest.raises(Refused, match="moorage_cpu_state: No space left on device"):
             await runtime.run("new/c", 2)
         assert await runtime.run("idle/c") == "0,2-8,10-15"
-        status, text = await page(machine, "/readyz")
+        status, text = await machine.page("/readyz")
         assert (status, "No space left" in text) == (500, True)
         await machine.stop()
-        (runtime.flags["qrm_state_dir"] / "cpu_plugin_state").unlink()
+        (runtime.flags["qrm_state_dir"] / FILE_NAME).unlink()
         await machine.start()
         assert runtime.cpus() == {"db/c": "1,9", "idle/c": "0,2-8,10-15"}
     assert await runtime.run("new/c", 2) == "2,10"
-    assert await page(machine, "/readyz") == (200, "ok")
+    assert await machine.page("/readyz") == (200, "ok")
 
 
 async def test_a_stuck_disk_is_a_refusal_and_not_a_missed_deadline(machine, monkeypatch):
@@ -275,7 +271,7 @@ async def test_a_malformed_frame_ends_one_connection_only(machine, caplog, junk,
 @pytest.mark.parametrize(
     ("method", "payload", "status"),
     [
-        ("RunPodSandbox", b"", "12 no method"),
+        ("UpdatePodSandbox", b"", "12 no method"),
         ("CreateContainer", b"\xff\xff", "3 malformed"),
         ("CreateContainer", b"", "3 the container or its pod is not named"),
     ],
@@ -285,6 +281,26 @@ async def test_a_bad_call_gets_an_error_status(machine, method, payload, status)
     with pytest.raises(Refused, match=status):
         await runtime.call(method, payload)
     assert await runtime.run("db/c", 2) == "1,9"
+
+
+async def test_a_frame_that_never_ends_has_a_deadline(machine, caplog, monkeypatch):
+    runtime = (await machine.start()).runtime
+    with monkeypatch.context() as patch:
+        patch.setattr("moorage.agent.nri.connection.FRAME_SECONDS", 0.01)
+        runtime.writer.write(struct.pack(">II", 1, 100) + b"part")
+        await eventually(lambda: "a frame took more than" in caplog.text)
+    await eventually(lambda: runtime.synchronizations >= 2)
+
+
+async def test_a_list_that_never_ends_is_cut_off(machine, caplog):
+    runtime = (await machine.start()).runtime
+    pods = [nri.Pod(id=str(number), name="x" * 1000) for number in range(2000)]
+    part = nri.SynchronizeRequest(pods=pods, more=True)
+    with pytest.raises(ConnectionError):
+        for _ in range(20):
+            await runtime.call("Synchronize", part)
+    await eventually(lambda: runtime.synchronizations == 2)
+    assert "its list of containers is above 24 MiB" in caplog.text
 
 
 def test_cpusets_are_where_the_runtime_looks_for_them():
@@ -304,14 +320,12 @@ async def test_dynamic_levels(machine):
     await runtime.run("batch/c", annotations=qos("reclaimed"))
     with pytest.raises(Refused, match="qos_level is 'gold'"):
         await runtime.run("odd/c", annotations={QOS_LEVEL: "gold"})
-    assert runtime.cpus()["web/c"] == "5-7,12-15"
-    machine.now += 31
     database = {"db/c": "1-3,8-11", "db/helper": "1-3,8-11"}
-    await machine.expect({"web/c": "5,12-13", "batch/c": "6-7,14-15", **database})
+    assert runtime.cpus() == {"web/c": "5-7,12-15", "batch/c": "5-7,14-15", **database}
 
     before = runtime.cpus()
     await machine.stop()
-    (runtime.flags["qrm_state_dir"] / "cpu_plugin_state").unlink()
+    (runtime.flags["qrm_state_dir"] / FILE_NAME).unlink()
     await machine.start("dynamic", cpu_resource_plugin_reserved=2)
     assert runtime.cpus() == before
 

@@ -132,14 +132,42 @@ async def test_the_life_of_a_pod(connect, machine):
     assert await allocations(call) == {"web": [b"0-15"]}
 
 
-async def test_a_dedicated_pod_shares_its_main_containers_cpus(connect):
+async def test_a_dedicated_pod_grows_to_hold_all_its_containers(connect):
     call = await connect("dynamic")
     pod = {"annotations": qos("dedicated", binding=True)}
     assert await allocate(call, "db", 8, name="setup", kind=INIT, **pod) == "0-15"
     answer = await call("GetTopologyHints", resource_request("db", 2, **pod))
     assert at(answer, 10, 2, 1, 1) == [b"\0", b"\1"]
     assert await allocate(call, "db", 2, nodes=[1], **pod) == "4,12"
-    assert await allocate(call, "db", 4, name="helper", kind=SIDECAR, **pod) == "4,12"
+    assert await allocate(call, "db", 4, name="helper", kind=SIDECAR, **pod) == "4-6,12-14"
+    assert sorted((await allocations(call))["db"]) == [b"0-15", b"4-6,12-14", b"4-6,12-14"]
+
+
+async def test_a_call_has_a_limit_of_size_and_of_time(connect, machine, monkeypatch):
+    call = await connect()
+    with pytest.raises(grpc.aio.AioRpcError, match="larger than max"):
+        await call("Allocate", bytes(1 << 20))
+    socket = machine.runtime.sockets / "registry/moorage-cpu.sock"
+    with monkeypatch.context() as patch:
+        patch.setattr("moorage.agent.qrm.server.CALL_SECONDS", 0.01)
+        async with grpc.aio.insecure_channel(f"unix:{socket}") as channel:
+            with pytest.raises(grpc.aio.AioRpcError, match="the request never came"):
+                await channel.stream_unary(PLUGIN + "Allocate")()
+    assert await allocate(call, "db", 2) == "1,9"
+
+
+async def test_calls_beyond_the_limit_are_refused_and_not_held(connect, machine):
+    await connect()
+    address = f"unix:{machine.runtime.sockets}/registry/moorage-cpu.sock"
+    own = [("grpc.use_local_subchannel_pool", 1)]
+    async with (
+        grpc.aio.insecure_channel(address, own) as a,
+        grpc.aio.insecure_channel(address, own) as b,
+    ):
+        stalled = [each.stream_unary(PLUGIN + "Allocate")() for each in (a, b) for _ in range(20)]
+        assert await eventually(lambda: any(each.done() for each in stalled))
+        first = next(each for each in stalled if each.done())
+        assert await first.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
 
 
 @pytest.mark.parametrize(
@@ -150,6 +178,7 @@ async def test_a_dedicated_pod_shares_its_main_containers_cpus(connect):
         (resource_request("p", -1), "not an amount"),
         (encode((1, "p"), (4, "c")), "0 resources"),
         (b"", "names no pod"),
+        (b"\xff\xff", "INVALID_ARGUMENT"),
     ],
 )
 async def test_a_bad_request_is_an_error_and_takes_nothing(connect, request_, cause):

@@ -29,7 +29,7 @@ def test_version_1_of_the_hint():
 
 
 def test_version_1_of_the_state():
-    published = decode_published(STATE_V1)
+    published = decode_published(STATE_V1, {})
     policy = published.policy
     assert (policy.topology.cores, policy.reserved) == (machine().cores, parse_cpus("0,8"))
     assert policy.alignment == Alignment("restricted", "pod", prefer_closest=True)
@@ -39,11 +39,20 @@ def test_version_1_of_the_state():
     assert json.loads(encode_published(policy, published.state)) == json.loads(STATE_V1)
 
 
-@pytest.mark.parametrize("policy", [native(align="restricted"), dynamic()], ids=lambda p: p.NAME)
+@pytest.mark.parametrize(
+    "policy",
+    [
+        native(align="restricted"),
+        dynamic(),
+        dynamic(machine(isolated="5-6"), shares_reserved=True, packs_bound_pods=True),
+    ],
+)
 def test_the_reader_allocates_as_the_writer_would(policy):
-    first, second = (request(uid, 4, annotations=qos("dedicated", binding=True)) for uid in "ab")
+    bound = qos("dedicated", binding=True)
+    first, second = (request(uid, 2, gib=20, annotations=bound) for uid in "ab")
     state = policy.admit(State(), first)
-    read = decode_published(encode_published(policy, state))
+    read = decode_published(encode_published(policy, state), policy.topology.memory_bytes)
+    assert vars(read.policy) | {"_last": None} == vars(policy) | {"_last": None}
     assert read.policy.admit(read.state, second) == policy.admit(state, second)
 
 
@@ -51,7 +60,7 @@ def test_the_reader_allocates_as_the_writer_would(policy):
     ("old", "new", "cause"),
     [
         ('"version": 1', '"version": 2', "version 2"),
-        ('"cpus": "1,9"', '"cpus": "0"', "offline or reserved"),
+        ('"cpus": "1,9"', '"cpus": "99"', "which are offline"),
         ('"7,15"]', '"7,15", "7"]', "in two cores"),
         ('"7,15"]', '"7,15", ""]', "has no CPUs"),
         ('"native"', '"static"', "Invalid enum value"),
@@ -61,4 +70,4 @@ def test_the_reader_allocates_as_the_writer_would(policy):
 )
 def test_a_damaged_state_is_refused(old, new, cause):
     with pytest.raises(ValueError, match=cause):
-        decode_published(STATE_V1.replace(old, new))
+        decode_published(STATE_V1.replace(old, new), {})

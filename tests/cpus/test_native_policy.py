@@ -5,12 +5,14 @@ from moorage.cpus.options import Option, parse_options
 from moorage.cpus.request import Refusal
 from moorage.cpus.state import State
 from moorage.cpus.topology import Topology
-from tests.support.machines import machine, native, request
+from tests.support.machines import machine, native, qos, request
 
+SHORTAGE = "OutOfcpu"
 TOPOLOGY, SMT, OTHER = "TopologyAffinityError", "SMTAlignmentError", "UnexpectedAdmissionError"
 FOUR_NODES = machine(2, 4, 16)
 # Two cores of two threads, and three of one.
 HYBRID_CORES = {int(text[0]): parse_cpus(text) for text in ("0-1", "2-3", "4", "5", "6")}
+ADJACENT = Topology({0: 255}, {0: 255}, {0: 255}, {n: 3 << n for n in range(0, 8, 2)})
 HYBRID = Topology({0: 127}, {0: 127}, {0: 127}, HYBRID_CORES)
 
 
@@ -86,13 +88,82 @@ CASES = {
     "init CPUs are reused": (native(), [[("init", 4), 2, 4]], ["1-2,9-10 1,9 2-3,10-11"]),
     "a sidecar's are not": (native(), [[("sidecar", 2), 2]], ["1,9 2,10"]),
     "reused before any others": (native(), [[("init", 8), 2]], ["4-7,12-15 4,12"]),
-    "an emptied pool": (native(None, "strict-cpu-reservation"), [14, 0.5], ["1-7,9-15", OTHER]),
+    "an emptied pool": (native(None, "strict-cpu-reservation"), [14, 0.5], ["1-7,9-15", SHORTAGE]),
+    "across cores whose threads have adjacent numbers": (
+        native(ADJACENT, "distribute-cpus-across-cores", reserved=1),
+        [2, 3],
+        ["2,4", "1,3,6"],
+    ),
+    "no pod is pinned at the expense of shared requests": (
+        native(),
+        [10.5, 6, 5, 0.6, 0.5],
+        ["-", SHORTAGE, "1-3,9-10", SHORTAGE, "-"],
+    ),
+    "an init container does not tie its app to a small NUMA node": (
+        native(align="single-numa-node"),
+        [[("init", 1), 8]],
+        ["4 4-7,12-15"],
+    ),
+    "a large init container in the pool borrows its app's CPUs": (
+        native(),
+        [7.5, [("init", 7.5), 8]],
+        ["-", "- 4-7,12-15"],
+    ),
+    "isolated CPUs are pinned where the pool cannot spare others": (
+        native(machine(isolated="4-7,12-15")),
+        [6.5, 2, 2.5],
+        ["-", "4,12", SHORTAGE],
+    ),
 }
 
 
 @pytest.mark.parametrize(("policy", "pods", "expected"), CASES.values(), ids=CASES)
 def test_allocation(policy, pods, expected):
     assert list(outcomes(policy, pods)) == expected
+
+
+@pytest.mark.parametrize(
+    ("align", "taken", "count", "expected"),
+    [
+        ("none", 0, 2, "4,12"),
+        ("single-numa-node", 0, 2, "4,12"),
+        ("best-effort", 7, 2, "1,15"),
+        ("restricted", 7, 2, "2 CPUs do not fit beside its devices, on NUMA nodes [1]"),
+        ("restricted", 0, 10, "1,4-7,9,12-15"),
+    ],
+)
+def test_cpus_go_beside_devices_whatever_was_promised(align, taken, count, expected):
+    policy = native(align=align)
+    state = policy.admit(State(), request("first", taken, hinted_nodes=(1,)))
+    pod = request("p", count, device_nodes={"c0": (1,)}, promised={"c0": {0: count}})
+    try:
+        assert format_cpus(policy.admit(state, pod).held_by("p")) == expected
+    except Refusal as refusal:
+        assert refusal.message.startswith(expected)
+
+
+def test_numa_binding_is_honoured_where_kubelet_would_pin_the_pod():
+    pod = request("p", 4, 4, gib=1, annotations=qos("dedicated", binding=True))
+    entries = [(format_cpus(each.cpus), each.numa_nodes) for each in native().admit(State(), pod)]
+    assert entries == [("4-5,12-13", (1,)), ("6-7,14-15", (1,))]
+
+
+@pytest.mark.parametrize(
+    ("pod", "cause"),
+    [
+        (request("p", 1.5, annotations=qos("dedicated", binding=True)), "with whole CPUs"),
+        (request("p", 2, annotations=qos("dedicated", exclusive=True)), "numa_exclusive"),
+        (
+            request("p", 2, guaranteed=False, labels={"koordinator.sh/qosClass": "LSR"}),
+            "Guaranteed",
+        ),
+        (request("p", 9, annotations=qos("shared", binding=True)), "not enough CPUs"),
+        (request("p", 2, gib=33, annotations=qos("shared", binding=True)), "32Gi of memory left"),
+    ],
+)
+def test_a_request_for_pinning_is_never_dropped(pod, cause):
+    with pytest.raises(Refusal, match=cause):
+        native().admit(State(), pod)
 
 
 def test_only_guaranteed_pods_are_pinned():

@@ -6,8 +6,9 @@ import msgspec
 import pytest
 
 from moorage.agent.publishing import topology_manifest
-from moorage.cpus.forecast import fingerprint
+from moorage.cpus.forecast import CANNOT_PIN, TOO_FEW_SHARED, fingerprint
 from moorage.cpus.formats import CPU_STATE, NUMA_HINT, decode_hint, with_promise
+from moorage.cpus.qos import KOORDINATOR_CLASS, MEMORY_ENHANCEMENT
 from moorage.cpus.request import Refusal, request_of
 from moorage.cpus.state import State
 from moorage.objects.topology import NodeResourceTopology
@@ -21,9 +22,9 @@ CANNOT_ALIGN = "node(s) couldn't align the pod with their NUMA zones"
 SINGLE = native(align="single-numa-node")  # 6 and 8 CPUs to give
 
 
-def pod(name, *cpus, gpu=0, init=(), **keywords):
+def pod(name, *cpus, gpu=0, memory="1Gi", init=(), **keywords):
     def containers(counts, prefix):
-        amounts = [{"cpu": count, "memory": "1Gi", GPU: gpu} for count in counts]
+        amounts = [{"cpu": count, "memory": memory, GPU: gpu} for count in counts]
         return [
             {"name": f"{prefix}{index}", "resources": {"requests": each, "limits": each}}
             for index, each in enumerate(amounts)
@@ -136,6 +137,70 @@ def test_exclusive_numa_nodes():
     pods = [pod(name, 1, annotations=qos("dedicated", exclusive=True)) for name in "pqr"]
     world = World(node("a", 99), published("a", dynamic()), *pods, pod("shared", 1)).run()
     assert set(world.placed) == {"p", "q"}
+    assert TOO_FEW_SHARED in world.why("shared")
+
+
+@pytest.mark.parametrize("known_by", ["its pod", "the agent", "both"])
+def test_a_service_keeps_its_request_beside_exclusive_pods(known_by):
+    policy, service = dynamic(machine(2, 4, 32)), builders.pod("service", 40, on="a")
+    state = published("a", policy, *([] if known_by == "its pod" else [service]))
+    pods = [pod(name, 2, annotations=qos("dedicated", exclusive=True)) for name in "pq"]
+    world = World(
+        node("a", 62), state, *([] if known_by == "the agent" else [service]), *pods
+    ).run()
+    assert ("p" in world.placed, TOO_FEW_SHARED in world.why("q")) == (True, True)
+
+
+def test_preemption_frees_shared_cpus_and_takes_no_more_than_it_needs():
+    running = [builders.pod(name, 4, on="a", priority=n) for n, name in enumerate("xyz")]
+    world = World(node("a", 99), published("a", dynamic(), *running), *running)
+    world.add(pod("db", 1, priority=9, annotations=qos("dedicated", exclusive=True))).run()
+    assert world.evicted == ["x", "y"]
+    assert "db" in world.finish("x", "y").run(15).placed
+
+
+def test_a_pod_level_request_counts():
+    whole = builders.pod("whole", None, on="a", resources={"requests": {"cpu": "12"}})
+    world = World(node("a", 99), published("a", dynamic()), whole, builders.pod("more", 3)).run()
+    assert TOO_FEW_SHARED in world.why("more")
+
+
+def test_bound_pods_must_fit_one_numa_node_in_cpus_and_memory():
+    bound = {"annotations": qos("shared", binding=True)}
+    pods = [pod(name, 2, memory="20Gi", **bound) for name in "pqr"] + [pod("wide", 7.5, **bound)]
+    world = World(node("a", 99, "1Ti"), published("a", dynamic()), *pods).run()
+    assert set(world.placed) == {"p", "q"}
+    assert [hint(world, name) for name in "pq"] == [{"c0": {0: 2}}, {"c0": {1: 2}}]
+
+
+PINNING = {
+    "Katalyst's": {"annotations": qos("dedicated", binding=True)},
+    "a bound shared pod": {"annotations": qos("shared", binding=True)},
+    "Koordinator's": {"labels": {KOORDINATOR_CLASS: "LSR"}},
+}
+
+
+@pytest.mark.parametrize("asks", PINNING.values(), ids=PINNING)
+def test_a_pod_that_asks_for_pinning_goes_only_where_it_gets_it(asks):
+    world = World(node("bare", 99), pod("p", 1.5, **asks), pod("plain", 1.5)).run()
+    assert (list(world.placed), CANNOT_PIN in world.why("p")) == (["plain"], True)
+    world.add(node("kubelet", 99), exported("kubelet", 8, 8), pod("whole", 2, **asks)).run(15)
+    assert (world.placed["whole"], "p" in world.placed) == ("kubelet", False)
+    assert world.add(node("a", 4), published("a", dynamic())).run(15).placed["p"] == "a"
+
+
+def test_a_misspelt_annotation_keeps_the_pod_waiting_on_any_cluster():
+    memory = '{"numa_binding": "true", "numa_exlusive": "true"}'
+    misspelt = pod("p", 2, annotations=qos("dedicated") | {MEMORY_ENHANCEMENT: memory})
+    assert "did you mean numa_exclusive?" in World(node("a"), misspelt).run().why("p")
+
+
+def test_system_cores_are_for_system_namespaces():
+    pods = [
+        pod(name, 1, namespace=name, annotations=qos("system")) for name in ("kube-system", "b")
+    ]
+    world = World(node("a"), published("a", dynamic()), *pods).run()
+    assert (list(world.placed), "system namespaces" in world.why("b")) == (["kube-system"], True)
 
 
 def test_an_unreadable_state_falls_back_on_the_zones(caplog):
@@ -175,6 +240,13 @@ EXPORTED = {
         "p",
     ),
     "containers apart": (exported("a", 3, 3), [pod("p", 3, 3, init=[3])], "p"),
+    "an init container ties the app to its zone": (
+        exported("a", 3, 8),
+        [pod("p", 6, init=[1])],
+        "",
+    ),
+    "unless that zone is full": (exported("a", 0, 8), [pod("p", 6, init=[1])], "p"),
+    "its leftovers stay taken": (exported("a", 8, 0), [pod("p", 1, init=[8]), pod("q", 4)], "p"),
     "containers together": (exported("a", 3, 3, topologyManagerScope="pod"), [pod("p", 3, 3)], ""),
     "the older form": (
         exported("a", 3, 3, policies=["SingleNUMANodePodLevel"]),

@@ -6,7 +6,6 @@ from moorage.cpus.pressure import (
     SuppressionRule,
     SuppressionSettings,
 )
-from tests.support.machines import qos
 
 
 def sampled(loads, times, evictable="abc"):
@@ -32,8 +31,7 @@ def test_nobody_is_evicted_for_load_that_would_stay():
 
 def test_suppression():
     def pod(uid, cpus, tolerance, priority=0):
-        annotations = qos("reclaimed", suppression_tolerance_rate=tolerance)
-        return ReclaimedPod(uid, 1000 * cpus, priority, annotations)
+        return ReclaimedPod(uid, 1000 * cpus, priority, tolerance)
 
     pods = [pod("hardy", 6, "junk"), pod("high", 3, "2.5", 9), pod("low", 3, "2.5")]
     rule = SuppressionRule(SuppressionSettings())

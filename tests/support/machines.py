@@ -10,14 +10,8 @@ from moorage.cpus.hints import TopologyPolicy, TopologyScope
 from moorage.cpus.native import NativePolicy, reserve_native
 from moorage.cpus.options import parse_options
 from moorage.cpus.policy import Alignment
-from moorage.cpus.request import (
-    CPU_ENHANCEMENT,
-    MEMORY_ENHANCEMENT,
-    QOS_LEVEL,
-    ContainerRequest,
-    Kind,
-    PodRequest,
-)
+from moorage.cpus.qos import CPU_ENHANCEMENT, MEMORY_ENHANCEMENT, QOS_LEVEL
+from moorage.cpus.request import ContainerRequest, Kind, PodRequest
 from moorage.cpus.sysfs import parse_topology
 from moorage.objects.pod import Pod
 
@@ -25,10 +19,10 @@ CPU = "devices/system/cpu"
 NODE = "devices/system/node"
 
 
-def sysfs(sockets=2, nodes=2, cores=8, threads=2, *, caches=None, interleaved=False):
+def sysfs(sockets=2, nodes=2, cores=8, threads=2, *, caches=None, interleaved=False, isolated=""):
     """Counts are for the whole machine. Thread t of core c is CPU c + t * cores."""
     caches = caches or sockets
-    files = {f"{CPU}/online": f"0-{cores * threads - 1}\n"}
+    files = {f"{CPU}/online": f"0-{cores * threads - 1}\n", f"{CPU}/isolated": f"{isolated}\n"}
     of_node = [0] * nodes
     for core in range(cores):
         place = core % nodes * (cores // nodes) + core // nodes if interleaved else core
@@ -67,21 +61,20 @@ def native(topology=None, *options, align="none", scope="container", reserved=2)
     return NativePolicy(topology, reserve_native(topology, reserved, options), alignment, options)
 
 
-def dynamic(topology=None, *, align="none", reserved=2, reclaiming=False):
+def dynamic(topology=None, *, align="none", reserved=2, **options):
     topology = topology or machine()
     kept = reserve_dynamic(topology, reserved)
-    return DynamicPolicy(topology, kept, Alignment(TopologyPolicy(align)), reclaiming=reclaiming)
+    return DynamicPolicy(topology, kept, Alignment(TopologyPolicy(align)), **options)
 
 
-def request(uid, *containers, **fields):
+def request(uid, *containers, gib=0, **fields):
     """Each container is a number of CPUs or `(kind, number)`. They are named c0, c1 and so on."""
     pairs = [each if isinstance(each, tuple) else ("app", each) for each in containers]
     made = [
-        ContainerRequest(f"c{index}", round(cpus * 1000), Kind(kind))
+        ContainerRequest(f"c{index}", round(cpus * 1000), Kind(kind), gib << 30)
         for index, (kind, cpus) in enumerate(pairs)
     ]
-    main = next((each.name for each in made if each.kind is Kind.APP), "")
-    return PodRequest(uid, tuple(made), **{"main": main, **fields})
+    return PodRequest(uid, tuple(made), **fields)
 
 
 def qos(level, *, binding=False, exclusive=False, **cpu):
@@ -94,13 +87,16 @@ def qos(level, *, binding=False, exclusive=False, **cpu):
     }
 
 
-def api_pod(name, *containers, init=(), phase="Pending"):
-    def described(container, cpus, **more):
-        return {"name": container, "resources": {"limits": {"cpu": cpus, "memory": "1Gi"}}, **more}
+def api_pod(name, *containers, init=(), phase="Pending", **metadata):
+    """Each container is a name, and its CPUs or all of its limits."""
+
+    def described(container, limits, **more):
+        limits = limits if isinstance(limits, dict) else {"cpu": limits, "memory": "1Gi"}
+        return {"name": container, "resources": {"limits": limits, "requests": limits}, **more}
 
     spec = {
         "containers": [described(*each) for each in containers],
         "initContainers": [described(n, c, restartPolicy=policy) for n, c, policy in init],
     }
-    metadata = {"name": name, "namespace": "default", "uid": name}
+    metadata = {"name": name, "namespace": "default", "uid": name, **metadata}
     return msgspec.convert({"metadata": metadata, "spec": spec, "status": {"phase": phase}}, Pod)

@@ -8,7 +8,10 @@ from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 from moorage.agent.checkpoint import Checkpoint
+from moorage.agent.events import Events
+from moorage.cpus.cpulist import Cpus
 from moorage.cpus.policy import Policy
+from moorage.cpus.pools import RECLAIM
 from moorage.cpus.request import PodRequest, Refusal
 from moorage.cpus.state import State
 from moorage.lifetime import Lifetime
@@ -27,9 +30,10 @@ class Allocator:
         policy: Policy,
         checkpoint: Checkpoint,
         state: State,
+        events: Events,
         *,
         debug_keys: Collection[str] = (),
-        clock: Callable[[], float] = time.time,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.policy = policy
         self.state = state
@@ -39,29 +43,39 @@ class Allocator:
         self.outcomes = Counter[str]()
         """Containers admitted, and refused by reason."""
         self.on_change: list[Callable[[], object]] = []
+        self.lend: Callable[[], Cpus] | None = None
+        """Gives the CPUs that services are unlikely to use. Without it, their requests decide."""
+        self.debug_keys = debug_keys
         self._checkpoint = checkpoint
-        self._debug_keys = debug_keys
+        self._events = events
         self._turn = asyncio.Lock()
         # One thread keeps the writes in order, even those that we gave up waiting for.
         self._disk = ThreadPoolExecutor(1, "checkpoint")
         lifetime.defer("checkpoint writer", lambda: asyncio.to_thread(self._disk.shutdown))
 
     def manages(self, annotations: Mapping[str, str]) -> bool:
-        return not any(key in annotations for key in self._debug_keys)
+        return not any(key in annotations for key in self.debug_keys)
+
+    def pools(self) -> dict[str, Cpus]:
+        return self.policy.pools(self.state, self.lend() if self.lend else None)
+
+    def lent(self) -> Cpus:
+        """Where reclaimed pods run now."""
+        return self.pools().get(RECLAIM, 0)
 
     async def admit(self, pod: PodRequest, finished: Collection[str] = ()) -> None:
         """Release the pod's `finished` containers and admit the others, or raise Refusal."""
+
+        def admitted(state: State) -> State:
+            return self.policy.admit(state.without_containers(pod.uid, finished), pod)
+
         try:
-            await self.decide(lambda state: self.admitted(state, pod, finished))
+            await self.decide(admitted)
         except Refusal as refusal:
             self.outcomes[refusal.reason] += 1
-            log.warning("refused pod %s/%s: %s", pod.namespace, pod.name, refusal)
+            self._events.warn(pod, refusal.reason, f"refused: {refusal}")
             raise
         self.outcomes["Admitted"] += 1
-
-    def admitted(self, state: State, pod: PodRequest, finished: Collection[str]) -> State:
-        """The state that `admit` would make of `state`."""
-        return self.policy.admit(state.without_containers(pod.uid, finished), pod, self.clock())
 
     async def decide(self, change: Callable[[State], State], *, in_use: bool = False) -> None:
         """Store the changed state, then adopt it.
@@ -72,7 +86,7 @@ class Allocator:
         deadline = asyncio.get_running_loop().time() + DECISION_SECONDS
         async with self._turn:
             state = change(self.state)
-            changed = state != self.state
+            changed = state is not self.state and state != self.state
             if changed or self.problem:
                 await self._store(state, deadline)
             if self.problem and not in_use and _gives_cpus(self.state, state):

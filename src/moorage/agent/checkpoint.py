@@ -1,5 +1,6 @@
 """The one file that the agent keeps: who has which CPUs."""
 
+import contextlib
 import fcntl
 import hashlib
 import logging
@@ -17,7 +18,9 @@ from moorage.objects.errors import MoorageError
 
 log = logging.getLogger(__name__)
 
-FILE_NAME = "cpu_plugin_state"
+FILE_NAME = "moorage_cpu_state"
+# Katalyst's file, whose name our first release took too.
+SHARED_NAME = "cpu_plugin_state"
 _MAX_BYTES = 32 << 20
 
 
@@ -62,6 +65,7 @@ class Checkpoint:
         `lenient` overlooks a wrong checksum or policy, but never a CPU with two owners.
         """
         try:
+            self._move_from_shared_name()
             with self.path.open("rb") as file:
                 data = file.read(_MAX_BYTES)
             try:
@@ -113,10 +117,18 @@ class Checkpoint:
         if record.cpus != (online := format_cpus(self._policy.topology.cpus)):
             raise ValueError(f"the online CPUs were {record.cpus[:80]} and are now {online}")
         state = state_of(record.entries)
-        state.check(self._policy.allocatable)
+        state.check(self._policy.topology.cpus)
         if doubts:
             log.warning("keeping %s, although %s", self.path, " and ".join(doubts))
         return state
+
+    def _move_from_shared_name(self) -> None:
+        """Katalyst's own file is left as it is, so that a node can go back to Katalyst."""
+        shared = self.path.with_name(SHARED_NAME)
+        if shared.is_file():
+            with shared.open("rb") as file, contextlib.suppress(ValueError):
+                decode_versioned(file.read(_MAX_BYTES), _Record)
+                shared.replace(self.path)
 
     def _set_aside(self) -> Path:
         names = (self.path.with_suffix(f".unusable-{number}") for number in count(1))

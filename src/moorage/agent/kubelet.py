@@ -20,6 +20,13 @@ class KubeletConfig(Part, frozen=True):
     reserved_system_cpus: str | int | None = field(default=None, name="reservedSystemCPUs")
     kube_reserved: dict[str, Quantity] | None = None
     system_reserved: dict[str, Quantity] | None = None
+    cgroup_root: str | None = None
+    feature_gates: dict[str, bool] | None = None
+
+    @property
+    def has_qrm(self) -> bool:
+        """Whether it is the kubewharf fork, with resource plugins turned on."""
+        return (self.feature_gates or {}).get("QoSResourceManager", False)
 
     @property
     def reserved_count(self) -> int:
@@ -32,9 +39,9 @@ class _CpuManagerState(Part, frozen=True):
 
 
 def read_kubelet_config(root: Path, given: Path | None) -> KubeletConfig:
-    """Refuses a kubelet that pins CPUs itself. The default file may be absent."""
+    """Refuses a kubelet that pins CPUs itself. The default file may be absent, or empty."""
     path = given or root / "config.yaml"
-    config = _parse(path) if given or path.exists() else KubeletConfig()
+    config = _parse(path) if given or _has_content(path) else KubeletConfig()
     state_path = root / "cpu_manager_state"
     state = _CpuManagerState()
     # kubelet does not start with a damaged file, so that is no sign of a static policy.
@@ -51,6 +58,11 @@ def read_kubelet_config(root: Path, given: Path | None) -> KubeletConfig:
                 "and restart kubelet."
             )
     return config
+
+
+def _has_content(path: Path) -> bool:
+    """Mounting the file makes an empty one, on a host that keeps its own elsewhere."""
+    return path.exists() and path.stat().st_size > 0
 
 
 def _parse(path: Path) -> KubeletConfig:

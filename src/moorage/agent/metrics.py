@@ -17,6 +17,7 @@ class AgentMetrics(Collector):
     checks: dict[str, Check]
     drifts: Callable[[], int]
     evictions: Mapping[str, int] = field(default_factory=dict)
+    offer: Callable[[], Mapping[str, int]] = dict
 
     def collect(self) -> Iterator[Metric]:
         policy, state = self.allocator.policy, self.allocator.state
@@ -32,14 +33,16 @@ class AgentMetrics(Collector):
             for use, used in uses.items():
                 cpus.add_metric([str(node), use], (own & used).bit_count())
         yield cpus
-        pools = {name: pool.bit_count() for name, pool in policy.pools(state).items()}
+        pools = {name: pool.bit_count() for name, pool in self.allocator.pools().items()}
         healthy = {name: int(not check()) for name, check in self.checks.items()}
         outcomes = self.allocator.outcomes
         gauge, counter = GaugeMetricFamily, CounterMetricFamily
         yield _family(gauge, "pool_cpus", "The size of each pool.", "pool", pools)
+        offer = self.offer()
+        yield _family(gauge, "offered", "Millicores and bytes on offer.", "resource", offer)
         yield _family(gauge, "healthy", "1 if this part works.", "part", healthy)
         yield _family(counter, "admissions", "Containers admitted or refused.", "result", outcomes)
-        yield counter("moorage_agent_drifts", "Cpusets found to be wrong.", self.drifts())
+        yield counter("moorage_agent_drifts", "Cgroup settings found to be wrong.", self.drifts())
         yield _family(counter, "evictions", "Pods evicted.", "rule", self.evictions)
 
 

@@ -1,105 +1,80 @@
-"""What the native policy would give a series of pods, as data and as a picture."""
+"""What a policy would give a series of pods."""
 
-from collections.abc import Iterator, Sequence
+import json
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import cycle, zip_longest
-from string import ascii_letters
 from typing import Any
 
-from rich.console import Group
-from rich.table import Table
-from rich.text import Text
-
-from moorage.cpus.cpulist import Cpus, format_cpus, members
-from moorage.cpus.native import SHARED_POOL, NativePolicy
-from moorage.cpus.request import ContainerRequest, PodRequest, Refusal
+from moorage.cpus.cpulist import format_cpus
+from moorage.cpus.native import NativePolicy
+from moorage.cpus.policy import Policy
+from moorage.cpus.qos import CPU_ENHANCEMENT, MEMORY_ENHANCEMENT, QOS_LEVEL, QosLevel
+from moorage.cpus.request import ContainerRequest, PodRequest, Refusal, bounded_amount
 from moorage.cpus.state import State
-from moorage.cpus.topology import Topology
 
-_COLOURS = ("green", "cyan", "yellow", "magenta", "blue", "red")
-_RESERVED, _SHARED = Text("#", "bold"), Text(".", "dim")
-
-
-@dataclass(frozen=True)
-class Outcome:
-    count: int
-    cpus: Cpus = 0
-    refusal: Refusal | None = None
+_BINDING = {"numa_binding": "true"}
+_KINDS = {
+    "dedicated": (QosLevel.DEDICATED, _BINDING),
+    "exclusive": (QosLevel.DEDICATED, _BINDING | {"numa_exclusive": "true"}),
+    "shared": (QosLevel.SHARED, {}),
+    "bound": (QosLevel.SHARED, _BINDING),
+    "reclaimed": (QosLevel.RECLAIMED, {}),
+}
 
 
 @dataclass(frozen=True)
 class Preview:
-    topology: Topology
-    reserved: Cpus
-    shared: Cpus
-    pods: list[Outcome]
+    policy: Policy
+    state: State
+    pods: list[tuple[PodRequest, Refusal | None]]
 
     def as_json(self) -> dict[str, Any]:
-        pods = [
-            {
-                "cpuset": None if pod.refusal else format_cpus(pod.cpus),
-                "rejected": pod.refusal and pod.refusal.reason,
-            }
-            for pod in self.pods
-        ]
+        policy, state = self.policy, self.state
+        cpusets = {entry.pod_uid: format_cpus(policy.cpus_of(state, entry)) for entry in state}
         return {
-            "reserved": format_cpus(self.reserved),
-            "pods": pods,
-            "shared": format_cpus(self.shared),
+            "reserved": format_cpus(policy.reserved),
+            "pods": [
+                {"cpuset": cpusets.get(pod.uid), "rejected": refusal and refusal.reason}
+                for pod, refusal in self.pods
+            ],
+            "shared": format_cpus(policy.shared(state)),
         }
 
 
-def preview(policy: NativePolicy, counts: Sequence[int]) -> Preview:
-    state, pods = State(), []
-    for index, count in enumerate(counts):
-        pod = PodRequest(str(index), (ContainerRequest("main", 1000 * count),))
+def preview(policy: Policy, descriptions: Sequence[str]) -> Preview:
+    """Raises ValueError for a description that cannot be read."""
+    state, pods = State(), list[tuple[PodRequest, Refusal | None]]()
+    for number, text in enumerate(descriptions, 1):
+        pod = _pod(f"pod {number}", text, native=isinstance(policy, NativePolicy))
         try:
             state = policy.admit(state, pod)
-            pods.append(Outcome(count, state.held_by(pod.uid)))
+            pods.append((pod, None))
         except Refusal as refusal:
-            pods.append(Outcome(count, refusal=refusal))
-    return Preview(policy.topology, policy.reserved, policy.pools(state)[SHARED_POOL], pods)
+            pods.append((pod, refusal))
+    return Preview(policy, state, pods)
 
 
-def draw(result: Preview, width: int) -> Group:
-    """A column for each core, a row for each of its threads, and a key to the owners."""
-    marks = dict.fromkeys(members(result.reserved), _RESERVED)
-    key = Table(box=None, pad_edge=False)
-    for heading in ("", "owner", "count", "CPUs"):
-        key.add_column(heading, justify="right" if heading == "count" else "left", overflow="fold")
-    key.add_row(_RESERVED, "reserved", *_described(result.reserved))
-    styles = zip(result.pods, cycle(ascii_letters), cycle(_COLOURS))
-    for number, (pod, letter, colour) in enumerate(styles, 1):
-        if pod.refusal:
-            key.add_row("", f"pod {number}", str(pod.count), Text(str(pod.refusal), "red"))
-        else:
-            mark = Text(letter, f"bold {colour}")
-            marks |= dict.fromkeys(members(pod.cpus), mark)
-            key.add_row(mark, f"pod {number}", *_described(pod.cpus))
-    key.add_row(_SHARED, "shared", *_described(result.shared))
-    return Group(*_machine(result.topology, marks, width), Text(), key)
-
-
-def _described(cpus: Cpus) -> tuple[str, str]:
-    return str(cpus.bit_count()), format_cpus(cpus)
-
-
-def _machine(topology: Topology, marks: dict[int, Text], width: int) -> Iterator[Text]:
-    cell = len(str(topology.cpus.bit_length() - 1)) + 2
-    per_line = max(1, (width - 4) // (cell + 1))
-    for socket_id, socket in sorted(topology.sockets.items()):
-        yield Text(f"socket {socket_id}", "bold")
-        for node_id, node in sorted(topology.numa_nodes.items()):
-            cores = [members(core) for core in topology.cores_in(socket & node)]
-            if cores:
-                yield Text(f"  NUMA node {node_id}")
-            for start in range(0, len(cores), per_line):
-                if start:
-                    yield Text()
-                for threads in zip_longest(*cores[start : start + per_line]):
-                    line = Text("   ")
-                    for cpu in threads:
-                        line.append(f"{'' if cpu is None else cpu:>{cell}}", "dim")
-                        line.append(" " if cpu is None else marks.get(cpu, _SHARED))
-                    line.rstrip()
-                    yield line
+def _pod(name: str, text: str, *, native: bool) -> PodRequest:
+    """From `COUNT`, `KIND:COUNT` or `KIND:COUNT:POOL`. A bare count asks for CPUs of its own."""
+    kind, count, pool = ["", text, ""] if ":" not in text else [*text.split(":", 2), ""][:3]
+    try:
+        cpu_milli = bounded_amount("cpu", count)
+    except ValueError:
+        cpu_milli = 0
+    if not cpu_milli or (kind not in _KINDS if kind else not count.isdecimal()):
+        raise ValueError(
+            f"{text[:40]!r} is not a COUNT; write a whole number from 1 up, or a kind and an "
+            f"amount such as shared:1.5. The kinds are {', '.join(_KINDS)}"
+        )
+    level, memory = _KINDS[kind or "dedicated"]
+    annotations = {
+        QOS_LEVEL: level.value,
+        MEMORY_ENHANCEMENT: json.dumps(memory),
+        CPU_ENHANCEMENT: json.dumps({"cpuset_pool": pool}),
+    }
+    return PodRequest(
+        name,
+        (ContainerRequest("main", cpu_milli),),
+        guaranteed=kind not in ("shared", "reclaimed"),
+        annotations={} if native and not kind else annotations,
+    )

@@ -10,12 +10,13 @@ from typing import Any, Generic, TypeVar
 from moorage.agent.waking import Waker
 from moorage.cpus.formats import CPU_STATE, encode_published
 from moorage.cpus.policy import Policy
-from moorage.cpus.request import RECLAIMED_MEMORY, RECLAIMED_MILLICPU
+from moorage.cpus.request import BORROWED
 from moorage.cpus.state import State
 from moorage.kube.client import Client, Patch
 from moorage.kube.errors import KubeError, NotFound
 from moorage.kube.pacing import Backoff
 from moorage.kube.times import second_time
+from moorage.objects.meta import Object
 from moorage.objects.node import Node
 from moorage.objects.quantity import parse_amount
 from moorage.objects.topology import NodeResourceTopology
@@ -45,32 +46,32 @@ class Publisher(Generic[T]):
         backoff, clock = Backoff(first=0.2), asyncio.get_running_loop().time
         written, refresh_at = None, 0.0
         while True:
-            value = self._describe()
-            if value is not None and (value != written or clock() >= refresh_at):
-                try:
+            try:
+                value = self._describe()
+                if value is not None and (value != written or clock() >= refresh_at):
                     await self._write(value)
-                except KubeError as error:
-                    problem = f"cannot publish the {self._what}: {error}"
-                    if problem != self.problem:
-                        log.warning("%s", problem)
-                    self.problem, written = problem, None
-                    await backoff.sleep()
-                    continue
-                self.problem, written, refresh_at = None, value, clock() + _REFRESH_SECONDS
-                backoff.reset()
+                    self.problem, written, refresh_at = None, value, clock() + _REFRESH_SECONDS
+                    backoff.reset()
+            except Exception as error:
+                problem = f"cannot publish the {self._what}: {error}"
+                if problem != self.problem:
+                    log.warning("%s", problem, exc_info=not isinstance(error, KubeError))
+                self.problem, written = problem, None
+                await backoff.sleep()
+                continue
             await self.waker.wait(1.0 if value is None else refresh_at - clock())
 
 
 def topology_manifest(node: str, policy: Policy, state: State) -> dict[str, Any]:
     """The zones are for any scheduler. Ours reads the annotation, and runs the same allocator."""
-    topology = policy.topology
+    topology, free_memory = policy.topology, policy.free_memory(state)
 
     def zone(number: int) -> dict[str, Any]:
         cpus = topology.numa_nodes[number]
         sets = (cpus, cpus & policy.allocatable, cpus & policy.assignable(state))
         amounts = {"cpu": [each.bit_count() for each in sets]}
         if number in topology.memory_bytes:
-            amounts["memory"] = 3 * [topology.memory_bytes[number]]
+            amounts["memory"] = [*2 * [topology.memory_bytes[number]], max(0, free_memory[number])]
         return {
             "name": f"node-{number}",
             "type": "Node",
@@ -97,18 +98,30 @@ def topology_manifest(node: str, policy: Policy, state: State) -> dict[str, Any]
 
 
 async def write_topology(client: Client, manifest: dict[str, Any]) -> None:
+    try:
+        await patch_or_create(client, NodeResourceTopology, manifest)
+    except NotFound:
+        raise KubeError("its CustomResourceDefinition is not installed") from None
+
+
+async def patch_or_create(
+    client: Client, kind: type[Object], manifest: dict[str, Any], *, subresource: str = ""
+) -> None:
+    """For an object that is named after the node. Raises NotFound if there is no such kind."""
     name = manifest["metadata"]["name"]
     try:
-        await client.patch(NodeResourceTopology, name, "", manifest)
+        await client.patch(kind, name, "", manifest, subresource=subresource)
     except NotFound:
+        try:
+            node = await client.get(Node, name)
+        except NotFound as error:
+            raise KubeError(str(error)) from None
         # Owned by the node, so that it goes when the node does.
-        node = await client.get(Node, name)
         owner = {"apiVersion": "v1", "kind": "Node", "name": name, "uid": node.uid}
         metadata = manifest["metadata"] | {"ownerReferences": [owner]}
-        try:
-            await client.create(NodeResourceTopology, manifest | {"metadata": metadata})
-        except NotFound:
-            raise KubeError("its CustomResourceDefinition is not installed") from None
+        await client.create(kind, manifest | {"metadata": metadata})
+        if subresource:  # creating an object leaves out its status
+            await client.patch(kind, name, "", manifest, subresource=subresource)
 
 
 @dataclass(frozen=True)
@@ -135,12 +148,14 @@ async def write_node(client: Client, name: str, report: NodeReport) -> None:
 
 def _status_changes(status: Mapping[str, Any], report: NodeReport) -> dict[str, Any]:
     changes: dict[str, Any] = {}
-    amounts = {
-        resource: str(wanted)
-        for resource in (RECLAIMED_MILLICPU, RECLAIMED_MEMORY)
-        if (wanted := report.reclaimed.get(resource, 0))
-        != parse_amount(resource, status.get("capacity", {}).get(resource, 0))
-    }
+    names = [name for both in BORROWED.values() for name in both]
+    capacity = status.get("capacity", {})
+    found = {name: parse_amount(name, capacity[name]) for name in names if name in capacity}
+    wanted = report.reclaimed
+    # Koordinator's names alone were put there by Koordinator, so they are not ours to take back.
+    if not wanted and any(found.get(katalyst) for katalyst, _ in BORROWED.values()):
+        wanted = dict.fromkeys(found, 0)
+    amounts = {name: str(amount) for name, amount in wanted.items() if amount != found.get(name)}
     if amounts:
         changes = {"capacity": amounts, "allocatable": amounts}
     pools = report.overloaded_pools

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from moorage.agent.flags import DynamicFlags, Flags, GeneralFlags, NativeFlags, flag_name
+from moorage.agent.katalyst_flags import without_unsupported
 from moorage.cli._go_flags import GoFlags
 from moorage.cli._output import Format, LoggingFormat, Verbosity, start_logging
 
@@ -15,7 +16,14 @@ log = logging.getLogger("moorage.agent")
 
 _GROUPS = {"general": GeneralFlags, "native": NativeFlags, "dynamic": DynamicFlags}
 _FIELDS = {field.name: (name, field) for name, group in _GROUPS.items() for field in fields(group)}
-SETTINGS = {"cls": GoFlags}
+
+
+class _KatalystFlags(GoFlags):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        return super().parse_args(ctx, list(without_unsupported(iter(args))))
+
+
+SETTINGS = {"cls": _KatalystFlags}
 
 
 def command(logging_format: LoggingFormat = Format.TEXT, v: Verbosity = 0, **values: Any) -> None:

@@ -1,6 +1,7 @@
 """What we store and publish about CPUs. Every later release must read each version written here.
 
-Changing a record means a new version, and a reader for the old one. Tests keep a sample of each.
+A version may gain optional fields, which earlier releases skip. Any other change means a new
+version, and a reader for the old one. Tests keep samples written by each release.
 """
 
 import logging
@@ -13,13 +14,14 @@ import msgspec
 from msgspec import Meta, Struct
 
 from moorage.cpus.cpulist import MAX_CPUS, format_cpus, lowest, parse_cpus, union
-from moorage.cpus.dynamic import DynamicPolicy
+from moorage.cpus.dynamic import SYSTEM_NAMESPACES, DynamicPolicy
 from moorage.cpus.hints import TopologyPolicy, TopologyScope
 from moorage.cpus.native import NativePolicy
 from moorage.cpus.options import Option
 from moorage.cpus.policy import Alignment, Policy
-from moorage.cpus.request import Kind, NumaCounts, PodRequest, QosLevel
-from moorage.cpus.state import Entry, State
+from moorage.cpus.qos import QosLevel
+from moorage.cpus.request import Kind, Nodes, NumaCounts, PodRequest
+from moorage.cpus.state import Entry, State, bound_nodes
 from moorage.cpus.topology import Topology, Units
 
 T = TypeVar("T")
@@ -73,7 +75,10 @@ class EntryRecord(_Record, frozen=True):
     pool: str = ""
     numa_binding: bool = False
     numa_exclusive: bool = False
-    ramp_up_until: float = 0
+    memory_bytes: Annotated[int, Meta(ge=0)] = 0
+    numa_nodes: Nodes = ()
+    device_nodes: Nodes = ()
+    refused: bool = False
 
 
 def _converted(struct: Any, convert_cpus: Callable[[Any], Any]) -> dict[str, Any]:
@@ -128,6 +133,10 @@ class _PolicyRecord(_Record, frozen=True):
     options: list[Option] = []
     prefer_closest: bool = False
     distances: dict[int, dict[int, int]] = {}
+    isolated: str = ""
+    shares_reserved: bool = False
+    system_namespaces: tuple[str, ...] = SYSTEM_NAMESPACES
+    packs_bound_pods: bool = False
 
 
 class _PublishedRecord(_Record, frozen=True):
@@ -143,7 +152,7 @@ class Published:
 
 
 def encode_published(policy: Policy, state: State) -> str:
-    """Containers in pools come and go all day, so one nameless entry stands for them all."""
+    """Pods that pin nothing are many, so one nameless entry holds the sum of their requests."""
 
     def units(cpus: Units) -> dict[int, str]:
         return {number: format_cpus(cpus[number]) for number in sorted(cpus)}
@@ -161,26 +170,39 @@ def encode_published(policy: Policy, state: State) -> str:
         options=sorted(policy.options) if isinstance(policy, NativePolicy) else [],
         prefer_closest=alignment.prefer_closest,
         distances={node: dict(row) for node, row in topology.distances.items()},
+        isolated=format_cpus(topology.isolated),
     )
-    entries = [entry for entry in state if entry.cpus]
-    if any(not entry.cpus for entry in state):
-        entries.append(Entry("", ""))
+    if isinstance(policy, DynamicPolicy):
+        described = msgspec.structs.replace(
+            described,
+            shares_reserved=policy.shares_reserved,
+            system_namespaces=policy.system_namespaces,
+            packs_bound_pods=policy.packs_bound_pods,
+        )
+    pinned = {uid for uid, each in state.pods.items() if state.held_by(uid) or bound_nodes(each)}
+    entries = [entry for entry in state if entry.pod_uid in pinned]
+    if pooled := [policy.claims(each) for uid, each in state.pods.items() if uid not in pinned]:
+        entries.append(Entry("", "", cpu_milli=sum(sum(each.values()) for each in pooled)))
     record = _PublishedRecord(
         VERSION, msgspec.Raw(msgspec.json.encode(described)), records_of(entries)
     )
     return msgspec.json.encode(record).decode()
 
 
-def decode_published(text: str) -> Published:
-    """Raises ValueError. Nodes of the same make and settings get the same `policy` object."""
+def decode_published(text: str, memory_bytes: Mapping[int, int]) -> Published:
+    """Raises ValueError. Nodes of the same make and settings get the same `policy` object.
+
+    The memory of each NUMA node is published beside `text`, in the zones.
+    """
     record = _decode_annotation(text, _PublishedRecord)
-    policy, state = _decode_policy(bytes(record.policy)), state_of(record.entries)
-    state.check(policy.allocatable)
+    policy = _decode_policy(bytes(record.policy), tuple(memory_bytes.items()))
+    state = state_of(record.entries)
+    state.check(policy.topology.cpus)
     return Published(policy, state)
 
 
 @lru_cache(maxsize=256)
-def _decode_policy(data: bytes) -> Policy:
+def _decode_policy(data: bytes, memory_bytes: tuple[tuple[int, int], ...]) -> Policy:
     def units(texts: Mapping[int, str]) -> Units:
         return {number: parse_cpus(text) for number, text in texts.items()}
 
@@ -197,9 +219,18 @@ def _decode_policy(data: bytes) -> Policy:
         caches=units(record.caches),
         cores={lowest(core): core for core in cores},
         distances=record.distances,
+        memory_bytes=dict(memory_bytes),
+        isolated=parse_cpus(record.isolated) & union(cores),
     )
     reserved = parse_cpus(record.reserved)
     alignment = Alignment(record.topology_policy, record.topology_scope, record.prefer_closest)
     if record.name == DynamicPolicy.NAME:
-        return DynamicPolicy(topology, reserved, alignment)
+        return DynamicPolicy(
+            topology,
+            reserved,
+            alignment,
+            shares_reserved=record.shares_reserved,
+            system_namespaces=record.system_namespaces,
+            packs_bound_pods=record.packs_bound_pods,
+        )
     return NativePolicy(topology, reserved, alignment, frozenset(record.options))

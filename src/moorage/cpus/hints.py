@@ -10,10 +10,9 @@ from enum import StrEnum
 from itertools import accumulate, combinations
 
 from moorage.cpus.cpulist import Cpus
+from moorage.cpus.request import Nodes
 from moorage.cpus.take import MAX_EXHAUSTIVE_NODES
 from moorage.cpus.topology import Topology
-
-Nodes = tuple[int, ...]
 
 
 class TopologyPolicy(StrEnum):
@@ -96,12 +95,12 @@ class HintSearch:
             inside = self._topology.count_by_node(sum(sockets))
             if all(node in inside for node in self._required):
                 found.append(self._narrowest({n: f for n, f in self._free.items() if n in inside}))
-        return min(filter(None, found), key=self._rank, default=None)
+        return min(filter(None, found), key=self.rank, default=None)
 
-    def every(self) -> Iterator[Hint]:
+    def every(self, largest: int = MAX_EXHAUSTIVE_NODES) -> Iterator[Hint]:
         """All hints, smaller first. On very many nodes: the single nodes and the best hint."""
         everything = sorted(self._topology.numa_nodes)
-        largest = len(everything) if len(everything) <= MAX_EXHAUSTIVE_NODES else 1
+        largest = min(largest, len(everything)) if len(everything) <= MAX_EXHAUSTIVE_NODES else 1
         for size in range(1, largest + 1):
             yield from map(self.judge, filter(self.holds, combinations(everything, size)))
         if (best := self.best()) and len(best.nodes) > largest:
@@ -111,7 +110,7 @@ class HintSearch:
         enough = sum(self._free.get(node, 0) for node in nodes) >= self._count
         return enough and all(node in nodes for node in self._required)
 
-    def _rank(self, nodes: Nodes) -> tuple[int, int, Nodes]:
+    def rank(self, nodes: Nodes) -> tuple[int, int, Nodes]:
         # Comparing ids from the highest down is comparing kubelet's bitmasks.
         return len(nodes), self._spread(nodes) if self._closest else 0, nodes[::-1]
 
@@ -130,7 +129,7 @@ class HintSearch:
         if self._closest:
             choices += self._close_choices(list(others), size)
         complete = (tuple(sorted((*self._required, *choice))) for choice in choices)
-        return min(filter(self.holds, complete), key=self._rank)
+        return min(filter(self.holds, complete), key=self.rank)
 
     def _close_choices(self, among: list[int], size: int) -> Iterator[Nodes]:
         if len(among) <= MAX_EXHAUSTIVE_NODES:

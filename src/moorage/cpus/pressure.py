@@ -5,8 +5,6 @@ from collections import defaultdict, deque
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from moorage.cpus.request import CPU_ENHANCEMENT, Refusal, enhancement
-
 
 @dataclass(frozen=True)
 class LoadSettings:
@@ -15,6 +13,8 @@ class LoadSettings:
     cool_down_seconds: float = 300.0
     upper_bound_ratio: float = 1.8
     met_fraction: float = 0.8
+    lower_bound_ratio: float = 1.0
+    skipped_pools: Collection[str] = ()
 
 
 @dataclass(frozen=True)
@@ -35,14 +35,14 @@ class LoadRule:
     """Finds shared pools whose load has stayed above their size."""
 
     def __init__(self, settings: LoadSettings) -> None:
-        self._settings = settings
+        self.settings = settings
         self._rings: dict[str, deque[PoolLoad]] = {}
         self._quiet_until = -math.inf
 
     def sample(
         self, pools: Mapping[str, PoolLoad], evictable: Collection[str], now: float
     ) -> LoadVerdict:
-        settings = self._settings
+        settings = self.settings
         self._rings = {n: self._rings.get(n, deque(maxlen=settings.ring_size)) for n in pools}
         for name, pool in pools.items():
             self._rings[name].append(pool)
@@ -52,12 +52,12 @@ class LoadRule:
                 evictions |= self._victims(name, evictable)
         if evictions:
             self._quiet_until = now + settings.cool_down_seconds
-        soft = min(1.0, settings.upper_bound_ratio)
+        soft = min(settings.lower_bound_ratio, settings.upper_bound_ratio)
         return LoadVerdict([name for name in sorted(pools) if self._met(name, soft)], evictions)
 
     def _met(self, name: str, ratio: float) -> bool:
         over = sum(sum(each.loads.values()) > ratio * each.size for each in self._rings[name])
-        return over / self._settings.ring_size >= self._settings.met_fraction
+        return over / self.settings.ring_size >= self.settings.met_fraction
 
     def _victims(self, name: str, evictable: Collection[str]) -> dict[str, str]:
         """The heaviest pods, as many as bring the pool under its bound; none if none would."""
@@ -68,7 +68,7 @@ class LoadRule:
                 history[uid] += load
         total = sum(latest.loads.values())
         reason = f"the load of pool {name} is {total:.1f} on {latest.size} CPUs"
-        bound = self._settings.upper_bound_ratio * latest.size
+        bound = self.settings.upper_bound_ratio * latest.size
         victims = {}
         for uid in sorted(latest.loads, key=lambda uid: (-history[uid], uid)):
             if total > bound and uid in evictable:
@@ -88,7 +88,8 @@ class ReclaimedPod:
     uid: str
     cpu_milli: int
     priority: int
-    annotations: Mapping[str, str]
+    tolerance: str
+    """Its `suppression_tolerance_rate`."""
 
 
 class SuppressionRule:
@@ -121,9 +122,7 @@ class SuppressionRule:
     def _tolerance(self, pod: ReclaimedPod) -> float:
         most = self._settings.max_tolerance_rate
         try:
-            rate = float(
-                enhancement(pod.annotations, CPU_ENHANCEMENT)["suppression_tolerance_rate"]
-            )
-        except (Refusal, KeyError, ValueError):
+            rate = float(pod.tolerance)
+        except ValueError:
             return most
         return rate if 0 < rate < most else most

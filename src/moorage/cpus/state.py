@@ -7,7 +7,8 @@ from functools import cached_property
 from msgspec import Struct
 
 from moorage.cpus.cpulist import Cpus, format_cpus, union
-from moorage.cpus.request import Kind, QosLevel
+from moorage.cpus.qos import QosLevel
+from moorage.cpus.request import Kind, Nodes
 
 
 class Entry(Struct, frozen=True):
@@ -25,8 +26,26 @@ class Entry(Struct, frozen=True):
     pool: str = ""
     numa_binding: bool = False
     numa_exclusive: bool = False
-    ramp_up_until: float = 0
-    """When it joins its pool, in Unix seconds, or 0 if it has."""
+    memory_bytes: int = 0
+    numa_nodes: Nodes = ()
+    """Those that its memory is bound to, and its pool if it runs in one."""
+    device_nodes: Nodes = ()
+    refused: bool = False
+    """It was found running, and could not be given what it asks for. That is tried again."""
+
+
+def running_milli(entries: Mapping[str, Entry]) -> int:
+    """What one pod's containers request once its init containers are done."""
+    return sum(entry.cpu_milli for entry in entries.values() if entry.kind is not Kind.INIT)
+
+
+def running_memory(entries: Mapping[str, Entry]) -> int:
+    return sum(entry.memory_bytes for entry in entries.values() if entry.kind is not Kind.INIT)
+
+
+def bound_nodes(entries: Mapping[str, Entry]) -> Nodes:
+    """The NUMA nodes that one pod is bound to."""
+    return max((entry.numa_nodes for entry in entries.values()), default=())
 
 
 @dataclass(frozen=True)
@@ -60,13 +79,13 @@ class State:
         kept = {name: entry for name, entry in self.of_pod(uid).items() if name not in names}
         return State({**self.pods, uid: kept}) if kept else self.without_pods([uid])
 
-    def check(self, assignable: Cpus) -> None:
-        """Raise ValueError unless exclusive CPUs are among `assignable`, each with one pod."""
+    def check(self, online: Cpus) -> None:
+        """Raise ValueError unless exclusive CPUs are `online`, each with one pod."""
         seen = 0
         for uid in self.pods:
             held = self.held_by(uid)
-            if wrong := held & ~assignable:
-                raise ValueError(f"pod {uid} holds CPUs {format_cpus(wrong)}, offline or reserved")
+            if wrong := held & ~online:
+                raise ValueError(f"pod {uid} holds CPUs {format_cpus(wrong)}, which are offline")
             if twice := held & seen:
                 raise ValueError(f"two pods hold CPUs {format_cpus(twice)}")
             seen |= held

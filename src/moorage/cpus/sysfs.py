@@ -15,9 +15,11 @@ Files = Mapping[str, str]
 _CPU = "devices/system/cpu"
 _NODE = "devices/system/node"
 ONLINE = f"{_CPU}/online"
+_ISOLATED = f"{_CPU}/isolated"
 
 PATTERNS = (
     ONLINE,
+    _ISOLATED,
     f"{_CPU}/cpu[0-9]*/online",
     f"{_CPU}/cpu[0-9]*/topology/physical_package_id",
     f"{_CPU}/cpu[0-9]*/topology/thread_siblings_list",
@@ -60,6 +62,7 @@ def parse_topology(files: Files) -> Topology:
             for n in node_ids
             if (path := f"{_NODE}/node{n}/meminfo") in files
         },
+        isolated=_read(files, _ISOLATED, parse_cpus) & online if _ISOLATED in files else 0,
     )
 
 

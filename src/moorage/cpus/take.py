@@ -44,6 +44,17 @@ class _Taking:
             for cpu in members(unit & self.available)[: self.needed]:
                 self.take(1 << cpu)
 
+    def take_across_cores(self, unit: Cpus) -> None:
+        """One thread of each core, and only then a second, however the threads are numbered."""
+        while self.needed and unit & self.available:
+            cores = self.topology.cores_in(unit & self.available)
+            # First threads go first, so that cores which others use already come last.
+            threads = (
+                next((n, cpu) for n, cpu in enumerate(members(core)) if self.available >> cpu & 1)
+                for core in cores
+            )
+            self.take_singly(1 << cpu for _, cpu in sorted(threads))
+
     def free(self, unit: Cpus) -> int:
         return (unit & self.available).bit_count()
 
@@ -109,7 +120,8 @@ def take_packed(
     if by_cache:
         taking.take_by_cache()
     if across_cores:
-        taking.take_singly(taking.sockets())
+        for socket in taking.sockets():
+            taking.take_across_cores(socket)
         return taking.taken
     cores: Iterable[Cpus] = taking.cores()
     if large_cores_first:
@@ -177,8 +189,13 @@ def _sum_of_squares_left(free: list[int], plan: _Plan) -> int:
     return sum(count * count for count in left)
 
 
-def take_balanced(topology: Topology, available: Cpus, count: int, *, cores: bool = True) -> Cpus:
-    """Visit the NUMA nodes in turn, taking a core from each, or with `cores` off, one CPU."""
+def take_balanced(
+    topology: Topology, available: Cpus, count: int, *, cores: bool = True, from_end: bool = False
+) -> Cpus:
+    """Visit the NUMA nodes in turn, taking a core from each, or with `cores` off, one CPU.
+
+    Single CPUs have the lowest ids, or with `from_end` the highest.
+    """
     taking = _Taking(topology, available, count)
     nodes = [topology.numa_nodes[node] for node in sorted(topology.numa_nodes)]
     whole = topology.whole_cores(available) if cores else 0
@@ -191,7 +208,7 @@ def take_balanced(topology: Topology, available: Cpus, count: int, *, cores: boo
         elif queue or taking.needed < topology.threads_per_core or not any(queues):
             on_node = topology.cores_in(node & taking.available)
             if on_node:
-                core = min(on_node, key=taking.free) & taking.available
-                taking.take(core & -core)
+                core = min(on_node[::-1] if from_end else on_node, key=taking.free)
+                taking.take(1 << members(core & taking.available)[-1 if from_end else 0])
                 queue[:] = [each for each in queue if not each & core]
     return taking.taken

@@ -25,6 +25,8 @@ class Topology:
     distances: Mapping[int, Mapping[int, int]] = field(default_factory=dict)
     memory_bytes: Mapping[int, int] = field(default_factory=dict)
     """By NUMA node, those without CPUs included."""
+    isolated: Cpus = 0
+    """Those that the kernel keeps out of load balancing, as `isolcpus` tells it to."""
 
     def __post_init__(self) -> None:
         if not self.cpus:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations, islice
+from operator import sub
 
 from moorage.cpus.hints import TopologyPolicy, TopologyScope, fewest_covering
 from moorage.cpus.request import Kind, containers_of, is_guaranteed
@@ -85,16 +86,27 @@ class Zones:
         return tuple((kind, amounts) for kind, amounts in listed if amounts)
 
     def place(self, free: Free, demand: Demand) -> Placement | None:
-        """Each container of a `listed` demand takes the first set of zones that fits it."""
+        """Each container of a `listed` demand takes the first set of zones that fits it.
+
+        kubelet keeps an init container's CPUs and devices for the pod. A later container that
+        wants any must be where those are, even if it then does not fit.
+        """
         widest: tuple[int, ...] = ()
+        kept = {r: (0,) * len(row) for r, row in enumerate(free) if _is_kept(self.resources[r])}
         for kind, amounts in demand:
             wanted = {self.resources.index(name): amount for name, amount in amounts}
-            zones = next(self._fitting(free, wanted), None)
+            tied = {z for r in wanted if r in kept for z, amount in enumerate(kept[r]) if amount}
+            zones = next((each for each in self._fitting(free, wanted) if tied <= set(each)), None)
             if zones is None:
                 return None
             widest = max(widest, zones, key=len)
-            if kind is not Kind.INIT:
-                free = tuple(_less(row, zones, wanted.get(r, 0)) for r, row in enumerate(free))
+            after = tuple(_less(row, zones, wanted.get(r, 0)) for r, row in enumerate(free))
+            for r, row in kept.items():
+                taken = map(sub, free[r], after[r])
+                kept[r] = tuple(map(max if kind is Kind.INIT else _left, row, taken))
+            free = free if kind is Kind.INIT else after
+        for r, row in kept.items():
+            free = (*free[:r], tuple(map(sub, free[r], row)), *free[r + 1 :])
         return Placement(free, widest)
 
     def fits_in_any_order(self, demands: Sequence[Demand]) -> bool:
@@ -118,6 +130,10 @@ class Zones:
 
     def _fit_despite_each_other(self, demands: Sequence[Demand]) -> bool:
         """Whether each pod fits even with all the others taken out of every zone."""
+        # Where a pod's first container lands decides where the others may, so fewer free CPUs
+        # can be better for it. Such a pod is safe only if every order has been tried.
+        if any(kind is Kind.INIT for demand in demands for kind, _ in demand):
+            return False
         sizes = [dict(whole_pod(demand)) for demand in demands]
         totals = [sum(size.get(name, 0) for size in sizes) for name in self.resources]
         for demand, size in zip(demands, sizes, strict=True):
@@ -151,6 +167,14 @@ class Zones:
 
         others = islice(combinations(range(len(self.distances)), len(zones)), _MAX_SETS_TRIED)
         return len(zones) < 2 or spread(zones) <= min(map(spread, others))
+
+
+def _is_kept(resource: str) -> bool:
+    return resource == "cpu" or "/" in resource
+
+
+def _left(kept: int, taken: int) -> int:
+    return max(0, kept - taken)
 
 
 def _less(row: tuple[int, ...], zones: tuple[int, ...], amount: int) -> tuple[int, ...]:
@@ -190,6 +214,17 @@ def read_zones(published: NodeResourceTopology) -> Zones:
         tuple(tuple(row.get(zone.name, 0) for zone in zones) for row in costs),
         max(len(zones), 1, int(most) if re.fullmatch("[0-9]{1,3}", most) else MAX_EXHAUSTIVE_NODES),
     )
+
+
+def memory_by_node(published: NodeResourceTopology) -> dict[int, int]:
+    """The capacity of the zones that are named as our agent names them. Raises ValueError."""
+    return {
+        int(match[1]): parse_amount("memory", resource.capacity)
+        for zone in published.zones
+        if (match := re.fullmatch("node-([0-9]{1,9})", zone.name))
+        for resource in zone.resources
+        if resource.name == "memory"
+    }
 
 
 def _number(zone: Zone) -> tuple[int, str]:

@@ -19,6 +19,8 @@ from moorage.agent.nri.messages import RUNTIME_SERVICE, Code, ttrpc
 from moorage.agent.protos import Message
 
 _READ_BYTES = 256 * 1024
+# For a frame to arrive once it has begun, and for the runtime to take one of ours.
+FRAME_SECONDS = 10.0
 
 
 class CallError(Exception):
@@ -71,14 +73,24 @@ class Connection:
 
     async def serve(self, handle: Callable[[Message], Awaitable[Message]]) -> None:
         """Answer the runtime's calls in order, until the connection ends with an error."""
-        frames = FrameReader()
-        while data := await self._reader.read(_READ_BYTES):
+        frames, clock = FrameReader(), asyncio.get_running_loop().time
+        deadline = None
+        while data := await self._read(deadline):
             for frame in frames.feed(data):
+                deadline = None
                 if frame.connection == CALLS_TO_PLUGIN:
                     await self._answer(frame, handle)
                 elif (answer := self._waiting.get(frame.stream)) and not answer.done():
                     answer.set_result(frame.body)
+            deadline = (deadline or clock() + FRAME_SECONDS) if frames.waiting else None
         raise ProtocolError("the runtime closed the connection")
+
+    async def _read(self, deadline: float | None) -> bytes:
+        try:
+            async with asyncio.timeout_at(deadline):
+                return await self._reader.read(_READ_BYTES)
+        except TimeoutError:
+            raise ProtocolError(f"a frame took more than {FRAME_SECONDS:g} s to arrive") from None
 
     async def _answer(self, frame: Frame, handle: Callable[[Message], Awaitable[Message]]) -> None:
         try:
@@ -94,4 +106,8 @@ class Connection:
         if self._writer.is_closing():
             raise ProtocolError("the runtime closed the connection")
         self._writer.write(frame.encode())
-        await self._writer.drain()
+        try:
+            async with asyncio.timeout(FRAME_SECONDS):
+                await self._writer.drain()
+        except TimeoutError:
+            raise ProtocolError(f"the runtime read nothing for {FRAME_SECONDS:g} s") from None

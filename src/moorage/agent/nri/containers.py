@@ -3,71 +3,49 @@
 import contextlib
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable
 
 from msgspec.structs import replace
 
 from moorage.agent.allocator import Allocator
 from moorage.agent.cgroups import Cgroups
+from moorage.agent.devices import DeviceLocator
+from moorage.agent.events import Events
+from moorage.agent.nri.records import Container, Sandbox
 from moorage.agent.pods import Pods
+from moorage.cpus.batch import Limits, limits_of
 from moorage.cpus.cpulist import Cpus, format_cpus
 from moorage.cpus.formats import with_promise
-from moorage.cpus.native import NativePolicy
-from moorage.cpus.request import ContainerRequest, Kind, PodRequest, Refusal, request_of
+from moorage.cpus.policy import new_entry
+from moorage.cpus.request import ContainerRequest, Kind, PodRequest, Refusal, containers_of
 from moorage.cpus.state import Entry, State
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Sandbox:
-    id: str
-    uid: str
-    namespace: str
-    name: str
-    annotations: Mapping[str, str]
-    cgroup: str
-
-    @property
-    def guaranteed(self) -> bool:
-        """kubelet puts the other two classes under cgroups named after them."""
-        lower_class = "burstable" in self.cgroup or "besteffort" in self.cgroup
-        return "kubepods" in self.cgroup and not lower_class
-
-
-@dataclass
-class Container:
-    id: str
-    sandbox: Sandbox
-    name: str
-    cpu_milli: int | None
-    """None where the runtime's figure does not tell."""
-    cgroup: str
-    applied: Cpus | None = None
-    """The cpuset that the runtime was last given, unless that is in doubt."""
-
-    def __str__(self) -> str:
-        return f"{self.sandbox.namespace}/{self.sandbox.name}/{self.name}"
-
-
-@dataclass(frozen=True)
-class Update:
-    container: Container
-    cpus: Cpus
-    lift_quota: bool
-
-
 class Containers:
-    def __init__(self, allocator: Allocator, pods: Pods, cgroups: Cgroups) -> None:
+    def __init__(
+        self,
+        allocator: Allocator,
+        pods: Pods,
+        cgroups: Cgroups,
+        devices: DeviceLocator,
+        events: Events,
+    ) -> None:
         self.live: dict[str, Container] = {}
         """Created and not yet stopped, by id."""
-        self.drifts = 0
         self._allocator = allocator
+        self._policy = allocator.policy
         self._pods = pods
         self._cgroups = cgroups
+        self._devices = devices
+        self._events = events
         self._sandboxes: dict[str, Sandbox] = {}
         self._exited: dict[str, set[str]] = defaultdict(set)
+
+    def pod_cgroups(self) -> dict[str, str]:
+        """Of the pods that have a live container, by UID."""
+        return {each.sandbox.uid: each.sandbox.cgroup for each in self.live.values()}
 
     async def synchronize(
         self, sandboxes: Iterable[Sandbox], live: list[Container], exited: Iterable[Container]
@@ -79,7 +57,7 @@ class Containers:
         for container in exited:
             self._exited[container.sandbox.uid].add(container.name)
         await self._allocator.decide(self._adopt, in_use=True)
-        await self.settle(report=True)
+        await self.settle()
         for container in self.live.values():
             container.applied = None
 
@@ -89,84 +67,100 @@ class Containers:
     async def sandbox_stopped(self, sandbox_id: str) -> None:
         self._sandboxes.pop(sandbox_id, None)
         self.live = {c.id: c for c in self.live.values() if c.sandbox.id != sandbox_id}
-        await self.release_ended()
+        await self._allocator.decide(self._without_ended)
 
     async def admit(self, container: Container) -> None:
         """For a container that is being created or resized. Raises Refusal."""
-        if self._allocator.manages(container.sandbox.annotations):
-            self.sandbox_started(container.sandbox)
-            await self._allocator.admit(*self._request(container, self._allocator.state))
-            self.live[container.id] = container
+        if not self._allocator.manages(container.sandbox.annotations):
+            return
+        self.sandbox_started(container.sandbox)
+        container.device_nodes = self._devices.locate(container.devices)
+        pod, finished = self._request(container, self._allocator.state)
+        with_spec = self._learn_limits(container)
+        await self._allocator.admit(pod, finished | self._misplaced(container, pod))
+        container.judged_with_spec = with_spec
+        self.live[container.id] = container
 
     def stopped(self, container_id: str) -> None:
         if container := self.live.pop(container_id, None):
             self._exited[container.sandbox.uid].add(container.name)
 
-    async def release_ended(self) -> None:
-        await self._allocator.decide(self._without_ended)
+    async def settle(self) -> None:
+        """Judge the running containers that were refused, or of which more is known by now."""
+        judged: list[tuple[Container, bool]] = []
 
-    async def settle(self, *, report: bool = False) -> None:
-        """Admit the running containers that have no entry. Those refused stay in a pool."""
-
-        def admit_waiting(state: State) -> State:
+        def judge_all(state: State) -> State:
             state = self._without_ended(state)
-            for container in self.live.values():
-                if self._entry(state, container) is None:
-                    try:
-                        state = self._allocator.admitted(state, *self._request(container, state))
-                    except Refusal as refusal:
-                        level = logging.WARNING if report else logging.DEBUG
-                        log.log(level, "%s runs on shared CPUs for now: %s", container, refusal)
+            if not (due := self._due(state)):
+                return state
+            # What runs already is counted first, so that no pod is pinned at its expense.
+            for container in due:
+                with self._events.guard(container.sandbox):
+                    state = self._counted(state, container)
+            state = self._policy.relieve(state)
+            for container in {each.id: each for each in due + self._due(state)}.values():
+                with self._events.guard(container.sandbox):
+                    state = self._readmitted(state, container)
+                    judged.append((container, self._learn_limits(container)))
             return state
 
         with contextlib.suppress(Refusal):  # the checkpoint cannot be written, which is logged
-            await self._allocator.decide(admit_waiting)
+            await self._allocator.decide(judge_all)
+            for container, with_spec in judged:
+                container.judged_with_spec = with_spec
 
-    def take_updates(self) -> list[Update]:
-        """What the runtime has yet to be told. From now on it counts as told."""
-        state, policy = self._allocator.state, self._allocator.policy
-        updates = []
-        for container in self.live.values():
-            cpus = policy.cpus_of(state, self._entry(state, container))
-            if cpus != container.applied:
-                container.applied = cpus
-                updates.append(Update(container, cpus, self._unthrottled(container)))
-        return updates
+    def _due(self, state: State) -> list[Container]:
+        return [each for each in self.live.values() if self._is_due(each, state)]
 
-    def read_back(self, containers: Iterable[Container]) -> None:
-        """Compare with the real cgroups, so that the next updates repair any that differ."""
-        for container in containers:
-            real = self._cgroups.cpuset(container.cgroup)
-            if real and container.applied and real != container.applied:
-                wanted = format_cpus(container.applied)
-                log.warning("%s is on CPUs %s, not %s", container, format_cpus(real), wanted)
-                self.drifts += 1
-                container.applied = None
-            if self._unthrottled(container):
-                self._cgroups.lift_quota(container.sandbox.cgroup)
+    def _is_due(self, container: Container, state: State) -> bool:
+        entry = entry_of(state, container)
+        if entry is None or entry.refused:
+            return True
+        if container.sandbox.uid in self._pods.known:
+            return not container.judged_with_spec
+        # An entry from the checkpoint knows more than the runtime does, so wait for the spec.
+        return container.judged_with_spec is None and not self._pods.awaited
 
-    def _unthrottled(self, container: Container) -> bool:
-        """As under kubelet's static policy, a quota could only stall CPUs that nobody else uses."""
-        entry = self._entry(self._allocator.state, container)
-        return bool(entry and entry.cpus) and isinstance(self._allocator.policy, NativePolicy)
+    def _counted(self, state: State, container: Container) -> State:
+        """Give a running container an entry in a pool, whether or not there is room."""
+        pod, finished = self._request(container, state)
+        state = state.without_containers(pod.uid, finished)
+        with contextlib.suppress(Refusal):
+            if not (self._policy.pins(pod) or state.held_by(pod.uid)):
+                return state.with_entries(self._policy.pooled(pod))
+        if entry_of(state, container):
+            return state
+        own = next((each for each in pod.containers if each.name == container.name), None)
+        entry = new_entry(pod, own or ContainerRequest(container.name, 0))
+        return state.with_entries([replace(entry, refused=True)])
 
-    @staticmethod
-    def _entry(state: State, container: Container) -> Entry | None:
-        return state.of_pod(container.sandbox.uid).get(container.name)
+    def _readmitted(self, state: State, container: Container) -> State:
+        try:
+            return self._policy.admit(state, self._request(container, state)[0])
+        except Refusal as refusal:
+            entry = state.of_pod(container.sandbox.uid)[container.name]
+            where = f"has CPUs {format_cpus(entry.cpus)}" if entry.cpus else "runs on shared CPUs"
+            message = f"container {container.name} {where} for now: {refusal}"
+            self._events.warn(container.sandbox, refusal.reason, message)
+            return state.with_entries([replace(entry, refused=True)])
 
     def _adopt(self, state: State) -> State:
-        """Without an entry, a container keeps the CPUs it is on, if they can be its own."""
+        """Without an entry, a container keeps the CPUs it is on, if no other pod has those too."""
         state = self._without_ended(state)
+        found: dict[str, Cpus] = {}
+        users: dict[Cpus, set[str]] = defaultdict(set)
         for container in self.live.values():
-            if self._entry(state, container) is None:
-                pod, finished = self._request(container, state)
-                alone = tuple(each for each in pod.containers if each.name == container.name)
-                cpus = self._cgroups.cpuset(container.cgroup) or container.applied or 0
-                state = state.without_containers(pod.uid, finished)
-                with contextlib.suppress(Refusal):  # `settle` reports it
-                    state = self._allocator.policy.adopt(
-                        state, replace(pod, containers=alone), cpus
-                    )
+            found[container.id] = self._cgroups.cpuset(container.cgroup) or container.applied or 0
+            users[found[container.id]].add(container.sandbox.uid)
+        for container in self.live.values():
+            with self._events.guard(container.sandbox):
+                container.device_nodes = self._devices.locate(container.devices)
+                cpus = found[container.id]
+                if entry_of(state, container) is None and len(users[cpus]) == 1:
+                    pod, finished = self._request(container, state, with_siblings=True)
+                    state = state.without_containers(pod.uid, finished)
+                    with contextlib.suppress(Refusal):  # `settle` reports it
+                        state = self._policy.adopt(state, pod, container.name, cpus)
         return state
 
     def _without_ended(self, state: State) -> State:
@@ -183,60 +177,98 @@ class Containers:
 
         def ended(uid: str) -> bool:
             pod = self._pods.by_uid.get(uid)
-            over = pod.finished or pod.terminating if pod else uid not in sandboxed
-            return over and uid not in running
+            return pod.finished or pod.terminating if pod else uid not in sandboxed
 
-        for uid in list(filter(ended, self._exited)):
+        for uid in list(filter(ended, self._exited.keys() - running)):
             del self._exited[uid]
-        return self._without_inits(state.without_pods(set(filter(ended, state.pods))))
+        if gone := set(filter(ended, state.pods.keys() - running)):
+            state = state.without_pods(gone)
+        return self._without_inits(state)
 
     def _without_inits(self, state: State) -> State:
         """For pods whose apps started while we were away."""
+        starting = {entry.pod_uid for entry in state if entry.kind is Kind.INIT}
         for container in self.live.values():
-            if (entry := self._entry(state, container)) and entry.kind is Kind.APP:
+            entry = entry_of(state, container) if container.sandbox.uid in starting else None
+            if entry and entry.kind is Kind.APP:
                 siblings = state.of_pod(entry.pod_uid).values()
-                if inits := [each.container for each in siblings if each.kind is Kind.INIT]:
-                    state = state.without_containers(entry.pod_uid, inits)
+                inits = [each.container for each in siblings if each.kind is Kind.INIT]
+                state = state.without_containers(entry.pod_uid, inits)
         return state
 
-    def _request(self, container: Container, state: State) -> tuple[PodRequest, set[str]]:
+    def _learn_limits(self, container: Container) -> bool:
+        """Returns whether the pod's spec is known."""
+        known = self._pods.known.get(container.sandbox.uid)
+        for spec, _ in containers_of(known.pod) if known else ():
+            if spec.name == container.name:
+                limits = limits_of(spec)
+                memory = limits.memory_bytes or container.limits.memory_bytes
+                container.limits = Limits(limits.shares, limits.quota_micros, memory)
+        return known is not None
+
+    def _misplaced(self, container: Container, pod: PodRequest) -> set[str]:
+        """A claim's devices show only now, so what was set aside for the pod may be elsewhere."""
+        entries = self._allocator.state.of_pod(pod.uid)
+        entry = entries.get(container.name)
+        if not (container.device_nodes and entry) or container.id in self.live:
+            return set()
+        nodes = {*entry.numa_nodes, *self._policy.topology.count_by_node(entry.cpus)}
+        if not nodes or nodes.intersection(container.device_nodes):
+            return set()
+        return entries.keys() - {each.name for each in self._siblings(container)}
+
+    def _siblings(self, container: Container) -> list[Container]:
+        """The live containers of its pod."""
+        return [each for each in self.live.values() if each.sandbox.uid == container.sandbox.uid]
+
+    def _request(
+        self, container: Container, state: State, *, with_siblings: bool = False
+    ) -> tuple[PodRequest, set[str]]:
         """What to admit for `container`, and which of its pod's containers are done for good."""
-        sandbox = container.sandbox
+        sandbox, siblings = container.sandbox, self._siblings(container)
+        devices = {c.name: c.device_nodes for c in (*siblings, container) if c.device_nodes}
         pod = PodRequest(
             sandbox.uid,
-            (ContainerRequest(container.name, container.cpu_milli or 0),),
+            tuple(
+                ContainerRequest(each.name, each.cpu_milli or 0, Kind.APP, each.memory_limit)
+                for each in (siblings if with_siblings else [container])
+            ),
             sandbox.guaranteed,
             sandbox.namespace,
             sandbox.name,
             sandbox.annotations,
+            sandbox.labels,
+            partial=True,
+            device_nodes=devices | self._devices.allocated(sandbox.uid),
         )
-        running = {c.name for c in self.live.values() if c.sandbox.uid == sandbox.uid}
-        spec = self._spec(sandbox.uid)
-        if spec is None:
+        running = {each.name for each in siblings}
+        if (known := self._pods.known.get(sandbox.uid)) is None:
             # A container that exits before the next one first starts is taken for an init
             # container. If that is wrong, it is given CPUs again when it restarts.
             exited = self._exited.get(sandbox.uid, set())
-            first_start = container.name not in exited and self._entry(state, container) is None
+            first_start = container.name not in exited and entry_of(state, container) is None
             return with_promise(pod), exited - running if first_start else set()
+        spec = known.request
+        pod = replace(pod, guaranteed=spec.guaranteed, borrows=spec.borrows, partial=False)
         names = [each.name for each in spec.containers]
-        if container.name not in names:  # an ephemeral container
-            return replace(pod, guaranteed=False, main=spec.main), set()
+        if container.name not in names:  # an ephemeral container, which requests nothing
+            return replace(pod, containers=(ContainerRequest(container.name, 0),)), set()
         position = names.index(container.name)
         # A sidecar that restarts comes before init containers that are long done.
         apps_started = any(c.kind is Kind.APP and c.name in running for c in spec.containers)
         earlier = spec.containers if apps_started else spec.containers[:position]
         finished = {each.name for each in earlier if each.kind is Kind.INIT} - {container.name}
-        # After a resize the runtime's figure is the one in force.
-        own = spec.containers[position]
-        own = replace(own, cpu_milli=container.cpu_milli or own.cpu_milli)
+        # During a resize, the runtime's figures are the ones in force.
+        in_force = {each.name: each.cpu_milli for each in (*siblings, container)}
         remaining = tuple(
-            own if each.name == own.name else each
+            replace(each, cpu_milli=in_force.get(each.name) or each.cpu_milli)
+            if each.cpu_milli
+            else each
             for each in spec.containers
             if each.name not in finished
         )
-        pod = replace(pod, containers=remaining, guaranteed=spec.guaranteed, main=spec.main)
-        return with_promise(pod), finished
+        return with_promise(replace(pod, containers=remaining)), finished
 
-    def _spec(self, uid: str) -> PodRequest | None:
-        pod = self._pods.by_uid.get(uid)
-        return request_of(pod) if pod else None
+
+def entry_of(state: State, container: Container) -> Entry | None:
+    return state.of_pod(container.sandbox.uid).get(container.name)

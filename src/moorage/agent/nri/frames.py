@@ -40,6 +40,11 @@ class FrameReader:
         self._socket = bytearray()
         self._streams = {CALLS_TO_PLUGIN: bytearray(), CALLS_TO_RUNTIME: bytearray()}
 
+    @property
+    def waiting(self) -> bool:
+        """Whether part of a frame has come."""
+        return bool(self._socket) or any(self._streams.values())
+
     def feed(self, data: bytes) -> Iterator[Frame]:
         """The frames that `data` completes. A bad length is refused before its bytes arrive."""
         self._socket += data

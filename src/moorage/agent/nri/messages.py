@@ -21,6 +21,10 @@ class Event(IntEnum):
     STOP_CONTAINER = 10
     REMOVE_CONTAINER = 11
 
+    @property
+    def method(self) -> str:
+        return self.name.title().replace("_", "")
+
 
 class Code(IntEnum):
     """gRPC's status codes, which ttrpc shares."""
@@ -47,12 +51,17 @@ nri = define(
         "Empty": "",
         "Signed": "value=1:int64",
         "Unsigned": "value=1:uint64",
-        "Cpu": "shares=1:Unsigned, quota=2:Signed, period=3:Unsigned, cpus=6",
-        "Resources": "cpu=2:Cpu",
+        "Cpu": "shares=1:Unsigned, quota=2:Signed, period=3:Unsigned, cpus=6, mems=7",
+        "Memory": "limit=1:Signed",
+        "Resources": "memory=1:Memory, cpu=2:Cpu",
+        "Device": "type=2, major=3:int64, minor=4:int64",
         "LinuxPod": "cgroup_parent=3",
-        "Pod": "id=1, name=2, uid=3, namespace=4, annotations=6:map string, linux=8:LinuxPod",
-        "LinuxContainer": "resources=3:Resources, cgroups_path=5",
-        "Container": "id=1, pod_sandbox_id=2, name=3, state=4:int32, linux=11:LinuxContainer",
+        # Users' text is read as bytes: one string that is not UTF-8 would fail a whole message.
+        "Pod": """id=1, name=2, uid=3, namespace=4, labels=5:map bytes, annotations=6:map bytes,
+            linux=8:LinuxPod""",
+        "LinuxContainer": "devices=2:repeated Device, resources=3:Resources, cgroups_path=5",
+        "Container": """id=1, pod_sandbox_id=2, name=3, state=4:int32, env=8:repeated bytes,
+            linux=11:LinuxContainer""",
         "LinuxAdjustment": "resources=2:Resources",
         "Adjustment": "linux=6:LinuxAdjustment",
         "LinuxUpdate": "resources=1:Resources",

@@ -4,7 +4,8 @@ from moorage.agent.protos import define
 
 REGISTRATION_SERVICE = "pluginregistration.Registration"
 PLUGIN_SERVICE = "resourceplugin.v1alpha1.ResourcePlugin"
-INIT, MAIN, SIDECAR, EPHEMERAL = range(4)
+# The container type that comes before main, sidecar and ephemeral.
+INIT = 0
 
 _CONTAINER = """pod_uid=1, pod_namespace=2, pod_name=3, container_name=4, container_type=5:int32,
     container_index=6:uint64, pod_role=7, pod_type=8, resource_name=9"""

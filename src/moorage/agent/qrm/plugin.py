@@ -4,9 +4,9 @@ import math
 
 from moorage.agent.allocator import Allocator
 from moorage.agent.protos import Message
-from moorage.agent.qrm.messages import INIT, MAIN, qrm
+from moorage.agent.qrm.messages import INIT, qrm
 from moorage.cpus.cpulist import MAX_CPUS, Cpus, format_cpus
-from moorage.cpus.request import ContainerRequest, Kind, PodRequest, Refusal
+from moorage.cpus.request import BORROWED, ContainerRequest, Kind, PodRequest, Refusal
 from moorage.cpus.state import Entry
 
 RESOURCE = "cpu"
@@ -44,7 +44,7 @@ class QrmPlugin:
         if self._allocator.manages(pod.annotations):
             await self._allocator.admit(pod)
             entry = self._allocator.state.of_pod(pod.uid)[request.container_name]
-            allocation = self._fill(response.allocation_result, entry)
+            allocation = self._fill(response.allocation_result, entry, self._allocator.lent())
             if request.hint.nodes:
                 allocation.resource_hints.hints.append(request.hint)
         return response
@@ -58,10 +58,10 @@ class QrmPlugin:
 
     async def all_allocations(self, request: Message) -> Message:
         """kubelet polls this, and that is how a pool's new CPUs reach running containers."""
-        response = qrm.AllAllocations()
+        response, lent = qrm.AllAllocations(), self._allocator.lent()
         for entry in self._allocator.state:
             containers = response.pod_resources[entry.pod_uid].container_resources
-            self._fill(containers[entry.container], entry)
+            self._fill(containers[entry.container], entry, lent)
         return response
 
     async def held(self, request: Message) -> Message:
@@ -96,8 +96,8 @@ class QrmPlugin:
         )
         return qrm.SupplyResponse(resources={RESOURCE: supply})
 
-    def _fill(self, allocations: Message, entry: Entry) -> Message:
-        cpus = self._policy.cpus_of(self._allocator.state, entry)
+    def _fill(self, allocations: Message, entry: Entry, lent: Cpus) -> Message:
+        cpus = self._policy.cpus_of(self._allocator.state, entry, lent)
         allocation = allocations.resource_allocation[RESOURCE]
         allocation.oci_property_name = "CpusetCpus"
         allocation.is_scalar_resource = True
@@ -124,20 +124,21 @@ def _pod_request(request: Message) -> PodRequest:
     if len(request.resource_requests) != 1:
         raise ValueError(f"the request is for {len(request.resource_requests)} resources, not one")
     ((resource, amount),) = request.resource_requests.items()
-    cpu_milli = amount if resource.endswith("millicpu") else amount * 1000
+    borrows = resource in BORROWED["cpu"]
+    cpu_milli = amount if borrows else amount * 1000
     if not 0 <= cpu_milli <= 1000 * MAX_CPUS:
         raise ValueError(f"{amount} is not an amount of {resource[:80]}")
     # In this protocol a sidecar is any app container but the first.
     kind = Kind.INIT if request.container_type == INIT else Kind.APP
+    requested = 0 if borrows else math.ceil(round(cpu_milli, 3))
     return PodRequest(
         uid=request.pod_uid,
-        containers=(
-            ContainerRequest(request.container_name, math.ceil(round(cpu_milli, 3)), kind),
-        ),
+        containers=(ContainerRequest(request.container_name, requested, kind),),
         guaranteed=request.native_qos_class == "Guaranteed",
         namespace=request.pod_namespace,
         name=request.pod_name,
         annotations=dict(request.annotations),
-        main=request.container_name if request.container_type == MAIN else "",
+        labels=dict(request.labels),
+        borrows=borrows,
         hinted_nodes=tuple(request.hint.nodes),
     )

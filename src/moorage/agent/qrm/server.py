@@ -1,5 +1,6 @@
 """Serving QRM on sockets in kubelet's plugin registry, where kubelet finds them."""
 
+import asyncio
 import logging
 import os
 from collections.abc import Awaitable, Callable, Mapping
@@ -7,21 +8,34 @@ from pathlib import Path
 from typing import Any
 
 import grpc
+from google.protobuf.message import DecodeError
 
+from moorage.agent.events import Events
 from moorage.agent.protos import Message
 from moorage.agent.qrm.messages import PLUGIN_SERVICE, REGISTRATION_SERVICE, qrm
 from moorage.agent.qrm.plugin import RESOURCE, QrmPlugin
-from moorage.cpus.request import Refusal
+from moorage.cpus.request import PodRequest, Refusal
 from moorage.lifetime import Lifetime
 from moorage.objects.errors import MoorageError
 
 log = logging.getLogger(__name__)
 
 SOCKET_NAME = "moorage-cpu.sock"
+# kubelet gives up on a call after as long.
+CALL_SECONDS = 10.0
+# A pod's annotations are at most 256 KiB. These two bound the bytes held for calls.
+MAX_REQUEST_BYTES = 512 << 10
+MAX_CALLS = 32
+_OPTIONS = (
+    ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
+    ("grpc.max_concurrent_streams", MAX_CALLS),
+    ("grpc.server_handshake_timeout_ms", int(1000 * CALL_SECONDS)),
+    ("grpc.max_allowed_incoming_connections", MAX_CALLS),
+)
 _Handler = Callable[[Message], Awaitable[Message]]
 
 
-async def serve_qrm(lifetime: Lifetime, folder: Path, plugin: QrmPlugin) -> None:
+async def serve_qrm(lifetime: Lifetime, folder: Path, plugin: QrmPlugin, events: Events) -> None:
     socket = folder / SOCKET_NAME
 
     async def info(request: Message) -> Message:
@@ -32,11 +46,11 @@ async def serve_qrm(lifetime: Lifetime, folder: Path, plugin: QrmPlugin) -> None
             supported_versions=["v1alpha1"],
         )
 
-    registration = {
+    registration: dict[str, tuple[Message, _Handler]] = {
         "GetInfo": (qrm.Empty, info),
         "NotifyRegistrationStatus": (qrm.RegistrationStatus, _registered),
     }
-    methods = {
+    methods: dict[str, tuple[Message, _Handler]] = {
         "GetResourcePluginOptions": (qrm.Empty, plugin.options),
         "GetTopologyHints": (qrm.Request, plugin.hints),
         "Allocate": (qrm.Request, plugin.allocate),
@@ -46,9 +60,9 @@ async def serve_qrm(lifetime: Lifetime, folder: Path, plugin: QrmPlugin) -> None
         "GetTopologyAwareResources": (qrm.ContainerName, plugin.held),
         "GetTopologyAwareAllocatableResources": (qrm.Empty, plugin.supply),
     }
-    server = grpc.aio.server(
-        handlers=[_service(REGISTRATION_SERVICE, registration), _service(PLUGIN_SERVICE, methods)]
-    )
+    services = {REGISTRATION_SERVICE: registration, PLUGIN_SERVICE: methods}
+    handlers = [_service(name, each, events) for name, each in services.items()]
+    server = grpc.aio.server(handlers=handlers, options=_OPTIONS, maximum_concurrent_rpcs=MAX_CALLS)
     # Setting the mode afterwards would leave a moment in which anybody could connect.
     umask = os.umask(0o077)
     try:
@@ -71,18 +85,33 @@ async def _registered(status: Message) -> Message:
     return qrm.Empty()
 
 
-def _service(name: str, methods: Mapping[str, tuple[Message, _Handler]]) -> Any:
+def _service(name: str, methods: Mapping[str, tuple[Message, _Handler]], events: Events) -> Any:
     def unary(kind: Message, handle: _Handler) -> Any:
-        async def answer(request: Message, context: Any) -> Message:
+        async def answer(_: object, context: Any) -> Message:
+            request = kind()
             try:
+                async with asyncio.timeout(CALL_SECONDS):
+                    data = await context.read()
+                request = kind.FromString(b"" if data is grpc.aio.EOF else data)
                 return await handle(request)
             except Refusal as refusal:
                 await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(refusal))
-            except ValueError as error:
+            except TimeoutError:
+                await context.abort(grpc.StatusCode.DEADLINE_EXCEEDED, "the request never came")
+            except (ValueError, DecodeError) as error:
                 await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+            except Exception as error:
+                if kind is not qrm.Request:
+                    raise  # gRPC logs it, and fails this call alone
+                pod = PodRequest(
+                    request.pod_uid, (), False, request.pod_namespace, request.pod_name
+                )
+                events.failed(pod, error)
+                await context.abort(grpc.StatusCode.INTERNAL, repr(error))
 
-        return grpc.unary_unary_rpc_method_handler(
-            answer, kind.FromString, lambda message: message.SerializeToString()
+        # On the wire this is the same as a unary call, for whose request gRPC would wait for ever.
+        return grpc.stream_unary_rpc_method_handler(
+            answer, response_serializer=lambda message: message.SerializeToString()
         )
 
     handlers = {method: unary(*how) for method, how in methods.items()}
