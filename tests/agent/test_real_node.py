@@ -43,6 +43,11 @@ def test_with_an_api_server_and_the_scheduler(programs, tmp_path):
     run_inside(programs, tmp_path, "with_a_cluster")
 
 
+def test_busy_batch_has_its_limits_and_yields_to_a_service(programs, tmp_path):
+    asyncio.run(find_programs(["kube-apiserver"], use_path=False))
+    run_inside(programs, tmp_path, "reclaimed_beside_a_service")
+
+
 def test_refuses_to_start_beside_the_static_policy(programs, tmp_path):
     run_inside(programs, tmp_path, "beside_static_kubelet")
 

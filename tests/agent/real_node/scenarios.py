@@ -9,10 +9,10 @@ from pathlib import Path
 
 from moorage.cpus.cpulist import format_cpus, members, parse_cpus
 from moorage.cpus.formats import NUMA_HINT
-from moorage.cpus.request import RECLAIMED_MILLICPU
 from moorage.lifetime import run as run_program
 from moorage.objects.topology import NodeResourceTopology
 from moorage.sandbox.control_plane import start_control_plane
+from tests.agent.real_node import colocation
 from tests.agent.real_node.inside import (
     KUBELET_ROOT,
     NODE_NAME,
@@ -79,7 +79,7 @@ def exclusive_cpus():
 
     print("the same with a damaged checkpoint, and after containerd restarts")
     kill(agent)
-    (WORK / "state/cpu_plugin_state").write_text("{")
+    (WORK / "state/moorage_cpu_state").write_text("{")
     start_agent(NATIVE)
     synchronized(3)
     expect_cpus(pinned=LAST, idle=REST, late=REST)
@@ -128,23 +128,27 @@ async def _with_a_cluster(lifetime):
     expect_cpus(job=None, idle=ALL)
     await eventually(lambda: published_free(1))
 
-    print("the dynamic policy: a dedicated pod, a reclaimed pod, and cpu.idle")
+    print("the dynamic policy: a dedicated pod")
     kill(agent)
-    start_agent("--enable-reclaim", "--enable-syncing-cpu-idle", "--enable-cpu-idle", *joined)
-    batch = container("batch", resources={"limits": {RECLAIMED_MILLICPU: "500"}})
-    await cluster.apply(pod("batch", [batch], annotations=qos("reclaimed"), **ours))
-    expect_cpus(batch=ALL)
+    start_agent("--reserved=0", *joined)
+    await eventually(lambda: published_free(ONLINE.bit_count()))
     dedicated = qos("dedicated", binding=True)
     await cluster.apply(pod("db", [container("db", 1)], annotations=dedicated, **ours))
     own = wait_until(lambda: allowed_cpus("db"), "db")
-    others = format_cpus(ONLINE & ~parse_cpus(own))
     assert own.isdecimal()
-    expect_cpus(db=own, idle=others, batch=others)
-    assert (cgroup_of("batch", "cpu").parents[1] / "cpu.idle").read_text() == "1\n"
+    expect_cpus(db=own, idle=format_cpus(ONLINE & ~parse_cpus(own)))
 
 
 def with_a_cluster():
     run_program(_with_a_cluster)
+
+
+def reclaimed_beside_a_service():
+    run_program(colocation.limits_and_yielding)
+
+
+def service_latencies():
+    run_program(colocation.latencies)
 
 
 def record_kubelet():
