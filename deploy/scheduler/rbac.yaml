@@ -31,6 +31,19 @@ rules:
   - apiGroups: [scheduling.run.ai, scheduling.volcano.sh, scheduling.x-k8s.io]
     resources: [podgroups]
     verbs: [list, watch]
+  # The owners of PodGroups, whose pod templates say whether a group with no pods yet is ours.
+  - apiGroups: [batch, batch.volcano.sh]
+    resources: [jobs]
+    verbs: [get]
+  - apiGroups: [kubeflow.org]
+    resources: [jaxjobs, mpijobs, paddlejobs, pytorchjobs, tfjobs, xgboostjobs]
+    verbs: [get]
+  - apiGroups: [ray.io]
+    resources: [rayclusters, rayjobs]
+    verbs: [get]
+  - apiGroups: [sparkoperator.k8s.io]
+    resources: [sparkapplications]
+    verbs: [get]
   - apiGroups: [""]
     resources: [persistentvolumeclaims, persistentvolumes]
     verbs: [list, watch]
@@ -92,6 +105,11 @@ rules:
   - apiGroups: [scheduling.volcano.sh]
     resources: [podgroups]
     verbs: [patch]
+  # In kube-system, `moorage.NAME` for each scheduler name served, so that no two copies both lead.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [moorage.moorage, moorage.default-scheduler, moorage.volcano, moorage.yunikorn]
+    verbs: [create, get, list, update, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -110,6 +128,10 @@ rules:
     resources: [configmaps]
     resourceNames: [yunikorn-configs, yunikorn-defaults]
     verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [moorage-last-valid-queues]
+    verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -129,6 +151,11 @@ rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     verbs: [create, get, list, update, watch]
+  # Its copy of the queues, for a restart while they are deleted or invalid.
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [moorage-last-valid-queues]
+    verbs: [create, patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

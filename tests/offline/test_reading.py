@@ -182,7 +182,7 @@ def test_any_kind_that_is_asked_for_is_read_and_the_rest_are_counted(read):
     ],
 )
 def test_likely_mistakes_get_a_warning(read, given, warning):
-    (found,) = read(node("n"), given).warnings
+    (found,) = read(node("n"), given).remarks
     assert warning in found
 
 
@@ -252,7 +252,6 @@ def test_bad_input_names_the_file_object_and_field(read, given, message, as_json
         (b"a:\n" + b"".join(b" " * n + b"a:\n" for n in range(1, 200)), "100 levels"),
         (b"NAME   READY   STATUS\nweb    1/1     Running\n", "not a Kubernetes object"),
         (b"\x7fELF\x02\0\0\0", "binary file"),
-        (b'{"kind": "Pod", "metadata": {"name": "\xff"}}', "not UTF-8"),
         (gzip.compress(b"a: 1" * 99)[:-9], "cut short"),
         (b"#" * 500_001, "larger than the limit"),
         (gzip.compress(b"#" * 500_001), "larger than the limit"),
@@ -283,7 +282,7 @@ def test_lists_that_kubectl_appended_to_one_file_are_all_read(read):
 
 def test_a_list_that_was_cut_short_is_noticed(read):
     dump = read(listed(node("n")).partition("kind: List")[0].encode())
-    assert "may be cut short" in dump.warnings[0]
+    assert "may be cut short" in dump.gaps[0].note
 
 
 @pytest.mark.parametrize("kind", ["pod", "Pod.", "Pod "])

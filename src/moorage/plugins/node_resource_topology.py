@@ -24,8 +24,9 @@ from moorage.cpus.qos import Qos, QosLevel, may_pin, read_qos
 from moorage.cpus.request import PodRequest, Refusal, peak_milli, request_of
 from moorage.cpus.scoring import Strategy, StrategyName
 from moorage.cpus.zones import demand_of
-from moorage.framework.args import Strict, convert
+from moorage.framework.args import Strict
 from moorage.framework.pod_plugin import Allocation, PodPlugin, Reads, Reject
+from moorage.objects.conversion import convert
 from moorage.objects.pod import Pod
 from moorage.objects.topology import NodeResourceTopology
 from moorage.plugins._resources import ResourceSpec
