@@ -15,6 +15,8 @@ from moorage.cpus.cpulist import format_cpus, parse_cpus
 from moorage.cpus.dynamic import DynamicPolicy
 from moorage.cpus.formats import NUMA_HINT
 from moorage.cpus.request import BORROWED
+from moorage.kube.errors import KubeError
+from moorage.objects.errors import InputError
 from moorage.objects.pod import Pod
 from tests.agent.joining import run
 from tests.agent.runtime import Refused
@@ -174,3 +176,17 @@ async def test_a_refusal_is_an_event_on_its_pod(cluster, join):
     (event,) = await eventually(lambda: cluster.events("OutOfcpu"))
     assert event["regarding"]["name"] == "wide"
     assert event["note"].endswith("16 shared CPUs for requests of 17")
+
+
+@pytest.mark.parametrize("kind", [InputError, KubeError, ZeroDivisionError])
+async def test_periodic_work_that_fails_is_tried_again(machine, monkeypatch, kind):
+    calls = []
+
+    async def fail(agent):
+        calls.append(agent)
+        raise kind("one pod is odd")
+
+    monkeypatch.setattr("moorage.agent.program.Agent._check_supply", fail)
+    await machine.start("dynamic")
+    await eventually(lambda: len(calls) > 1, timeout=10)
+    assert await machine.runtime.run("web/c", 1) == "0-15"

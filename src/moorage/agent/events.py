@@ -9,7 +9,6 @@ from typing import Any, Protocol
 
 from moorage.agent.pods import Pods
 from moorage.kube.client import Client
-from moorage.kube.errors import KubeError
 from moorage.kube.pacing import RateLimit
 from moorage.kube.times import second_time
 from moorage.objects.meta import Object
@@ -91,7 +90,7 @@ class Events:
             await limit.wait()
             try:
                 await client.create(_Event, event | {"source": source})
-            except KubeError as error:
+            except Exception as error:
                 if str(error) != problem:
                     log.warning("cannot write an Event: %s", error)
                 problem = str(error)

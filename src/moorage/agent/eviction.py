@@ -14,7 +14,7 @@ from moorage.objects.pod import Pod
 
 # From here up kubelet calls a pod critical, and never evicts it.
 _CRITICAL_PRIORITY = 2_000_000_000
-# A budget refuses with status 429, which the client would go on retrying for minutes.
+# The client would obey Retry-After for minutes, while another candidate could go.
 ANSWER_SECONDS = 2.5
 _PASS_OVER_SECONDS = 300.0
 
@@ -76,7 +76,7 @@ class Evictor:
             self._evicted.add(pod.uid)
         except (KubeError, TimeoutError) as error:
             self._refused_at[_workload(pod)] = now
-            why = str(error) or "not accepted in time, as when a disruption budget allows none"
+            why = str(error) or "not accepted in time"
             self._events.warn(pod, "EvictionRefused", f"not evicted ({why}): {eviction.reason}")
         else:
             self._evicted.add(pod.uid)

@@ -59,6 +59,10 @@ _TICK_SECONDS = 1.0
 _CPU_IDLE_PERIOD_SECONDS = 30.0
 
 
+class _CpusChanged(MoorageError):
+    """The one thing that ends a running agent."""
+
+
 class Agent:
     address: Address
     """Where health, metrics and the map are served, once started."""
@@ -273,7 +277,7 @@ class Agent:
     async def _check_online(self) -> None:
         known, online = self._settings.policy.topology.cpus, read_online(self._flags.general.sysfs)
         if online and online != known:
-            raise MoorageError(
+            raise _CpusChanged(
                 f"the online CPUs changed from {format_cpus(known)} to {format_cpus(online)}; "
                 "the next start will work from the new ones"
             )
@@ -310,7 +314,7 @@ class Agent:
             while True:
                 try:
                     await work()
-                except MoorageError:
+                except _CpusChanged:
                     raise
                 except Exception:
                     # While the agent is down, containers start on every CPU.
