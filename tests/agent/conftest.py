@@ -96,3 +96,11 @@ async def join(cluster, make_machine):
         return await machine.start(policy, node_name=name, kubeconfig=kubeconfig, **flags)
 
     return start
+
+
+@pytest.fixture
+def loops(monkeypatch):
+    """The agent's periodic work, by name. It runs only when the test calls it."""
+    works = {}
+    monkeypatch.setattr(Agent, "_every", lambda agent, _, name, work: works.update({name: work}))
+    return works

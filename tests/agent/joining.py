@@ -15,3 +15,9 @@ async def run(cluster, machine, manifest, cpus=0, **fields):
     fields |= {key: metadata.get(key) for key in ("uid", "annotations", "labels")}
     await machine.runtime.run(f"{metadata['name']}/main", cpus, **fields)
     return metadata["uid"]
+
+
+async def evicted(cluster):
+    """The grace period of each pod that is leaving."""
+    listed = (each["metadata"] for each in (await cluster.get("/api/v1/pods"))["items"])
+    return {m["name"]: m["deletionGracePeriodSeconds"] for m in listed if "deletionTimestamp" in m}

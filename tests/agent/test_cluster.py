@@ -7,7 +7,7 @@ from moorage.cpus.cpulist import parse_cpus
 from moorage.cpus.request import RECLAIMED_MILLICPU
 from moorage.objects.node import Node
 from moorage.objects.topology import NodeResourceTopology
-from tests.agent.joining import DEPLOY, run
+from tests.agent.joining import DEPLOY, evicted, run
 from tests.support.machines import qos, sysfs, write_files
 from tests.support.sandbox import eventually, pod
 
@@ -80,8 +80,7 @@ async def test_200_pods_at_once_are_all_accepted(cluster, join):
     assert sum(sum(cpusets).bit_count() for cpusets in given) == sum(sizes)
 
 
-async def test_a_pod_that_vanishes_is_released_after_ten_checks(cluster, join, monkeypatch):
-    monkeypatch.setattr("moorage.agent.program.RESIDUE_PERIOD_SECONDS", 3600)  # we do the checking
+async def test_a_pod_that_vanishes_is_released_after_ten_checks(cluster, join, loops):
     machine = await join("n")
     uid = await run(cluster, machine, guaranteed("db", 4, nodeName="n"), 4)
     await machine.runtime.exit("db/main")
@@ -89,11 +88,16 @@ async def test_a_pod_that_vanishes_is_released_after_ten_checks(cluster, join, m
     await eventually(lambda: not machine.agent.pods.by_uid)
     for _ in range(10):
         assert machine.agent.allocator.state.held_by(uid)
-        await machine.agent.release_residue()
+        await loops["residue"]()
     assert not machine.agent.allocator.state.exclusive
 
 
-async def test_an_overloaded_pool_taints_the_node_and_loses_its_heaviest_pod(cluster, join):
+async def test_an_overloaded_pool_taints_the_node_and_loses_its_heaviest_pod(cluster, join, loops):
+    async def sample(times):
+        for _ in range(times):
+            await loops["load meter"]()
+            await loops["load"]()
+
     async def pressure(status):
         found = await cluster.client.get_manifest(Node, "n")
         conditions = {each["type"]: each["status"] for each in found["status"]["conditions"]}
@@ -105,32 +109,23 @@ async def test_an_overloaded_pool_taints_the_node_and_loses_its_heaviest_pod(clu
         )
 
     flags = {"enable_cpu_pressure_eviction": True, "eviction_load_enable": True}
-    flags |= {"eviction_load_sync_period": "50ms", "eviction_cpu_grace_period": 7}
+    flags |= {"eviction_cpu_grace_period": 7}
     machine = await join("n", "dynamic", sysfs(1, 1, 1, 1), kubepods="/outer/kubepods", **flags)
     runtime = machine.runtime
     await run(cluster, machine, pod("calm", nodeName="n"), 0.1, qos="burstable")
     uid = await run(cluster, machine, pod("busy", nodeName="n"), 0.1, qos="burstable")
     write_files(runtime.flags["procfs"], {"1/stat": "1 (spin) R"})
     write_files(runtime.cgroup("cpu", f"outer/kubepods/burstable/pod{uid}"), {"tasks": 300 * "1\n"})
+    await sample(7)
+    assert await evicted(cluster) == {}
+    await sample(1)
+    assert await evicted(cluster) == {"busy": 7}
     await eventually(lambda: pressure(True))
-
-    async def evicted():
-        listed = (await cluster.get("/api/v1/pods"))["items"]
-        found = {
-            p["metadata"]["name"]: p["metadata"].get("deletionGracePeriodSeconds") for p in listed
-        }
-        return found == {"busy": 7, "calm": None}
-
-    await eventually(evicted)
+    await sample(3)
     await eventually(lambda: pressure(False))
 
 
-async def test_a_suppressed_reclaimed_pod_is_evicted(cluster, join, monkeypatch):
-    async def evicted():
-        machine.now += 301
-        return [each.name for each in (await cluster.pods()).values() if each.terminating]
-
-    monkeypatch.setattr("moorage.agent.program.SUPPRESSION_PERIOD_SECONDS", 0.05)
+async def test_a_suppressed_reclaimed_pod_is_evicted(cluster, join, loops):
     flags = {"enable_cpu_pressure_eviction": True, "eviction_suppression_enable": True}
     machine = await join("n", "dynamic", sysfs(1, 1, 2), **flags)
     for name, tolerance in (("hardy", "4"), ("frail", "1.5")):
@@ -141,4 +136,7 @@ async def test_a_suppressed_reclaimed_pod_is_evicted(cluster, join, monkeypatch)
             machine,
             pod(name, "0", resources=resources, annotations=annotations, nodeName="n"),
         )
-    assert await eventually(evicted) == ["frail"]
+    for seconds, expected in ((0, []), (300, []), (1, ["frail"])):
+        machine.now += seconds
+        await loops["suppression"]()
+        assert list(await evicted(cluster)) == expected

@@ -8,7 +8,7 @@ from moorage.cpus.cpulist import parse_cpus
 from moorage.cpus.qos import KOORDINATOR_CLASS
 from moorage.cpus.request import BATCH_CPU, BATCH_MEMORY, RECLAIMED_MEMORY, RECLAIMED_MILLICPU
 from moorage.objects.node import Node
-from tests.agent.joining import run
+from tests.agent.joining import evicted, run
 from tests.support.machines import NODE, qos, sysfs, write_files
 from tests.support.sandbox import eventually, node, pod
 
@@ -16,9 +16,8 @@ GIB = 1 << 30
 
 
 @pytest.fixture
-async def lender(join, monkeypatch):
+async def lender(join, loops):
     """64 CPUs and 64Gi. It takes a reading, or evicts, only when the test says so."""
-    monkeypatch.setattr("moorage.agent.program.Agent._every", lambda *args: None)
 
     async def start(**flags):
         machine = await join("n", "dynamic", sysfs(2, 2, 32), enable_reclaim=True, **flags)
@@ -54,11 +53,6 @@ async def offers(cluster, cpus, gib, names=(RECLAIMED_MILLICPU, RECLAIMED_MEMORY
         return True
 
     await eventually(as_expected, timeout=20)
-
-
-async def evicted(cluster):
-    listed = (each["metadata"] for each in (await cluster.get("/api/v1/pods"))["items"])
-    return {m["name"]: m["deletionGracePeriodSeconds"] for m in listed if "deletionTimestamp" in m}
 
 
 async def has_cpus(machine, key, count):

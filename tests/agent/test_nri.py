@@ -36,7 +36,8 @@ async def test_the_shared_pool_shrinks_and_grows_and_drift_is_repaired(
     runtime.cpuset_file("idle/c").write_text("0-15")
     await machine.expect({"idle/c": "0,3-8,11-15", "db/c": "1-2,9-10"})
     _, metrics = await machine.page("/metrics")
-    assert "moorage_agent_drifts_total 1.0" in metrics
+    # A check between an answer and its being applied counts too.
+    assert float(metrics.partition("\nmoorage_agent_drifts_total ")[2].split()[0]) >= 1
     assert 'moorage_agent_cpus{numa_node="0",use="exclusive"} 4.0' in metrics
 
     await runtime.remove_pod("db")

@@ -29,6 +29,7 @@ from tests.support.sandbox import Cluster, eventually
 CPUS = os.cpu_count()
 BORROWED = {"limits": {RECLAIMED_MILLICPU: "900", RECLAIMED_MEMORY: "64Mi"}}
 ON_NODE = {"nodeName": NODE_NAME, "tolerations": [{"operator": "Exists"}]}
+_PYTHON = os.path.realpath(sys.executable)
 ROUNDS, ROUND_SECONDS = 3, 8
 # A request comes every 10 ms and takes 2 ms of CPU. Its latency counts from when it was due.
 _SERVICE = """
@@ -136,9 +137,9 @@ async def limits_and_yielding(lifetime):
 
 
 async def latencies(lifetime):
-    """Writes the service's latencies, and batch's CPUs, in each setting. The settings take turns."""
+    """Writes the service's latencies, and batch's CPUs, in settings that take turns."""
     cluster = await _start_node(lifetime)
-    command = ["/bin/busybox", "chroot", "/host", os.path.realpath(sys.executable), "-c", _SERVICE]
+    command = ["/bin/busybox", "chroot", "/host", _PYTHON, "-c", _SERVICE]
     mounts = [{"name": "host", "mountPath": "/host", "readOnly": True}]
     resources = {"requests": {"cpu": "500m"}}
     service = container("web", command=command, resources=resources, volumeMounts=mounts)
@@ -150,12 +151,12 @@ async def latencies(lifetime):
         "beside batch that requests a CPU": ({"requests": {"cpu": "1"}}, None),
         "beside BestEffort batch": ({}, None),
         "beside batch under the agent": (BORROWED, qos("reclaimed")),
-        "idle": (BORROWED, qos("reclaimed")),
+        "the same, with cpu.idle": (BORROWED, qos("reclaimed")),
     }
     results = {name: {"latencies": [], "batch_cpus": []} for name in settings}
     idle = Path("/sys/fs/cgroup/cpu/kubepods/besteffort/cpu.idle")
     for number, (name, batch) in enumerate(ROUNDS * list(settings.items())):
-        extra = ["--enable-syncing-cpu-idle", "--enable-cpu-idle"] if name == "idle" else []
+        extra = ["--enable-syncing-cpu-idle", "--enable-cpu-idle"] if "idle" in name else []
         agent = await _start_lending(cluster, *extra) if batch and batch[1] else None
         if batch:
             await _run(cluster, busy(f"batch{number}", *batch))
