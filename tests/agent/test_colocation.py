@@ -74,9 +74,9 @@ async def test_the_offer_follows_what_services_use(cluster, lender, version, kub
     await offers(cluster, 46, 48, (BATCH_CPU, BATCH_MEMORY))
     await has_cpus(machine, "job/main", 47)
     await pass_time(machine, 20, web=30)
-    await has_cpus(machine, "job/main", 21)
+    await has_cpus(machine, "job/main", 15)
     assert machine.runtime.cpus()["web/main"] == "0-63"
-    assert 'moorage_agent_offered{resource="cpu"} 21000.0' in (await machine.page("/metrics"))[1]
+    assert 'moorage_agent_offered{resource="cpu"} 15000.0' in (await machine.page("/metrics"))[1]
 
     await machine.stop()
     await machine.start("dynamic", node_name="n", kubeconfig=cluster.kubeconfig)

@@ -59,9 +59,9 @@ def test_a_new_service_counts_at_its_request_until_it_has_been_measured():
 
 def test_cpus_are_taken_back_at_once_and_given_again_slowly():
     node = Node().add("web", 60).run(600, web=10)
-    assert node.run(5, web=30).offer()[0] == 21
-    assert node.run(25, web=10).offer()[0] == 21
-    assert 21 < node.run(300, web=10).offer()[0] < 47
+    assert node.run(5, web=30).offer()[0] == 15
+    assert node.run(25, web=10).offer()[0] == 15
+    assert 15 < node.run(300, web=10).offer()[0] < 47
     assert node.run(5, web=62).offer()[0] == 0
 
 

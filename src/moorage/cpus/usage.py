@@ -16,17 +16,25 @@ class Caution:
     """Room for all to grow by this fraction of the peak."""
     burst: int
     """Room for any one pod to jump to its request: at most this much, beside `growth`."""
-    surprises: float = 1.5
+    surprises: float = 2.5
     """Room for this many times the most by which a reading has lately beaten the peak."""
-    surprise_half_life_seconds: float = 7200
-    most_for_surprises: float = 0.2
-    """As a fraction of the requests, so that one large step does not stop lending for hours."""
+    surprise_half_life_seconds: float = 8 * 3600
+    most_for_surprises: float = 0.3
+    """As a fraction of the requests, so that one large step does not stop all lending."""
 
 
 # bench/reclaim.py replays a trace through these. CPU comes back the instant that a service wants
 # it. Memory comes back only by eviction, so it is lent more slowly.
-CPU_CAUTION = Caution(warm_up_seconds=60, peak_half_life_seconds=120, growth=0.2, burst=3500)
-MEMORY_CAUTION = Caution(warm_up_seconds=300, peak_half_life_seconds=3600, growth=0.1, burst=0)
+CPU_CAUTION = Caution(warm_up_seconds=60, peak_half_life_seconds=120, growth=0.15, burst=4000)
+MEMORY_CAUTION = Caution(
+    warm_up_seconds=300,
+    peak_half_life_seconds=3600,
+    growth=0.1,
+    burst=0,
+    surprises=1.5,
+    surprise_half_life_seconds=2 * 3600,
+    most_for_surprises=0.2,
+)
 # An expectation falls no sooner than this, or batch would be moved at every reading.
 _HOLD_SECONDS = 30
 
