@@ -1,5 +1,7 @@
 """Lending to reclaimed pods, with a real API server. The tests move the clock and take readings."""
 
+import json
+
 import pytest
 
 from moorage.agent.katalyst_node import CustomNodeResource
@@ -151,6 +153,17 @@ async def test_a_late_service_gets_its_memory_back_one_pod_at_a_time(cluster, le
         assert list((await evicted(cluster)).values()) == count * [60]
     (first, *_) = await eventually(lambda: cluster.events("Evicted"))
     assert "of memory, and the offer is 36352Mi" in first["note"]
+
+
+async def test_a_service_that_comes_just_after_the_agent_starts_is_new(cluster, join):
+    hourly = {"enable_reclaim": True, "cpu_resource_plugin_advisor_interval": "1h"}
+    machine = await join("n", "dynamic", sysfs(2, 2, 32), **hourly)
+    await run(cluster, machine, batch("job", 4, 40))
+    (row,) = json.loads((await machine.page("/cpus"))[1])["pods"]
+    assert (row["pool"], row["requestedMilli"]) == ("reclaim", 4000)
+    await run(cluster, machine, service("web", 8, 30), 8, qos="burstable")
+    await machine.agent.protect_services()
+    assert list(await evicted(cluster)) == ["job"]
 
 
 async def test_a_disruption_budget_holds_and_another_pod_goes(cluster, lender, caplog):

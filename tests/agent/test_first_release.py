@@ -1,4 +1,4 @@
-"""That release wrote the files in first_release/. Users have their like, so never edit one."""
+"""The first release wrote the files in first_release/. Users have their like: never edit one."""
 
 import contextlib
 import json

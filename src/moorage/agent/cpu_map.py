@@ -1,6 +1,7 @@
 """Who has which CPUs, as data: what an agent serves, and what `moorage cpus` draws."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 
 from msgspec import Struct
 
@@ -52,7 +53,10 @@ class CpuMap(_Part, frozen=True):
     pods: list[PodRow]
 
 
-def describe(policy: Policy, state: State, lent: Cpus | None = None) -> CpuMap:
+def describe(
+    policy: Policy, state: State, lent: Cpus | None = None, borrowed: Mapping[str, int] = {}
+) -> CpuMap:
+    """`borrowed` gives reclaimed millicores by pod UID, which the state leaves out."""
     topology = policy.topology
     requested = {str(p): sum(each.values()) for p, each in policy.requests_by_pool(state).items()}
     groups = defaultdict(list)
@@ -64,7 +68,7 @@ def describe(policy: Policy, state: State, lent: Cpus | None = None) -> CpuMap:
             [entry.container for entry in entries],
             _pool_name(first),
             format_cpus(cpus),
-            sum(entry.cpu_milli for entry in entries),
+            sum(entry.cpu_milli for entry in entries) or borrowed.get(uid, 0),
             ",".join(map(str, first.numa_nodes)),
             any(entry.refused for entry in entries),
         )

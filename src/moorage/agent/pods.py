@@ -45,6 +45,10 @@ class Pods:
         informer = Informer(client, Pod, self.apply, self.delete, fields=f"spec.nodeName={node}")
         self._informer = informer.start(lifetime)
 
+    async def listed(self) -> None:
+        if self._informer:
+            await self._informer.synced.wait()
+
     @property
     def awaited(self) -> bool:
         """Whether the first list has yet to come."""

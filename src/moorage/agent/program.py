@@ -208,7 +208,11 @@ class Agent:
         return lending
 
     async def measure_usage(self) -> None:
-        if self._lending and self._knows_containers and not self.pods.awaited:
+        """The first reading must not wait a period: pods that come before it count as old."""
+        await self.pods.listed()
+        if self._nri:
+            await self._nri.synchronized.wait()
+        if self._lending:
             await self._lending.measure()
 
     async def protect_services(self) -> None:
@@ -249,7 +253,8 @@ class Agent:
         if not (getattr(peer, "ipv4_mapped", None) or peer).is_loopback:
             raise web.HTTPForbidden(reason="The map is served on loopback only")
         allocator = self.allocator
-        described = cpu_map.describe(allocator.policy, allocator.state, allocator.lent())
+        borrowed = {uid: known.borrowed["cpu"] for uid, known in self.pods.known.items()}
+        described = cpu_map.describe(allocator.policy, allocator.state, allocator.lent(), borrowed)
         return web.Response(body=msgspec.json.encode(described), content_type="application/json")
 
     async def _tick(self) -> None:
