@@ -35,10 +35,10 @@ from envoy.service.ext_proc.v3.external_processor_pb2_grpc import ExternalProces
 from bench.router_stand_ins import WHOLE
 from moorage.lifetime import Lifetime, run
 from moorage.objects.errors import MoorageError
+from moorage.offline.simulation.serving.batching import Hardware
 from moorage.router.backend import Backend
-from moorage.router.pretend import PretendServer
-from moorage.routing.batching import Hardware
 from moorage.sandbox.control_plane import free_port
+from moorage.sandbox.model_server import PretendServer
 from moorage.sandbox.processes import Process, ProcessGroup
 from moorage.web.server import Address
 from tests.support.routing_peers import python_with

@@ -12,10 +12,10 @@ from pathlib import Path
 from statistics import fmean
 
 from moorage.objects.documents import read_file
-from moorage.routing.policy import Policy
+from moorage.offline.simulation.serving.replay import replay
+from moorage.offline.simulation.serving.traces import Trace, read_trace, shared_prefix_trace
+from moorage.routing.policy import RoutingPolicy
 from moorage.routing.presets import preset
-from moorage.routing.replay import replay
-from moorage.routing.traces import Trace, read_trace, shared_prefix_trace
 
 RATES = "3,10,13,15,20,30,60"
 SPEEDS = "0.5,1,1.5,2,2.5"
@@ -26,7 +26,7 @@ def compare(label: str, traces: list[Trace], speed: float = 1) -> None:
     figures = []
     for name in ("default", "upstream"):
         runs = [
-            replay(trace, Policy(preset(name), name), speed=speed, seed=seed)
+            replay(trace, RoutingPolicy(preset(name), name), speed=speed, seed=seed)
             for seed, trace in enumerate(traces)
         ]
         fields = "ttft_p90", "ttft_p99", "cache_hit_ratio"

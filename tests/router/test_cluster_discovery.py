@@ -47,7 +47,7 @@ def only_port(server):
 
 async def members_become(dock, *names):
     pool = dock.router.service.pool
-    await eventually(lambda: sorted(each.name for each in pool.members) == list(names))
+    await eventually(lambda: sorted(each.name for each in pool.servers) == list(names))
 
 
 @pytest.fixture(params=["ours", "published"])

@@ -187,7 +187,7 @@ async def test_kv_events_and_true_tokens_lead_to_the_server_with_the_prefix(dock
         {"type": "precise-prefix-cache-scorer", "parameters": {"kvEventsConfig": events}},
     ]
     await dock.route(*servers, config_text=json.dumps({"plugins": plugins}))
-    holder, policy = dock.router.service.pool.members[-1], dock.dispatcher.policy
+    holder, policy = dock.router.service.pool.servers[-1], dock.dispatcher.policy
     with zmq.asyncio.Context() as context, context.socket(zmq.PUB) as socket:
         socket.linger = 0
         (socket.connect if we_listen else socket.bind)(address)

@@ -37,7 +37,7 @@ def then_close(data):
 async def test_a_failure_before_the_first_byte_is_retried_and_the_server_ejected(dock, script):
     bad, good = await dock.scripted(script), await dock.scripted(reply(b"good"))
     router = await dock.route(bad, good, preset="random")
-    while not router.service.pool.members[0].ejected_until:
+    while not router.service.pool.servers[0].ejected_until:
         assert (await dock.post()).body == b"good"
     assert len(bad.seen) == 3
     assert (await dock.get_json("/debug/endpoints"))["endpoints"][0]["ejected"]
@@ -162,7 +162,7 @@ async def test_a_sheddable_request_is_evicted_for_a_waiting_one(dock, tmp_path):
 async def test_killing_a_server_under_load_loses_only_replies_that_had_begun(dock):
     doomed, url = await dock.command("--pretend", 1, "--listen", "127.0.0.1:0")
     router = await dock.route(endpoints=(url, (await dock.pretend()).address), preset="random")
-    victim, outcomes = router.service.pool.members[0], []
+    victim, outcomes = router.service.pool.servers[0], []
 
     async def client(number):
         while len(outcomes) < 200 or doomed.exit_code is None:

@@ -217,7 +217,7 @@ async def test_scraped_load_steers_requests(dock):
     loaded, idle = await dock.scripted(), await dock.scripted()
     loaded.metrics = reply(b"sglang:num_queue_reqs 40\nsglang:num_running_reqs 8\n")
     router = await dock.route(loaded, idle)
-    await eventually(lambda: router.service.pool.members[0].waiting == 40)
+    await eventually(lambda: router.service.pool.servers[0].waiting == 40)
     for i in range(5):
         await dock.post(chat(str(i)))
     assert (len(loaded.seen), len(idle.seen)) == (0, 5)

@@ -5,11 +5,16 @@ from dataclasses import replace
 import pytest
 
 from moorage.objects.errors import InputError, MoorageError
-from moorage.routing.batching import Hardware, Job, ModelServer
+from moorage.offline.simulation.serving.batching import Generation, Hardware, SimulatedServer
+from moorage.offline.simulation.serving.replay import replay
+from moorage.offline.simulation.serving.traces import (
+    Arrival,
+    Trace,
+    read_trace,
+    shared_prefix_trace,
+)
 from moorage.routing.plugin import RequestPlugin
 from moorage.routing.plugins.first_token import FirstTokenScorer
-from moorage.routing.replay import replay
-from moorage.routing.traces import Arrival, Trace, read_trace, shared_prefix_trace
 from tests.support.routing import Rig, policy, text
 
 
@@ -90,8 +95,8 @@ def test_the_model_server_takes_the_time_that_its_hardware_says():
 
 
 def test_jobs_wait_for_room_and_a_cancelled_one_frees_it():
-    server = ModelServer(Hardware(cache_tokens=1024))
-    first, second = Job(b"a" * 2400, 100), Job(b"b" * 2400, 100)
+    server = SimulatedServer(Hardware(cache_tokens=1024))
+    first, second = Generation(b"a" * 2400, 100), Generation(b"b" * 2400, 100)
     server.submit(first, 0)
     server.submit(second, 0)
     assert server.step() == ([first], [])

@@ -158,7 +158,7 @@ def test_whatever_happens_counts_return_to_zero_and_hooks_pair_up(steps):
     rig = Rig(QUEUEING, classes=classes)
     dispatcher = rig.dispatcher
     for step, n in steps:
-        member, flying = rig.pool.members[n % 3], [e for e in sent if e.ticket.holds]
+        member, flying = rig.pool.servers[n % 3], [e for e in sent if e.ticket.shares]
         if step == "send":
             sent.append(rig.send(text(n * 9), priority=n % 3 - 1))
         elif step == "scrape":
@@ -179,7 +179,7 @@ def test_whatever_happens_counts_return_to_zero_and_hooks_pair_up(steps):
             dispatcher.move(flying[0].ticket, member.address, rig.now)
         elif flying:
             getattr(flying[n % len(flying)], "begin" if step == "begin" else "finish")()
-        assert all(min(e.waiting, e.running, e.in_flight_tokens) >= 0 for e in rig.pool.members)
+        assert all(min(e.waiting, e.running, e.in_flight_tokens) >= 0 for e in rig.pool.servers)
     for each in sent:
         dispatcher.end(each.ticket, rig.now, error="Cancelled")
     assert rig.idle and not dispatcher.queue

@@ -97,7 +97,7 @@ def test_requests_wait_for_a_pool_that_is_scaling_from_zero():
     assert early.outcome is None
     rig.wait(0.6)
     assert early.outcome == (503, "rejected-no-endpoints")
-    rig.pool.members = Rig().pool.members[:1]
+    rig.pool.servers = Rig().pool.servers[:1]
     rig.wait()
     assert late.outcome == "a"
 
@@ -106,7 +106,7 @@ def test_a_long_wait_for_an_empty_pool_is_not_held_against_a_request():
     rig = Rig(config("defaultRequestTTL: 1s, noEndpointRequestTTL: 1m"), count=0)
     sent = rig.send()
     rig.wait(30)
-    rig.pool.members = Rig().pool.members[:1]
+    rig.pool.servers = Rig().pool.servers[:1]
     rig.wait()
     assert sent.outcome == "a"
 

@@ -10,10 +10,10 @@ import aiohttp
 import pytest
 
 from moorage.lifetime import Lifetime
+from moorage.offline.simulation.serving.batching import Hardware
 from moorage.router.options import Options
-from moorage.router.pretend import PretendServer
 from moorage.router.program import start_router
-from moorage.routing.batching import Hardware
+from moorage.sandbox.model_server import PretendServer
 from moorage.sandbox.processes import ProcessGroup
 from moorage.web.server import Address
 from tests.support.sandbox import eventually
@@ -149,9 +149,9 @@ class Dock:
 
     async def settled(self):
         """Wait until the router counts nothing as in flight or waiting."""
-        members, dispatcher = self.router.service.pool.members, self.dispatcher
+        servers, dispatcher = self.router.service.pool.servers, self.dispatcher
         await eventually(lambda: not dispatcher.in_flight and not dispatcher.queue)
-        assert not any(each.in_flight or each.in_flight_tokens for each in members)
+        assert not any(each.in_flight or each.in_flight_tokens for each in servers)
 
 
 def raw_post(body=None, more=b""):

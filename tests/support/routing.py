@@ -5,8 +5,8 @@ import json
 from moorage.routing.config import Config, convert, read_config
 from moorage.routing.dispatcher import Dispatcher
 from moorage.routing.gauges import Reading
-from moorage.routing.policy import Policy
-from moorage.routing.pool import Location, Pool
+from moorage.routing.policy import RoutingPolicy
+from moorage.routing.pool import EndpointPool, Location
 from moorage.routing.presets import PRESETS, preset
 from moorage.routing.refusal import Refusal
 from moorage.routing.request import Request
@@ -20,7 +20,7 @@ def policy(config="default", classes=(), tally=None):
         config = convert({"plugins": plugins}, Config)
     else:
         config = preset(config) if config in PRESETS else read_config(config, "config.yaml")
-    return Policy(config, "config.yaml", classes, tally)
+    return RoutingPolicy(config, "config.yaml", classes, tally)
 
 
 class Sent:
@@ -72,18 +72,20 @@ class Rig:
 
     def __init__(self, config="default", count=None, classes=(), **columns):
         count = len(next(iter(columns.values()), "abc")) if count is None else count
-        self.pool = Pool(Location(chr(97 + i), f"10.0.0.{i + 1}", 8000) for i in range(count))
+        self.pool = EndpointPool(
+            Location(chr(97 + i), f"10.0.0.{i + 1}", 8000) for i in range(count)
+        )
         self.dispatcher = Dispatcher(policy(config, classes), self.pool, seed=1)
         self.now = 0.0
         self.order = []
-        for member in self.pool.members:
-            member.observe(Reading(waiting=0, running=0), 0)
+        for server in self.pool.servers:
+            server.observe(Reading(waiting=0, running=0), 0)
         for name, values in columns.items():
-            for member, value in zip(self.pool.members, values, strict=True):
-                setattr(member, name, value)
+            for server, value in zip(self.pool.servers, values, strict=True):
+                setattr(server, name, value)
 
     def __getitem__(self, name):
-        return next(member for member in self.pool.members if member.name == name)
+        return next(server for server in self.pool.servers if server.name == name)
 
     def send(self, prompt="hi", *, priority=None, only=None, headers=None, **fields):
         body = json.dumps({"model": "m", "prompt": prompt, **fields}).encode()
@@ -107,7 +109,7 @@ class Rig:
 
     @property
     def idle(self):
-        counts = [(each.in_flight, each.in_flight_tokens) for each in self.pool.members]
+        counts = [(each.in_flight, each.in_flight_tokens) for each in self.pool.servers]
         return not any(map(any, counts)) and not self.dispatcher.in_flight
 
 

@@ -1,9 +1,11 @@
 """Other projects' programs, installed into the user's cache on first use."""
 
+import re
 import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
+from importlib.metadata import distributions
 from pathlib import Path
 
 from moorage.objects.errors import MoorageError
@@ -18,8 +20,8 @@ def _explained(what, folder):
     except Exception as error:
         raise MoorageError(
             f"could not install {what} into {folder}: {error}\n"
-            "The router's peers need Linux on x86-64, 2 GB of disk, and access to PyPI "
-            "(Envoy, sglang-router), conda-forge (llama.cpp) and Hugging Face (a small model)."
+            "The router's peers need Linux on x86-64, 6 GB of disk, and access to PyPI (vLLM, "
+            "Envoy, sglang-router), conda-forge (llama.cpp) and Hugging Face (a small model)."
         ) from None
 
 
@@ -39,6 +41,25 @@ def python_with(*requirements):
             subprocess.run([sys.executable, "-m", "venv", folder], check=True)
             subprocess.run([folder / "bin/pip", "install", "--quiet", *requirements], check=True)
     return folder / "bin"
+
+
+_FOR_GPUS = re.compile(
+    "torch|PyNv|flashinfer|tilelang|nvidia|nvtx|fastsafetensors|instantt|quack|tokenspeed|humming"
+)
+
+
+def vllm_python():
+    """The official wheel, without those of its requirements that serve only a GPU."""
+    folder = cache_folder() / "peers/vllm-0.35.0"
+    if not (folder / "complete").exists():
+        with _installing("vLLM 0.35.0 from PyPI", folder):
+            subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+            install = [folder / "bin/pip", "install", "--quiet", "--no-warn-conflicts"]
+            subprocess.run([*install, "--no-deps", "vllm==0.35.0"], check=True)
+            (vllm,) = distributions(name="vllm", path=map(str, folder.glob("lib/*/site-packages")))
+            needed = [each for each in vllm.requires if not _FOR_GPUS.match(each)]
+            subprocess.run([*install, "torch==2.13.0", *needed], check=True)
+    return folder / "bin/python"
 
 
 def envoy():

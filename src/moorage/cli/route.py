@@ -1,6 +1,7 @@
 """`moorage route`."""
 
 import re
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Annotated, Any
@@ -164,13 +165,18 @@ def _options(flags: SimpleNamespace) -> "Options":
         listen, grpc_port = ("127.0.0.1:8080", None) if local else (None, 9002)
     if listen is None and metrics_port is None:
         metrics_port = 9090
+    start_servers = None
+    if flags.pretend:
+        from moorage.sandbox.model_server import start_pretend_servers
+
+        start_servers = partial(start_pretend_servers, count=flags.pretend)
     return Options(
         listen=None if listen is None else Address.parse(listen),
         grpc=None if grpc_port is None else _grpc(flags, grpc_port),
         metrics=None if metrics_port is None else Address(flags.bind_address, metrics_port),
         endpoints=tuple(flags.endpoint or ()),
         endpoints_file=flags.endpoints_file,
-        pretend=flags.pretend,
+        start_servers=start_servers,
         cluster=_cluster(flags),
         objects_file=flags.objects,
         config_file=flags.config,

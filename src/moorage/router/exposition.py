@@ -68,23 +68,23 @@ class RouterCollector(Collector):
             yield from _histograms(names(name, older), _REQUEST, series)
 
     def _endpoints(self) -> Iterator[Metric]:
-        members, pool = self._dispatcher.pool.members, (self._pool,)
+        servers, pool = self._dispatcher.pool.servers, (self._pool,)
         for attribute, name in _LOADS:
-            values = [getattr(each, attribute) for each in members] or [0]
+            values = [getattr(each, attribute) for each in servers] or [0]
             both = f"{_PREFIX}average_{name}", f"inference_pool_average_{name}"
             yield from _gauges(both, ["name"], [(pool, fmean(values))])
             yield from _gauges([f"{_PREFIX}std_dev_{name}"], ["name"], [(pool, pstdev(values))])
-        ready = sum(each.ejected_until <= monotonic() for each in members)
+        ready = sum(each.ejected_until <= monotonic() for each in servers)
         both = f"{_PREFIX}ready_endpoints", "inference_pool_ready_pods"
         yield from _gauges(both, ["name"], [(pool, ready)])
-        rows = [((self._pool, each.name), each.waiting) for each in members]
+        rows = [((self._pool, each.name), each.waiting) for each in servers]
         name = f"{_PREFIX}per_endpoint_queue_size"
         yield from _gauges([name], ["name", "model_server_endpoint"], rows)
         yield from _gauges(
             ["inference_pool_per_pod_queue_size"], ["name", "model_server_pod"], rows
         )
         for attribute, name in (("in_flight", "requests"), ("in_flight_tokens", "tokens")):
-            rows = [((each.name, each.namespace), getattr(each, attribute)) for each in members]
+            rows = [((each.name, each.namespace), getattr(each, attribute)) for each in servers]
             yield from _gauges([f"{_PREFIX}inflight_{name}"], ["endpoint_name", "namespace"], rows)
 
     def _scheduler(self) -> Iterator[Metric]:
@@ -108,7 +108,7 @@ class RouterCollector(Collector):
         yield from _counters(_extension("model_rewrite_decisions_total"), labels, rows)
         labels, rows = ["model_name", "decision_type"], list(tally.stages.items())
         yield from _counters([f"{_PREFIX}disagg_decision_total"], labels, rows)
-        size = sum(map(prefixes.size, self._dispatcher.pool.members))
+        size = sum(map(prefixes.size, self._dispatcher.pool.servers))
         yield from _gauges(_extension("prefix_indexer_size"), (), [((), size)])
         yield from _counters(
             _extension("datalayer_poll_errors_total"), (), [((), tally.poll_errors)]
@@ -127,7 +127,7 @@ class RouterCollector(Collector):
         yield from _gauges(_extension("flow_control_queue_bytes"), ["priority"], rows)
         rows = [(pool, dispatcher.saturation(monotonic()))]
         yield from _gauges(_extension("flow_control_pool_saturation"), ["inference_pool"], rows)
-        rows = [(pool, sum(each.stale for each in dispatcher.pool.members))]
+        rows = [(pool, sum(each.stale for each in dispatcher.pool.servers))]
         yield from _gauges(_extension("flow_control_stale_endpoints"), ["inference_pool"], rows)
         labels = *_REQUEST, "outcome"
         waits = [

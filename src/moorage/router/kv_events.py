@@ -9,7 +9,7 @@ import zmq.asyncio
 
 from moorage.router.service import Service
 from moorage.routing.plugins.precise import PrecisePrefixProducer
-from moorage.routing.pool import Member, is_listed, join_address
+from moorage.routing.pool import ModelServer, is_listed, join_address
 
 log = logging.getLogger("moorage.route")
 
@@ -21,7 +21,7 @@ class _Subscription(NamedTuple):
     plugin: str
     address: str
     topic: str
-    member: Member | None
+    server: ModelServer | None
     """Whom we connect to; or None if we listen, and topics say who is speaking."""
 
 
@@ -56,10 +56,10 @@ class KvEventFollower:
             if given.zmq_endpoint:
                 wanted.add(_Subscription(plugin.name, given.zmq_endpoint, given.topic_filter, None))
             if given.discover_pods or (given.discover_pods is None and not given.zmq_endpoint):
-                for member in self._service.pool.members:
-                    port = given.pod_discovery_config.socket_port + member.location.rank
-                    address = f"tcp://{join_address(member.location.host, port)}"
-                    wanted.add(_Subscription(plugin.name, address, given.topic_filter, member))
+                for server in self._service.pool.servers:
+                    port = given.pod_discovery_config.socket_port + server.location.rank
+                    address = f"tcp://{join_address(server.location.host, port)}"
+                    wanted.add(_Subscription(plugin.name, address, given.topic_filter, server))
         return wanted
 
     async def _follow(self, context: zmq.asyncio.Context, subscription: _Subscription) -> None:
@@ -68,7 +68,7 @@ class KvEventFollower:
             socket.ipv6 = "[" in subscription.address
             socket.subscribe(subscription.topic)
             try:
-                (socket.connect if subscription.member else socket.bind)(subscription.address)
+                (socket.connect if subscription.server else socket.bind)(subscription.address)
             except zmq.ZMQError as error:
                 self._complain(f"cannot get KV events at {subscription.address}: {error}")
                 return
@@ -82,17 +82,17 @@ class KvEventFollower:
 
     def _apply(self, subscription: _Subscription, frames: list[bytes]) -> None:
         topic, sequence, payload = frames
-        member = subscription.member or self._speaker(topic)
+        server = subscription.server or self._speaker(topic)
         plugin = self._service.dispatcher.policy.roster.plugins.get(subscription.plugin)
-        if member is not None and isinstance(plugin, PrecisePrefixProducer):
-            plugin.apply(member, int.from_bytes(sequence, "big"), payload)
+        if server is not None and isinstance(plugin, PrecisePrefixProducer):
+            plugin.apply(server, int.from_bytes(sequence, "big"), payload)
 
-    def _speaker(self, topic: bytes) -> Member | None:
+    def _speaker(self, topic: bytes) -> ModelServer | None:
         """`kv@<pod>@<model>` names the pod by its address, with or without a port, or its name."""
         _, pod, *_ = topic.decode().split("@")
         names, addresses = (pod, f"{pod}-rank-0"), frozenset([pod])
-        members = self._service.pool.members
-        return next((m for m in members if m.name in names or is_listed(m, addresses)), None)
+        servers = self._service.pool.servers
+        return next((m for m in servers if m.name in names or is_listed(m, addresses)), None)
 
     def _complain(self, message: str, detail: str = "") -> None:
         if message not in self._complaints:

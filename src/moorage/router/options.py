@@ -1,8 +1,11 @@
 """What `moorage route` is asked to do."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from moorage.lifetime import Lifetime
+from moorage.routing.pool import Location
 from moorage.web.server import Address
 
 
@@ -50,7 +53,8 @@ class Options:
 
     endpoints: tuple[str, ...] = ()
     endpoints_file: Path | None = None
-    pretend: int = 0
+    start_servers: Callable[[Lifetime], Awaitable[list[Location]]] | None = None
+    """Starts model servers that last as long as the router, as `--pretend` does."""
     cluster: ClusterPool | None = None
     objects_file: Path | None = None
 

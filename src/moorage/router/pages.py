@@ -16,7 +16,7 @@ from moorage.router.exposition import RouterCollector
 from moorage.router.framing import header_lines
 from moorage.router.service import Service
 from moorage.routing.dispatcher import KEPT_DECISIONS
-from moorage.routing.pool import Member
+from moorage.routing.pool import ModelServer
 from moorage.routing.refusal import Refusal
 
 JSON = "application/json"
@@ -86,7 +86,7 @@ class Pages:
             async with self._rendering:  # thousands of series take long enough to stall streams
                 return Page(200, content_type, await asyncio.to_thread(encode, self._registry))
         if path == _ENDPOINTS:
-            return _json({"endpoints": [_describe(each) for each in self._service.pool.members]})
+            return _json({"endpoints": [_describe(each) for each in self._service.pool.servers]})
         request_id = unquote(path.removeprefix(_DECISIONS).removeprefix("/")) or None
         decisions = self._service.dispatcher.explain(request_id)
         if request_id and not decisions:
@@ -97,15 +97,15 @@ class Pages:
         names = "authorization", "x-api-key"
         lines = header_lines({name: headers[name] for name in names if name in headers})
 
-        async def ask(member: Member) -> Fetched | None:
+        async def ask(server: ModelServer) -> Fetched | None:
             try:
-                backend = self._service.backend(member)
+                backend = self._service.backend(server)
                 return await backend.fetch(_MODELS.encode(), lines, timeout=_MODELS_SECONDS)
             except OSError:
                 return None
 
-        members = self._service.dispatcher.candidates(monotonic())
-        answers = list(filter(None, await asyncio.gather(*map(ask, members))))
+        servers = self._service.dispatcher.candidates(monotonic())
+        answers = list(filter(None, await asyncio.gather(*map(ask, servers))))
         lists = [each for answer in answers if (each := _read_models(answer)) is not None]
         if lists:
             models = {str(model.get("id")): model for each in lists for model in each}
@@ -123,11 +123,11 @@ def _read_models(answer: Fetched) -> list[dict[str, Any]] | None:
         return None
 
 
-def _describe(member: Member) -> dict[str, Any]:
+def _describe(server: ModelServer) -> dict[str, Any]:
     names = "name", "address", "labels", "waiting", "running", "in_flight", "in_flight_tokens"
     return {
-        **{name: getattr(member, name) for name in (*names, "kv_usage", "stale")},
-        "ejected": member.ejected_until > monotonic(),
+        **{name: getattr(server, name) for name in (*names, "kv_usage", "stale")},
+        "ejected": server.ejected_until > monotonic(),
     }
 
 

@@ -21,14 +21,11 @@ from moorage.router.discovery_files import parse_endpoint, read_catalog, read_en
 from moorage.router.kv_events import KvEventFollower
 from moorage.router.options import Options
 from moorage.router.pages import Pages
-from moorage.router.pretend import PretendServer
 from moorage.router.proxy import Proxy
 from moorage.router.scraper import Scraper, prepare_scraping
 from moorage.router.service import Service
-from moorage.routing.batching import Hardware
 from moorage.routing.config import read_config
-from moorage.routing.policy import Policy, load_plugins
-from moorage.routing.pool import Location
+from moorage.routing.policy import RoutingPolicy, load_plugins
 from moorage.routing.presets import preset
 from moorage.routing.tally import Tally
 from moorage.web.server import Address, serve
@@ -141,9 +138,8 @@ async def _discover(lifetime: Lifetime, service: Service, options: Options) -> L
         return await follow_cluster(lifetime, service, options.cluster)
 
     fixed = [parse_endpoint(url) for url in options.endpoints]
-    for number in range(options.pretend):
-        address = await PretendServer(Hardware()).start(lifetime, Address("127.0.0.1", 0))
-        fixed.append(Location(f"pretend-{number}", *address))
+    if options.start_servers is not None:
+        fixed += await options.start_servers(lifetime)
 
     def set_endpoints(data: bytes, source: str) -> None:
         service.set_endpoints(fixed + read_endpoints(data, source))
@@ -190,7 +186,7 @@ class _Policies:
         self._tally = Tally()
         self._data = read_file(options.config_file) if options.config_file else None
 
-    async def first(self) -> tuple[Policy, Lifetime]:
+    async def first(self) -> tuple[RoutingPolicy, Lifetime]:
         return await self._build(self._options.config_text or self._data)
 
     def reload_into(self, lifetime: Lifetime, service: Service) -> None:
@@ -214,11 +210,11 @@ class _Policies:
             lifetime.spawn(f"watch of {path}", follow(path, self._data, versions.put_nowait))
             lifetime.spawn("reloading", reload())
 
-    async def _build(self, data: bytes | str | None) -> tuple[Policy, Lifetime]:
+    async def _build(self, data: bytes | str | None) -> tuple[RoutingPolicy, Lifetime]:
         options = self._options
         source = str(options.config_file or ("--config-text" if data else "--plugin"))
         config = preset(options.preset) if data is None else read_config(data, source)
-        policy = Policy(config, source, self._classes, self._tally)
+        policy = RoutingPolicy(config, source, self._classes, self._tally)
         prepare_scraping(policy, options)
         for warning in policy.roster.warnings:
             log.warning("%s", warning)

@@ -25,7 +25,7 @@ from moorage.router.service import Service
 from moorage.routing.bodies import edit_body
 from moorage.routing.catalog import DATA_PARALLEL, NOT_FOR_SERVERS, PREFILLER
 from moorage.routing.dispatcher import Ticket
-from moorage.routing.pool import Member
+from moorage.routing.pool import ModelServer
 from moorage.routing.refusal import Refusal
 from moorage.routing.request import Request
 
@@ -72,7 +72,7 @@ class Relay:
         self._patience = patience
         self._ticket: Ticket
         self._task: asyncio.Task[None] | None = None
-        self._tried: list[Member] = []
+        self._tried: list[ModelServer] = []
         self._sends = 0
         self._body = b""
         self._heard = 0.0
@@ -120,7 +120,7 @@ class Relay:
 
     def dispatched(self, ticket: Ticket) -> None:
         self._body = ticket.request.body
-        if isinstance(reader := ticket.decision.prefill, Member) and ticket.request.model:
+        if isinstance(reader := ticket.decision.prefill, ModelServer) and ticket.request.model:
             self._task = self._service.in_background(self._prefill(reader))
         else:
             self._send()
@@ -214,7 +214,7 @@ class Relay:
                 headers.pop(name, None)
         return header_lines(headers)
 
-    async def _prefill(self, reader: Member) -> None:
+    async def _prefill(self, reader: ModelServer) -> None:
         """If this fails, the decode endpoint reads the prompt itself."""
         limit = "max_output_tokens" if self._incoming.path.endswith("/responses") else "max_tokens"
         unwanted = "stream_options", "min_tokens", "max_completion_tokens"

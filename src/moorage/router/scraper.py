@@ -15,8 +15,8 @@ from moorage.router.service import Service
 from moorage.routing.gauges import Metric
 from moorage.routing.plugins.saturation import UtilizationDetector
 from moorage.routing.plugins.sources import MetricsSource
-from moorage.routing.policy import Policy
-from moorage.routing.pool import Member
+from moorage.routing.policy import RoutingPolicy
+from moorage.routing.pool import ModelServer
 
 log = logging.getLogger("moorage.route")
 
@@ -36,7 +36,7 @@ class _Target:
     problem: str = ""
 
 
-def prepare_scraping(policy: Policy, options: Options) -> None:
+def prepare_scraping(policy: RoutingPolicy, options: Options) -> None:
     """Apply the deprecated flags that name metrics, and check the source's files."""
     engines = policy.extractor.engines
     try:
@@ -65,7 +65,7 @@ class Scraper:
     def __init__(self, service: Service, options: Options) -> None:
         self._service = service
         self._options = options
-        self._targets: dict[Member, _Target] = {}
+        self._targets: dict[ModelServer, _Target] = {}
         self._source: MetricsSource | None = None
 
     async def run(self) -> None:
@@ -81,67 +81,67 @@ class Scraper:
                 if source is not None:
                     self._start_due(source, interval)
                 else:
-                    for member in self._service.pool.members:
-                        member.miss_report(monotonic(), 0)
+                    for server in self._service.pool.servers:
+                        server.miss_report(monotonic(), 0)
                 await asyncio.sleep(interval)
         finally:
             self._keep([])
 
-    def _keep(self, members: list[Member]) -> None:
-        for member in self._targets.keys() - members:
-            self._targets.pop(member).backend.close()
+    def _keep(self, servers: list[ModelServer]) -> None:
+        for server in self._targets.keys() - servers:
+            self._targets.pop(server).backend.close()
 
     def _start_due(self, source: MetricsSource, interval: float) -> None:
-        members, now = self._service.pool.members, monotonic()
-        self._keep(members)
-        working = {each for each in members if each.in_flight or each.waiting or each.running}
+        servers, now = self._service.pool.servers, monotonic()
+        self._keep(servers)
+        working = {each for each in servers if each.in_flight or each.waiting or each.running}
         often = max(interval, len(working) / _MOST_PER_SECOND) - interval / 2
-        seldom = max(_IDLE_SECONDS, len(members) / _MOST_PER_SECOND)
-        for member in members:
-            target = self._targets.get(member) or self._add(member, source)
-            eager = (target.busy or member in working) and not target.problem
+        seldom = max(_IDLE_SECONDS, len(servers) / _MOST_PER_SECOND)
+        for server in servers:
+            target = self._targets.get(server) or self._add(server, source)
+            eager = (target.busy or server in working) and not target.problem
             if not target.pending and now - target.last >= (often if eager else seldom):
-                target.pending, target.last, target.busy = True, now, member in working
-                self._service.in_background(self._scrape(member, target, source))
+                target.pending, target.last, target.busy = True, now, server in working
+                self._service.in_background(self._scrape(server, target, source))
 
-    def _add(self, member: Member, source: MetricsSource) -> _Target:
-        place, scheme = member.location, source.parameters.scheme
+    def _add(self, server: ModelServer, source: MetricsSource) -> _Target:
+        place, scheme = server.location, source.parameters.scheme
         secure = place.tls if scheme is None else scheme == "https"
         backend = Backend(place.host, place.port, _tls_context(source) if secure else None)
-        self._targets[member] = _Target(backend)
-        return self._targets[member]
+        self._targets[server] = _Target(backend)
+        return self._targets[server]
 
-    async def _scrape(self, member: Member, target: _Target, source: MetricsSource) -> None:
+    async def _scrape(self, server: ModelServer, target: _Target, source: MetricsSource) -> None:
         dispatcher = self._service.dispatcher
         try:
-            problem = await self._read(member, target, source.parameters.path)
+            problem = await self._read(server, target, source.parameters.path)
         except OSError as error:
             problem = describe_failure(error)
             if isinstance(error, ConnectionRefusedError):
-                member.fail(monotonic(), problem, unreachable=True)
+                server.fail(monotonic(), problem, unreachable=True)
         finally:
             target.pending = False
         if problem:
             dispatcher.tally.poll_errors += 1
-            member.miss_report(monotonic(), self._staleness(dispatcher.policy))
+            server.miss_report(monotonic(), self._staleness(dispatcher.policy))
             if not target.problem:
-                log.warning("no metrics from %s, so counting locally: %s", member.name, problem)
+                log.warning("no metrics from %s, so counting locally: %s", server.name, problem)
         target.problem = problem
 
-    async def _read(self, member: Member, target: _Target, path: str) -> str:
+    async def _read(self, server: ModelServer, target: _Target, path: str) -> str:
         """Returns what went wrong, if anything."""
         status, page = await target.backend.fetch(path.encode(), timeout=_TIMEOUT_SECONDS)
-        member.reach()
+        server.reach()
         if status != 200:
             return f"{path} answered {status}"
-        found = self._service.dispatcher.policy.extractor.read(page, member.labels, target.engine)
+        found = self._service.dispatcher.policy.extractor.read(page, server.labels, target.engine)
         if found is None:
             return f"{path} has no metric of any engine that we know"
         target.engine, reading = found
-        member.observe(reading, monotonic())
+        server.observe(reading, monotonic())
         return ""
 
-    def _staleness(self, policy: Policy) -> float:
+    def _staleness(self, policy: RoutingPolicy) -> float:
         detector = policy.detector
         if isinstance(detector, UtilizationDetector):
             return (

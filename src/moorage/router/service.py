@@ -12,8 +12,8 @@ from moorage.lifetime import Lifetime
 from moorage.router.backend import Backend
 from moorage.router.tokenizer import Tokenizer
 from moorage.routing.dispatcher import Dispatcher, Ticket
-from moorage.routing.policy import Policy
-from moorage.routing.pool import Location, Member, Pool
+from moorage.routing.policy import RoutingPolicy
+from moorage.routing.pool import EndpointPool, Location, ModelServer
 
 log = logging.getLogger("moorage.route")
 
@@ -22,8 +22,10 @@ _RETIRE_POLL_SECONDS = 0.1
 
 
 class Service:
-    def __init__(self, lifetime: Lifetime, policy: Policy, policy_lifetime: Lifetime) -> None:
-        self.pool = Pool()
+    def __init__(
+        self, lifetime: Lifetime, policy: RoutingPolicy, policy_lifetime: Lifetime
+    ) -> None:
+        self.pool = EndpointPool()
         self.dispatcher = Dispatcher(policy, self.pool)
         self.synced = False
         """Whether discovery has said what the pool is."""
@@ -31,7 +33,7 @@ class Service:
         self.draining = False
         self._lifetime = lifetime
         self._policy_lifetime = policy_lifetime
-        self._backends: dict[Member, Backend] = {}
+        self._backends: dict[ModelServer, Backend] = {}
         self._tokenizer = Tokenizer.of(policy)
         self._pump: asyncio.TimerHandle | None = None
         self._tasks: set[asyncio.Task[None]] = set()
@@ -42,27 +44,27 @@ class Service:
         return self.synced and self.leading() and not self.draining
 
     def set_endpoints(self, locations: Iterable[Location]) -> None:
-        before = set(self.pool.members)
+        before = set(self.pool.servers)
         self.pool.replace(locations)
         self.synced = True
-        after = set(self.pool.members)
-        for member in before - after:
-            log.info("%s has left the pool", member.name)
-            if backend := self._backends.pop(member, None):
+        after = set(self.pool.servers)
+        for server in before - after:
+            log.info("%s has left the pool", server.name)
+            if backend := self._backends.pop(server, None):
                 backend.close()
-        for member in self.pool.members:
-            if member not in before:
-                log.info("%s has joined the pool, at %s", member.name, member.address)
-                place = member.location
+        for server in self.pool.servers:
+            if server not in before:
+                log.info("%s has joined the pool, at %s", server.name, server.address)
+                place = server.location
                 tls = self._tls if place.tls else None
-                self._backends[member] = Backend(place.host, place.port, tls)
-        self.dispatcher.tally.keep_endpoints({member.name for member in after})
+                self._backends[server] = Backend(place.host, place.port, tls)
+        self.dispatcher.tally.keep_endpoints({server.name for server in after})
 
-    def backend(self, member: Member) -> Backend:
+    def backend(self, server: ModelServer) -> Backend:
         """Raises ConnectionError if the endpoint has left the pool."""
-        if member not in self._backends:
+        if server not in self._backends:
             raise ConnectionError("it has left the pool")
-        return self._backends[member]
+        return self._backends[server]
 
     def submit(self, ticket: Ticket) -> None:
         if self._tokenizer is not None and self._tokenizer.wants(ticket.request):
@@ -77,7 +79,7 @@ class Service:
         task.add_done_callback(self._tasks.discard)
         return task
 
-    def switch(self, policy: Policy, policy_lifetime: Lifetime) -> None:
+    def switch(self, policy: RoutingPolicy, policy_lifetime: Lifetime) -> None:
         """Use a new policy. The old one's plugins close once its last request has ended."""
         old, old_lifetime = self.dispatcher.policy, self._policy_lifetime
         self.dispatcher.configure(policy)

@@ -10,7 +10,7 @@ import msgspec
 from moorage.router.backend import Backend, describe_failure
 from moorage.routing.bodies import edit_body
 from moorage.routing.plugins.sources import TokenProducer
-from moorage.routing.policy import Policy
+from moorage.routing.policy import RoutingPolicy
 from moorage.routing.request import Request
 
 log = logging.getLogger("moorage.route")
@@ -33,7 +33,7 @@ class Tokenizer:
         self._problem = ""
 
     @classmethod
-    def of(cls, policy: Policy) -> Self | None:
+    def of(cls, policy: RoutingPolicy) -> Self | None:
         return cls(policy.tokenizer) if policy.tokenizer else None
 
     @staticmethod

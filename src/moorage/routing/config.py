@@ -123,7 +123,7 @@ class Config(Section, frozen=True):
 
 
 def read_config(data: bytes | str, source: str) -> Config:
-    """Read the file's form, or raise InputError. Its plugins are checked by building a Policy."""
+    """Read the file's form, or raise InputError. A RoutingPolicy checks its plugins."""
     documents = load_documents(data, source, strict=True)
     if len(documents) != 1:
         raise InputError(f"{source}: expected one {KIND}, and found {len(documents)} documents")

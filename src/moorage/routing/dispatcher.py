@@ -14,8 +14,8 @@ from moorage.routing.bodies import edit_body, read_body
 from moorage.routing.catalog import Catalog
 from moorage.routing.endpoint import Endpoint
 from moorage.routing.flow import FlowQueue
-from moorage.routing.policy import Policy
-from moorage.routing.pool import Hold, Member, Pool, is_listed
+from moorage.routing.policy import RoutingPolicy
+from moorage.routing.pool import EndpointPool, LoadShare, ModelServer, is_listed
 from moorage.routing.presets import preset
 from moorage.routing.profile import Decision
 from moorage.routing.refusal import Refusal
@@ -45,9 +45,9 @@ class Ticket:
 
     caller: Caller
     """Gone once the ticket has ended, so that no cycle keeps the body alive."""
-    endpoint: Member
+    endpoint: ModelServer
     decision: Decision
-    policy: Policy
+    policy: RoutingPolicy
 
     def __init__(self, request: Request, caller: Caller, tally: RequestTally, now: float) -> None:
         self.request = request
@@ -57,7 +57,7 @@ class Ticket:
         self.subset: frozenset[str] | None = None
         self.scheduled = True
         """False for such as a GET, which goes to any endpoint at once, unseen by plugins."""
-        self.holds: list[Hold] = []
+        self.shares: list[LoadShare] = []
         self.output_tokens = 0
         self.reply: ReplyReader | None = None
         self.ended = False
@@ -73,20 +73,20 @@ class Ticket:
         if reply.last_time is not None:
             if reply.response.streamed:
                 self.tally.itl.observe(now - reply.last_time)
-        elif self.holds:
+        elif self.shares:
             reply.response.first_token_seconds = now - self.picked
             if reply.response.status == 200:
                 self.tally.ttft.observe(now - self.arrived)
             self.end_prefill()
-            self.endpoint.begin(self.holds[0])
+            self.endpoint.begin(self.shares[0])
         reply.last_time = now
         return reply.feed(piece)
 
     def end_prefill(self) -> None:
         """Release the endpoint that only read the prompt, if there is one."""
-        while len(self.holds) > 1:
-            hold = self.holds.pop()
-            hold.member.release(hold)
+        while len(self.shares) > 1:
+            share = self.shares.pop()
+            share.server.release(share)
 
 
 class _Record(Struct):
@@ -101,7 +101,9 @@ class _Record(Struct):
 class Dispatcher:
     """Choosing an endpoint and reserving its load are one step here, so that a burst spreads."""
 
-    def __init__(self, policy: Policy, pool: Pool, *, seed: int | None = None) -> None:
+    def __init__(
+        self, policy: RoutingPolicy, pool: EndpointPool, *, seed: int | None = None
+    ) -> None:
         self.policy = policy
         self.pool = pool
         self.catalog = Catalog()
@@ -111,11 +113,11 @@ class Dispatcher:
         self.in_flight: dict[Ticket, None] = {}
         self._queueing = policy.config.flow_control_on
         self._records: deque[_Record] = deque(maxlen=KEPT_DECISIONS)
-        self._anywhere = Policy(preset("random"), "built-in")
+        self._anywhere = RoutingPolicy(preset("random"), "built-in")
         self._next_eviction = 0.0
         self._pumping = False
 
-    def configure(self, policy: Policy) -> None:
+    def configure(self, policy: RoutingPolicy) -> None:
         """Switch policies. Those waiting keep their places; those in flight, their plugins."""
         policy.inherit(self.policy)
         waiting, self.queue = self.queue, FlowQueue(policy)
@@ -152,7 +154,7 @@ class Dispatcher:
         if not ticket.scheduled:
             self._dispatch(ticket, now)
         elif not self._queueing:
-            if request.priority < 0 and self.pool.members and self.saturation(now) >= 1:
+            if request.priority < 0 and self.pool.servers and self.saturation(now) >= 1:
                 message = "the pool is saturated, and this request is sheddable"
                 self.refuse(ticket, Refusal(429, message, reasons.SATURATED), now)
             else:
@@ -171,7 +173,7 @@ class Dispatcher:
         self._pumping = True
         try:
             self._expire(now)
-            while self.queue and self.pool.members:
+            while self.queue and self.pool.servers:
                 ticket = self.queue.next(self.saturation(now) if self._queueing else 0, now)
                 if ticket is None:
                     self._evict(now)
@@ -182,23 +184,26 @@ class Dispatcher:
             self._pumping = False
 
     def saturation(self, now: float) -> float:
-        return self.policy.detector.saturation(self.pool.healthy(self.pool.members, now))
+        return self.policy.detector.saturation(self.pool.healthy(self.pool.servers, now))
 
     def candidates(
-        self, now: float, subset: frozenset[str] | None = None, without: Collection[Member] = ()
-    ) -> list[Member]:
+        self,
+        now: float,
+        subset: frozenset[str] | None = None,
+        without: Collection[ModelServer] = (),
+    ) -> list[ModelServer]:
         """Raises a Refusal if there are none."""
-        members = self.pool.members
+        servers = self.pool.servers
         if subset is not None:
-            members = [each for each in members if is_listed(each, subset)]
+            servers = [each for each in servers if is_listed(each, subset)]
         if without:
-            members = [each for each in members if each not in without]
-        if not members:
+            servers = [each for each in servers if each not in without]
+        if not servers:
             where = "the pool" if subset is None else "the gateway's subset"
             raise Refusal(503, f"there are no endpoints in {where}", reasons.NO_ENDPOINTS)
-        return self.pool.healthy(members, now)
+        return self.pool.healthy(servers, now)
 
-    def retry(self, ticket: Ticket, without: Collection[Member], now: float) -> bool:
+    def retry(self, ticket: Ticket, without: Collection[ModelServer], now: float) -> bool:
         """End this attempt, and pick the best of the other endpoints if any will do."""
         self._release(ticket, now)
         try:
@@ -211,7 +216,7 @@ class Dispatcher:
     def move(self, ticket: Ticket, address: str, now: float) -> None:
         """The gateway reports which endpoint served the request, perhaps a fallback."""
         served = self.pool.find(address)
-        if served is None or served is ticket.endpoint or ticket.decision.port or not ticket.holds:
+        if served is None or served is ticket.endpoint or ticket.decision.port or not ticket.shares:
             return
         self._release(ticket, now)
         picks = ticket.request.picks
@@ -230,7 +235,7 @@ class Dispatcher:
             return
         ticket.ended = True
         del ticket.caller
-        if not ticket.holds and ticket in self.queue:
+        if not ticket.shares and ticket in self.queue:
             self._leave_queue(ticket, "EvictedContextCancelled", now)
         reply = ticket.reply
         if reply is not None and not error:
@@ -283,39 +288,39 @@ class Dispatcher:
 
     def _reserve(self, ticket: Ticket, decision: Decision, picked: Endpoint, now: float) -> bool:
         """False if a plugin failed, in which case the ticket has been refused."""
-        request, tally, member = ticket.request, self.tally, cast(Member, picked)
-        reader = cast(Member, decision.prefill or member)
+        request, tally, server = ticket.request, self.tally, cast(ModelServer, picked)
+        reader = cast(ModelServer, decision.prefill or server)
         cached = request.cached_tokens.get(reader, 0)
         uncached = request.prompt_tokens - cached
-        ticket.holds.append(member.reserve(uncached if reader is member else 0))
-        if reader is not member:
-            ticket.holds.append(reader.reserve(uncached))
+        ticket.shares.append(server.reserve(uncached if reader is server else 0))
+        if reader is not server:
+            ticket.shares.append(reader.reserve(uncached))
         ticket.output_tokens = ticket.policy.load.output_tokens(request)
-        member.in_flight_tokens += ticket.output_tokens
-        ticket.endpoint, ticket.decision = member, decision
+        server.in_flight_tokens += ticket.output_tokens
+        ticket.endpoint, ticket.decision = server, decision
         ticket.picked, ticket.reply = now, None
         ticket.tally.running += 1
         self.in_flight[ticket] = None
 
-        target, port = ticket.tally.labels[1], str(member.location.port)
-        tally.attempts["success", target, member.name, member.namespace, port] += 1
+        target, port = ticket.tally.labels[1], str(server.location.port)
+        tally.attempts["success", target, server.name, server.namespace, port] += 1
         if request.prompt_tokens:
             tally.hit_ratio.observe(cached / request.prompt_tokens)
             tally.hit_bytes.observe(cached * BYTES_PER_TOKEN)
         if decision.stages:
             tally.stages[target, decision.stages] += 1
         try:
-            ticket.policy.post_schedule(request, member)
+            ticket.policy.post_schedule(request, server)
         except Refusal as refusal:
             log.error("%s", refusal)
             self.refuse(ticket, refusal, now)
         return not ticket.ended
 
     def _release(self, ticket: Ticket, now: float) -> None:
-        if not ticket.holds:
+        if not ticket.shares:
             return
         ticket.end_prefill()
-        ticket.endpoint.release(ticket.holds.pop())
+        ticket.endpoint.release(ticket.shares.pop())
         ticket.endpoint.in_flight_tokens -= ticket.output_tokens
         ticket.tally.running -= 1
         del self.in_flight[ticket]
@@ -329,7 +334,7 @@ class Dispatcher:
         ticket.tally.queue_outcomes[outcome].observe(now - ticket.arrived)
 
     def _expire(self, now: float) -> None:
-        empty = not self.pool.members
+        empty = not self.pool.servers
         while (ticket := self.queue.overdue(now, pool_is_empty=empty)) is not None:
             self._leave_queue(ticket, "EvictedTTL", now)
             if empty:

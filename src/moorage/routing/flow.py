@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Generic, TypeVar
 
 from moorage.routing.plugins.fairness import Waiter
-from moorage.routing.policy import BandRules, Policy
+from moorage.routing.policy import BandRules, RoutingPolicy
 from moorage.routing.request import Request
 
 T = TypeVar("T")
@@ -42,7 +42,7 @@ class Band:
 class FlowQueue(Generic[T]):
     """Holds items, each of which stands for a request."""
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: RoutingPolicy) -> None:
         self._policy = policy
         self._limits = policy.config.flow_control
         self.bands = {priority: Band(rules) for priority, rules in policy.bands.items()}

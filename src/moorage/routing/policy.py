@@ -51,7 +51,7 @@ class BandRules:
     ordering: Ordering
 
 
-class Policy:
+class RoutingPolicy:
     """Raises InputError, with every problem found, if the configuration is wrong.
 
     `classes` are a user's plugins. Those that the configuration does not mention join every
@@ -101,7 +101,7 @@ class Policy:
         for plugin in self.roster.plugins.values():
             await plugins.start(plugin)
 
-    def inherit(self, previous: "Policy") -> None:
+    def inherit(self, previous: "RoutingPolicy") -> None:
         for plugin in self.roster.all(BuiltIn):
             if isinstance(older := previous.roster.plugins.get(plugin.name), BuiltIn):
                 plugin.inherit(older)
@@ -241,4 +241,4 @@ def load_plugins(files: Iterable[Path]) -> list[type[RequestPlugin]]:
 
 def check_config(data: bytes | str, source: str, files: Iterable[Path] = ()) -> list[str]:
     """Check an EndpointPickerConfig, starting nothing. Returns warnings, or raises InputError."""
-    return Policy(read_config(data, source), source, load_plugins(files)).roster.warnings
+    return RoutingPolicy(read_config(data, source), source, load_plugins(files)).roster.warnings

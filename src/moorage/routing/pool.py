@@ -39,7 +39,7 @@ def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-class Member(Endpoint):
+class ModelServer(Endpoint):
     """An endpoint with the bookkeeping that plugins do not see."""
 
     def __init__(self, location: Location) -> None:
@@ -88,28 +88,28 @@ class Member(Endpoint):
             self.stale, self.kv_usage = True, 0.0
             self._count_locally()
 
-    def reserve(self, tokens: int) -> "Hold":
+    def reserve(self, tokens: int) -> "LoadShare":
         self.in_flight += 1
         self.in_flight_tokens += tokens
         self._unbegun += 1
         self.waiting += 1
-        return Hold(self, tokens, self._reports)
+        return LoadShare(self, tokens, self._reports)
 
-    def begin(self, hold: "Hold") -> None:
+    def begin(self, share: "LoadShare") -> None:
         """The reply has begun, so the prompt has been read."""
-        if hold.begun:
+        if share.begun:
             return
-        hold.begun = True
-        self.in_flight_tokens -= hold.tokens
+        share.begun = True
+        self.in_flight_tokens -= share.tokens
         self._unbegun -= 1
         if self.stale:
             self._count_locally()
-        elif self.waiting and (hold.reports == self._reports or self.waiting > self._unbegun):
+        elif self.waiting and (share.reports == self._reports or self.waiting > self._unbegun):
             self.waiting -= 1
             self.running += 1
 
-    def release(self, hold: "Hold") -> None:
-        self.begin(hold)
+    def release(self, share: "LoadShare") -> None:
+        self.begin(share)
         self.in_flight -= 1
         if self.stale:
             self._count_locally()
@@ -144,36 +144,36 @@ class Member(Endpoint):
             self.succeed()
 
 
-class Hold(Struct, eq=False):
+class LoadShare(Struct, eq=False):
     """One request's share of an endpoint's load."""
 
-    member: Member
+    server: ModelServer
     tokens: int
     reports: int
     begun: bool = False
 
 
-class Pool:
+class EndpointPool:
     def __init__(self, locations: Iterable[Location] = ()) -> None:
-        self.members: list[Member] = []
+        self.servers: list[ModelServer] = []
         self.replace(locations)
 
     def replace(self, locations: Iterable[Location]) -> None:
-        """Make these the members. Those that stay keep their load and their state."""
-        known = {_identity(member.location): member for member in self.members}
-        members: dict[str, Member] = {}
+        """Make these the servers. Those that stay keep their load and their state."""
+        known = {_identity(server.location): server for server in self.servers}
+        servers: dict[str, ModelServer] = {}
         for location in locations:
-            member = known.get(_identity(location)) or Member(location)
-            member.location, member.labels = location, location.labels
-            members[member.address] = member
-        self.members = list(members.values())
+            server = known.get(_identity(location)) or ModelServer(location)
+            server.location, server.labels = location, location.labels
+            servers[server.address] = server
+        self.servers = list(servers.values())
 
-    def healthy(self, among: list[Member], now: float) -> list[Member]:
+    def healthy(self, among: list[ModelServer], now: float) -> list[ModelServer]:
         """Those not ejected; or all, when that leaves none, since trying beats refusing."""
-        return [member for member in among if member.ejected_until <= now] or among
+        return [server for server in among if server.ejected_until <= now] or among
 
-    def find(self, address: str) -> Member | None:
-        return next((member for member in self.members if member.address == address), None)
+    def find(self, address: str) -> ModelServer | None:
+        return next((server for server in self.servers if server.address == address), None)
 
 
 def _identity(location: Location) -> tuple[object, ...]:

@@ -8,12 +8,12 @@ from moorage.lifetime import Lifetime
 from moorage.objects.documents import read_file
 from moorage.offline.progress import Progress
 from moorage.offline.simulation.comparing import AS_CONFIGURED, Contender, Run, files_of
-from moorage.routing.batching import Hardware
+from moorage.offline.simulation.serving.batching import Hardware
+from moorage.offline.simulation.serving.replay import replay
+from moorage.offline.simulation.serving.traces import read_trace
 from moorage.routing.config import read_config
-from moorage.routing.policy import Policy, load_plugins
+from moorage.routing.policy import RoutingPolicy, load_plugins
 from moorage.routing.presets import PRESETS, preset
-from moorage.routing.replay import replay
-from moorage.routing.traces import read_trace
 
 
 class Routing:
@@ -33,7 +33,7 @@ class Routing:
 
         async def run(lifetime: Lifetime, seed: int, progress: Progress) -> Run:
             progress(f"routing {len(self._trace.arrivals):,} requests")
-            policy = Policy(settings, source, classes)
+            policy = RoutingPolicy(settings, source, classes)
             await policy.start(lifetime)
             result = replay(self._trace, policy, self._servers, speed=self._speed, seed=seed)
             return Run(name, seed, asdict(result))

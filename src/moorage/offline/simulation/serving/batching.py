@@ -31,7 +31,7 @@ class Hardware:
 
 
 @dataclass(slots=True, eq=False)
-class Job:
+class Generation:
     prompt: bytes
     output_tokens: int
     model: str = ""
@@ -59,7 +59,7 @@ class _Cache:
     def used(self) -> int:
         return len(self.users) + self.private
 
-    def admit(self, job: Job, blocks: int) -> bool:
+    def admit(self, job: Generation, blocks: int) -> bool:
         users, idle = self.users, self.idle
         hits = shared = 0
         for key in job.keys:
@@ -77,7 +77,7 @@ class _Cache:
             idle.popitem(last=False)
         return True
 
-    def pin(self, job: Job, count: int) -> None:
+    def pin(self, job: Generation, count: int) -> None:
         """Share the job's first `count` blocks."""
         users, idle = self.users, self.idle
         for key in job.keys[job.pinned : count]:
@@ -87,7 +87,7 @@ class _Cache:
         job.private_blocks -= count - job.pinned
         job.pinned = count
 
-    def release(self, job: Job) -> None:
+    def release(self, job: Generation) -> None:
         users = self.users
         self.private -= job.private_blocks
         for key in reversed(job.keys[: job.pinned]):
@@ -97,7 +97,7 @@ class _Cache:
                 self.idle[key] = None
 
 
-class ModelServer:
+class SimulatedServer:
     """Call `step` at `next_time`. Room for a job's whole output is set aside when it starts."""
 
     def __init__(self, hardware: Hardware) -> None:
@@ -105,9 +105,9 @@ class ModelServer:
         self.next_time = math.inf
         self.steps = 0
         self._cache = _Cache(hardware.cache_tokens // hardware.block_tokens)
-        self._waiting: deque[Job] = deque()
-        self._reading: list[Job] = []
-        self._decoding: list[tuple[int, int, Job]] = []  # a heap, by the step that ends each
+        self._waiting: deque[Generation] = deque()
+        self._reading: list[Generation] = []
+        self._decoding: list[tuple[int, int, Generation]] = []  # a heap, by the step that ends each
         self._serial = 0
         self._running = 0
         self._context_tokens = 0
@@ -117,7 +117,7 @@ class ModelServer:
     def fits(self, prompt_tokens: int, output_tokens: int) -> bool:
         return self._blocks(prompt_tokens + output_tokens) <= self._cache.blocks
 
-    def submit(self, job: Job, now: float) -> None:
+    def submit(self, job: Generation, now: float) -> None:
         """The job must fit."""
         block_bytes = self.hardware.block_tokens * BYTES_PER_TOKEN
         job.prompt_tokens = -(-len(job.prompt) // BYTES_PER_TOKEN)
@@ -133,14 +133,14 @@ class ModelServer:
             self._stride -= spared
             self.next_time -= spared * self._step_seconds
 
-    def cancel(self, job: Job) -> None:
+    def cancel(self, job: Generation) -> None:
         if job in self._waiting:
             self._waiting.remove(job)
         elif not job.done:
             self._finish(job)
             self._reading = [each for each in self._reading if each is not job]
 
-    def step(self, max_stride: int = 1) -> tuple[list[Job], list[Job]]:
+    def step(self, max_stride: int = 1) -> tuple[list[Generation], list[Generation]]:
         """Return the jobs that have just got their first token, and those that have ended.
 
         Steps in which nothing starts or ends are taken together, up to `max_stride` of them.
@@ -162,7 +162,7 @@ class ModelServer:
         self._plan(self.next_time, max_stride)
         return begun, ended
 
-    def tokens_made(self, job: Job) -> int:
+    def tokens_made(self, job: Generation) -> int:
         if job.first_step is None:
             return 0
         return min(self.steps - job.first_step + 1, job.output_tokens)
@@ -201,14 +201,14 @@ class ModelServer:
         self._stride = 1 if self._reading else min(self._decoding[0][0] - self.steps, max_stride)
         self.next_time = now + self._stride * self._step_seconds
 
-    def _read(self, job: Job, budget: int) -> int:
+    def _read(self, job: Generation, budget: int) -> int:
         tokens = min(job.unread_tokens, budget)
         job.unread_tokens -= tokens
         blocks = (job.prompt_tokens - job.unread_tokens) // self.hardware.block_tokens
         self._cache.pin(job, min(blocks, len(job.keys)))
         return tokens
 
-    def _finish(self, job: Job) -> None:
+    def _finish(self, job: Generation) -> None:
         job.done = True
         self._running -= 1
         self._cache.release(job)
@@ -219,5 +219,5 @@ class ModelServer:
         return -(-tokens // self.hardware.block_tokens)
 
 
-def _mean_context(job: Job) -> int:
+def _mean_context(job: Generation) -> int:
     return job.prompt_tokens + job.output_tokens // 2

@@ -12,8 +12,9 @@ import msgspec
 from aiohttp import web
 
 from moorage.lifetime import Lifetime
-from moorage.routing.batching import Hardware, Job, ModelServer
+from moorage.offline.simulation.serving.batching import Generation, Hardware, SimulatedServer
 from moorage.routing.bodies import edit_body, read_body
+from moorage.routing.pool import Location
 from moorage.routing.refusal import Refusal
 from moorage.routing.request import Request
 from moorage.web.server import Address, serve
@@ -36,7 +37,7 @@ class PretendServer:
     """Answers for any model, with as many words as `max_tokens` asks for."""
 
     def __init__(self, hardware: Hardware) -> None:
-        self.model = ModelServer(hardware)
+        self.model = SimulatedServer(hardware)
         self._started = time.time()
         self._work = asyncio.Event()
         self._stepped = asyncio.Event()
@@ -62,7 +63,7 @@ class PretendServer:
                 self._stepped.clear()
             self._work.clear()
 
-    async def _generate(self, job: Job, http: web.Request) -> AsyncGenerator[str, None]:
+    async def _generate(self, job: Generation, http: web.Request) -> AsyncGenerator[str, None]:
         self.model.submit(job, time.monotonic())
         self._work.set()
         words, sent = cycle(_WORDS), 0
@@ -84,7 +85,7 @@ class PretendServer:
         try:
             read_body(request)
             wishes = msgspec.json.decode(edit_body(request.body, {}), type=_Wishes)
-            job = Job(request.prompt, request.max_tokens or _OUTPUT_TOKENS, request.model)
+            job = Generation(request.prompt, request.max_tokens or _OUTPUT_TOKENS, request.model)
             if not self.model.fits(request.prompt_tokens, job.output_tokens):
                 raise ValueError("the prompt and the output do not fit in the cache")
         except (Refusal, ValueError) as error:
@@ -134,6 +135,14 @@ class PretendServer:
         return web.Response(text="".join(lines))
 
 
+async def start_pretend_servers(lifetime: Lifetime, count: int) -> list[Location]:
+    anywhere = Address("127.0.0.1", 0)
+    return [
+        Location(f"pretend-{number}", *await PretendServer(Hardware()).start(lifetime, anywhere))
+        for number in range(count)
+    ]
+
+
 class _Writer:
     """Puts text in the shape that the request's route answers with."""
 
@@ -155,7 +164,7 @@ class _Writer:
         return self.common | {"choices": [choice]}
 
 
-def _usage(job: Job) -> dict[str, Any]:
+def _usage(job: Generation) -> dict[str, Any]:
     return {
         "prompt_tokens": job.prompt_tokens,
         "completion_tokens": job.output_tokens,

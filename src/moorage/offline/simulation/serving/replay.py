@@ -8,13 +8,13 @@ from operator import attrgetter
 import numpy as np
 
 from moorage.objects.errors import InputError, MoorageError
-from moorage.routing.batching import Hardware, Job, ModelServer
+from moorage.offline.simulation.serving.batching import Generation, Hardware, SimulatedServer
+from moorage.offline.simulation.serving.traces import Trace
 from moorage.routing.dispatcher import Dispatcher, Ticket
-from moorage.routing.policy import Policy
-from moorage.routing.pool import Location, Member, Pool
+from moorage.routing.policy import RoutingPolicy
+from moorage.routing.pool import EndpointPool, Location, ModelServer
 from moorage.routing.refusal import Refusal
 from moorage.routing.request import BYTES_PER_TOKEN, Request
-from moorage.routing.traces import Trace
 
 _SCRAPE_SECONDS = 0.05
 _PUMP_SECONDS = 0.005
@@ -41,7 +41,7 @@ class Replayed:
 
 def replay(
     trace: Trace,
-    policy: Policy,
+    policy: RoutingPolicy,
     servers: Sequence[Hardware] = (Hardware(),) * 8,
     *,
     speed: float = 1.0,
@@ -64,14 +64,14 @@ class _Client:
 
     ticket: Ticket
 
-    def __init__(self, run: "_Run", job: Job) -> None:
+    def __init__(self, run: "_Run", job: Generation) -> None:
         self.run = run
         self.job = job
-        self.server: ModelServer | None = None
+        self.server: SimulatedServer | None = None
 
     def dispatched(self, ticket: Ticket) -> None:
         run, server = self.run, self.run.servers[ticket.endpoint]
-        run.changed.update(run.servers[hold.member] for hold in ticket.holds)
+        run.changed.update(run.servers[share.server] for share in ticket.shares)
         if server.fits(ticket.request.prompt_tokens, self.job.output_tokens):
             self.server, run.clients[self.job] = server, self
             server.submit(self.job, run.now)
@@ -88,16 +88,18 @@ class _Client:
 
 
 class _Run:
-    def __init__(self, policy: Policy, servers: Sequence[Hardware], seed: int) -> None:
-        pool = Pool(Location(f"server-{i}", f"server-{i}", 8000) for i in range(len(servers)))
+    def __init__(self, policy: RoutingPolicy, servers: Sequence[Hardware], seed: int) -> None:
+        pool = EndpointPool(
+            Location(f"server-{i}", f"server-{i}", 8000) for i in range(len(servers))
+        )
         self.dispatcher = Dispatcher(policy, pool, seed=seed)
-        self.servers: dict[Member, ModelServer] = dict(
-            zip(pool.members, map(ModelServer, servers), strict=True)
+        self.servers: dict[ModelServer, SimulatedServer] = dict(
+            zip(pool.servers, map(SimulatedServer, servers), strict=True)
         )
         self._members = {server: member for member, server in self.servers.items()}
         self.changed = set(self._members)
         """The servers whose next report may differ from their last."""
-        self.clients: dict[Job, _Client] = {}
+        self.clients: dict[Generation, _Client] = {}
         self.now = 0.0
         self._scraped = -math.inf
         self._served: list[tuple[float, float, int, int, int]] = []
@@ -105,7 +107,7 @@ class _Run:
     def arrive(self, index: int, prompt: bytes, output_tokens: int) -> None:
         request = Request(id=str(index), path="/", model=_MODEL, prompt=prompt, body=prompt)
         request.target_model, request.prompt_tokens = _MODEL, len(prompt) // BYTES_PER_TOKEN
-        client = _Client(self, Job(prompt, output_tokens))
+        client = _Client(self, Generation(prompt, output_tokens))
         client.ticket = self.dispatcher.open(request, client, self.now)
         self.dispatcher.submit(client.ticket, self.now)
 
@@ -138,12 +140,12 @@ class _Run:
                 self._members[server].observe(server.reading(), due)
             self.changed.clear()
 
-    def _step(self, server: ModelServer) -> None:
+    def _step(self, server: SimulatedServer) -> None:
         begun, ended = server.step(max_stride=1 << 30)
         self.changed.add(server)
         for job in begun:
             ticket = self.clients[job].ticket
-            self.changed.update(self.servers[hold.member] for hold in ticket.holds)
+            self.changed.update(self.servers[share.server] for share in ticket.shares)
             ticket.open_reply(200, "text/event-stream")
             ticket.see(b"", self.now)
         for job in ended:

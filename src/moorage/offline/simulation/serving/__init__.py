@@ -1,0 +1,1 @@
+"""Simulated LLM serving: a model of one server, request traces, and replaying them."""
