@@ -3,7 +3,7 @@ kind: Deployment
 metadata:
   name: moorage-router
 spec:
-  replicas: 1 # each replica learns of prefixes and load on its own
+  replicas: 1 # with more, add --state=redis://HOST:6379 so that they share prefixes and load
   template:
     spec:
       serviceAccountName: moorage-router
@@ -21,7 +21,7 @@ spec:
             - --bind-address=0.0.0.0
             - --grpc-port=9002
             - --grpc-health-port=9003
-            - --metrics-port=9090
+            - --metrics-port=9090 # its readers need a token: see rbac.yaml
             - --logging-format=json
           env:
             - name: NAMESPACE

@@ -27,3 +27,19 @@ metadata:
   name: moorage-router
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: moorage-router}
 subjects: [{kind: ServiceAccount, name: moorage-router}]
+---
+# To ask the API server who is reading the metrics port, and whether they may.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: moorage-router-auth
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "system:auth-delegator"}
+subjects: [{kind: ServiceAccount, name: moorage-router}]
+---
+# Bind this to Prometheus's service account.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: moorage-router-metrics-reader
+rules:
+  - {nonResourceURLs: [/metrics], verbs: [get]}

@@ -10,7 +10,7 @@ import logging
 import signal
 import threading
 import types
-from collections.abc import Awaitable, Callable, Coroutine, Generator
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
@@ -109,6 +109,11 @@ async def finish(awaitable: Awaitable[T], *, timeout: float, block_timeout: floa
     if task.cancelled():
         raise RuntimeError("was cancelled")
     return task.result()
+
+
+async def cancel_all(tasks: Iterable[asyncio.Task[Any]]) -> None:
+    """Cancel the tasks and wait them out, so that none still runs when what it uses is closed."""
+    await asyncio.gather(*[task for task in list(tasks) if task.cancel()], return_exceptions=True)
 
 
 async def call(function: Callable[..., Any], *args: Any, timeout: float) -> Any:

@@ -189,4 +189,9 @@ spec: {selector: {matchLabels: {app: model}}, targetPorts: [{number: 8000}]}
 async def test_the_router_gets_ready_once_it_has_read_its_pool(cluster, workloads):
     await cluster.apply(POOL)
     router = await Container(cluster, workloads["moorage-router"]).start()
+    token = await cluster.token("default", "moorage-router")
+    async with aiohttp.ClientSession(f"http://127.0.0.1:{router.ports['metrics']}") as session:
+        for headers, status in (({}, 401), ({"authorization": f"Bearer {token}"}, 403)):
+            async with session.get("/metrics", headers=headers) as answer:
+                assert answer.status == status
     router.check_nothing_was_forbidden()

@@ -10,6 +10,9 @@ import pytest
 
 from tests.storage import manifests as storage
 from tests.support.manifests import write
+from tests.support.router import chat, dock
+
+__all__ = ["dock"]
 
 ROOT = Path(__file__).parents[2]
 EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
@@ -17,6 +20,7 @@ WITHOUT_EXTRAS = """
 import sys
 
 ABSENT = "cel_expr_python envoy google grpc grpc_health matplotlib rattler wasmtime zmq".split()
+ABSENT += "opentelemetry", "redis"
 
 class Absent:
     def find_spec(self, name, path=None, target=None):
@@ -37,6 +41,7 @@ NEEDING = {
     "plot": ["simulate", *TRACE, "--policy", "default", "--plot", "runs.png"],
     "router": ["route", "--pretend", "1", *ANY_PORTS],
     "sandbox": ["sandbox", "--ignore-path"],
+    "tracing": ["route", "--pretend", "1", "--listen", "127.0.0.1:0", "--tracing"],
     "wasm": ["plan", EXAMPLE, "--plugin", "guest.wasm"],
 }
 
@@ -57,6 +62,12 @@ def test_the_main_job_needs_no_extra(tmp_path):
     example = moorage(tmp_path, "example").stdout
     assert "9 pods placed" in moorage(tmp_path, "plan", "-", stdin=example).stdout
     assert "sandbox" in moorage(tmp_path, "--help").stdout
+
+
+async def test_nor_does_the_plain_proxy(dock):
+    flags = "--pretend", "1", "--listen", "127.0.0.1:0"
+    _, dock.url = await dock.command(*flags, python=["-c", WITHOUT_EXTRAS])
+    assert (await dock.post(chat(model="pretend"))).status == 200
 
 
 @pytest.mark.parametrize("extra", EXTRAS)

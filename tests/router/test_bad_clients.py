@@ -58,12 +58,16 @@ async def test_a_bad_request_is_refused_in_openais_shape_and_ends_its_connection
     assert await reader.read() == b"" and server.seen == []
 
 
-async def test_a_trickle_is_a_stall(dock):
-    await dock.route(await dock.scripted(), limits=Limits(client_seconds=0.2))
-    reader, writer = await dock.connect(POST + b"x: ")
-    answer = asyncio.create_task(read_message(reader))
-    await eventually(lambda: answer.done() or writer.write(b"a"))
-    assert "408" in answer.result().line
+async def test_a_trickle_is_a_stall(dock, monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(proxy, "monotonic", lambda: now[0])
+    router = await dock.route(await dock.scripted(), limits=Limits(client_seconds=10))
+    reader, writer = await dock.connect()
+    for now[0], piece in ((0, POST + b"x: "), (6, b"a"), (12, b"a")):  # never silent for 10 s
+        room = router.service.room
+        writer.write(piece)
+        await eventually(lambda room=room: router.service.room != room)
+    assert "408" in (await read_message(reader)).line
 
 
 async def test_a_client_that_stops_reading_is_dropped(dock):
@@ -80,9 +84,8 @@ async def test_a_client_that_stops_reading_is_dropped(dock):
     await dock.settled()
 
 
-async def test_all_clients_together_can_have_only_so_much_held(dock, monkeypatch):
-    monkeypatch.setattr(proxy, "_HELD_BYTES", 0)
-    await dock.route(await dock.scripted(), limits=Limits(body_bytes=10_000))
+async def test_all_clients_together_can_have_only_so_much_held(dock):
+    await dock.route(await dock.scripted(), limits=Limits(body_bytes=10_000, held_bytes=0))
     request = raw_post(chat("x" * 9000))
     clients = [await dock.connect(request[:-1]) for _ in range(5)]
     answers = [asyncio.create_task(read_message(reader)) for reader, _ in clients]

@@ -62,7 +62,7 @@ def definitions(request):
 async def test_the_pool_and_its_rules_follow_the_cluster(cluster, dock, definitions):
     first, second = await dock.scripted(reply(b"1")), await dock.scripted(reply(b"2"))
     await cluster.apply(*definitions, server_pod("a", **only_port(first)))
-    await dock.route(cluster=ClusterPool(cluster.kubeconfig, name="pool"))
+    await dock.route(kubeconfig=cluster.kubeconfig, cluster=ClusterPool(name="pool"))
     assert (await dock.request("GET", "/readyz")).status == 503
 
     ours, others = {"poolRef": {"name": "pool"}}, {"poolRef": {"name": "another"}}
@@ -115,19 +115,20 @@ async def test_the_older_pool(cluster, dock):
     pool = manifest(kind, "pool", selector={"app": "llm"}, targetPortNumber=server.port)
     await cluster.apply(definition(kind), pool, server_pod("a"))
     group = "inference.networking.x-k8s.io"
-    await dock.route(cluster=ClusterPool(cluster.kubeconfig, name="pool", group=group))
+    await dock.route(kubeconfig=cluster.kubeconfig, cluster=ClusterPool(name="pool", group=group))
     await members_become(dock, "a-rank-0")
 
 
 async def test_a_selector_needs_no_definitions_and_one_router_leads(cluster, dock):
     server = await dock.scripted()
     await cluster.apply(server_pod("a"), server_pod("b", app="other"))
-    pool = ClusterPool(
-        cluster.kubeconfig, selector="app in (llm)", ports=(server.port,), leader_election=True
+    pool = ClusterPool(selector="app in (llm)", ports=(server.port,), leader_election=True)
+    leader, its_lifetime = (
+        (await dock.route(kubeconfig=cluster.kubeconfig, cluster=pool)).service,
+        dock.router_lifetime,
     )
-    leader, its_lifetime = (await dock.route(cluster=pool)).service, dock.router_lifetime
     await eventually(lambda: leader.ready)
-    standby = (await dock.route(cluster=pool)).service
+    standby = (await dock.route(kubeconfig=cluster.kubeconfig, cluster=pool)).service
     await members_become(dock, "a-rank-0")
     assert not standby.ready
     await its_lifetime.stop()
@@ -135,6 +136,8 @@ async def test_a_selector_needs_no_definitions_and_one_router_leads(cluster, doc
 
 
 async def test_a_malformed_selector_stops_the_router(cluster, dock):
-    await dock.route(cluster=ClusterPool(cluster.kubeconfig, selector="app in (", ports=(1,)))
+    await dock.route(
+        kubeconfig=cluster.kubeconfig, cluster=ClusterPool(selector="app in (", ports=(1,))
+    )
     with pytest.raises(InputError, match="--endpoint-selector"):
         await asyncio.wait_for(dock.router_lifetime.wait(), 60)

@@ -4,17 +4,13 @@ import asyncio
 import json
 import re
 
-import msgspec
 import pytest
-import zmq
-import zmq.asyncio
 
 from moorage.cli import main
 from moorage.objects.errors import InputError
 from moorage.router import program
 from moorage.router.discovery_files import parse_endpoint, read_catalog, read_endpoints
-from moorage.sandbox.control_plane import free_port
-from tests.support.router import chat, reply
+from tests.support.router import reply
 from tests.support.sandbox import eventually
 
 
@@ -49,6 +45,8 @@ def test_the_endpoint_pickers_flags_work_as_go_reads_them(options, caplog):
     ports = parsed.grpc.address.port, parsed.grpc.health_address.port, parsed.metrics.port
     assert ports == (9102, 9003, 9090) and parsed.grpc.max_receive_bytes == 4 * 2**20
     assert not parsed.grpc.secure and parsed.grpc.emit_scores
+    assert (parsed.tracing, parsed.metrics_auth) == (False, None)
+    assert options("--pool-name p --metrics-endpoint-auth=false").metrics_auth is False
     assert (parsed.scrape_seconds, parsed.drain_seconds, parsed.config_file.name) == (
         0.05,
         90,
@@ -128,9 +126,10 @@ async def test_the_pool_follows_a_watched_file(dock, tmp_path, caplog):
     file.write_text(f"endpoints: [{{name: x, address: 127.0.0.1, port: {old.port}}}]")
     plugin = {"type": "file-discovery", "parameters": {"path": str(file), "watchFile": True}}
     router = await dock.route(config_text=json.dumps({"plugins": [plugin]}))
-    file.write_text("endpoints: [")
-    await eventually(lambda: "keeping what the file said" in caplog.text)
-    assert (await dock.post()).body == b"old"
+    for slip, complaint in (("[", "keeping what"), ("[{adress: a, port: 1}]", "field `adress`")):
+        file.write_text(f"endpoints: {slip}")
+        await eventually(lambda complaint=complaint: complaint in caplog.text)
+        assert (await dock.post()).body == b"old"
     file.write_text(f"endpoints: [{{name: x, address: 127.0.0.1, port: {new.port}}}]")
     await eventually(lambda: router.service.pool.find(new.address))
     assert (await dock.post()).body == b"{}"
@@ -172,37 +171,3 @@ async def test_a_reload_drops_nothing_and_old_plugins_see_their_requests_out(doc
     assert (await dock.post()).status == 200
     await dock.router_lifetime.stop()
     assert diary.read_text() == "start1 start2 end1 close1 end2 close2 "
-
-
-@pytest.mark.parametrize("we_listen", [True, False])
-async def test_kv_events_and_true_tokens_lead_to_the_server_with_the_prefix(dock, we_listen):
-    renderer = await dock.scripted(reply(b'{"token_ids": [1, 2, 3, 4, 5]}'))
-    servers = [await dock.scripted() for _ in range(2 if we_listen else 1)]
-    port = free_port()
-    address = f"tcp://127.0.0.1:{port}"
-    events = {"zmqEndpoint": address} if we_listen else {"podDiscoveryConfig": {"socketPort": port}}
-    tokens = {"modelName": "base", "vllm": {"url": f"http://{renderer.address}", "timeout": "1m"}}
-    plugins = [
-        {"type": "token-producer", "parameters": tokens},
-        {"type": "precise-prefix-cache-scorer", "parameters": {"kvEventsConfig": events}},
-    ]
-    await dock.route(*servers, config_text=json.dumps({"plugins": plugins}))
-    holder, policy = dock.router.service.pool.servers[-1], dock.dispatcher.policy
-    with zmq.asyncio.Context() as context, context.socket(zmq.PUB) as socket:
-        socket.linger = 0
-        (socket.connect if we_listen else socket.bind)(address)
-        batch = msgspec.msgpack.encode([0, [["BlockStored", [7, 8], None, [1, 2, 3, 4], 2]]])
-
-        async def indexed():
-            await socket.send_multipart([b"kv@malformed"])
-            await socket.send_multipart([f"kv@{holder.address}@base".encode(), bytes(8), batch])
-            return policy.prefixes.size(holder)
-
-        await eventually(indexed)
-    await dock.post(chat(stream=True))
-    assert dock.dispatcher.explain()[0]["decision"]["cached_tokens"][holder.name] == 4
-    assert len(servers[-1].seen) == 1
-    assert renderer.seen[0].line == "POST /v1/chat/completions/render HTTP/1.1"
-    assert json.loads(renderer.seen[0].body) == chat(model="base")
-    renderer.kill()
-    assert (await dock.post()).status == 200

@@ -8,6 +8,7 @@ from envoy.service.ext_proc.v3 import external_processor_pb2 as pb
 from envoy.service.ext_proc.v3.external_processor_pb2_grpc import ExternalProcessorStub
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from moorage.lifetime import cancel_all
 from moorage.objects.errors import InputError
 from moorage.router.options import Grpc, Limits
 from moorage.web.tls import self_signed_pem
@@ -149,6 +150,7 @@ async def test_the_subset_hint_narrows_the_pool(picker):
 
     for address in addresses:
         assert destination(await ask([address])) == address
+        assert destination(await ask([f"10.0.0.1:80, {address}"])) == address
     assert destination(await ask(["127.0.0.1"])) in addresses
     refusal = (await ask([])).immediate_response
     assert refusal.status.code == 503
@@ -181,6 +183,63 @@ async def test_bad_large_and_stalled_requests_are_refused(picker):
     stream = exchange()
     await stream.headers("request", {":path": CHAT})
     assert (await stream.call.read()).immediate_response.status.code == 408
+
+
+async def test_a_servers_controls_are_refused_under_any_prefix(picker):
+    exchange, addresses = await picker(allowed_paths=("/wake_up",))
+    for path in ("/sleep?level=2", "/team/%73leep", "/v1/load_lora_adapter", "/update_weights/"):
+        answer = await exchange().ask(headers={":path": path})
+        assert answer.immediate_response.status.code == 404
+    for path in ("/team/v1/completions", "/wake_up", "/"):
+        assert destination(await exchange().ask(headers={":path": path})) in addresses
+
+
+async def test_all_streams_together_can_have_only_so_much_held(dock, picker, marked_bodies):
+    exchange, _ = await picker(limits=Limits(body_bytes=10_000, held_bytes=0))
+    service, body = dock.router.service, json.dumps(chat(MARK + "x" * 9000)).encode()
+    room, streams = service.room, [exchange() for _ in range(4)]
+    for stream in streams:
+        await stream.headers("request", {":path": CHAT})
+        await stream.body("request", body, end=False)
+    await eventually(lambda: service.room < len(body))
+    assert (await exchange().ask(body)).immediate_response.status.code == 503
+    for stream in streams:
+        await stream.body("request", b"")
+        assert destination(await stream.call.read())
+    await eventually(lambda: service.room == room and not marked_bodies())
+    assert len(dock.dispatcher.in_flight) == 4
+
+
+async def test_a_silent_server_is_given_up_on(dock, picker):
+    stream = (await picker(limits=Limits(server_seconds=0.1)))[0]()
+    await stream.ask()
+    await stream.echoed("request")
+    assert (await stream.call.read()).immediate_response.status.code == 504
+    await dock.settled()
+
+
+async def test_a_gateway_that_stops_reading_is_dropped(dock, picker):
+    stream = (await picker(limits=Limits(client_seconds=1)))[0]()
+    await stream.ask()
+    await stream.headers("response", {":status": "200"})
+
+    async def flood():
+        for _ in range(200):
+            await stream.body("response", b"x" * 2**20, end=False)
+
+    flooding = asyncio.create_task(flood())
+    await dock.settled()
+    await cancel_all([flooding])
+
+
+@pytest.mark.parametrize("mode", ["FULL_DUPLEX_STREAMED", "BUFFERED"])
+async def test_a_keys_salt_reaches_the_server(dock, picker, mode):
+    stream = (await picker())[0]()
+    for server in dock.router.service.pool.servers:
+        server.engine = "vllm"
+    await stream.ask(headers={"authorization": "k"}, protocol_config={"request_body_mode": mode})
+    changed = (await stream.call.read()).request_body.response.body_mutation
+    assert json.loads(changed.body or changed.streamed_response.body)["cache_salt"]
 
 
 @pytest.mark.parametrize("config", ["", "plugins: [{type: prefill-filter}]"])

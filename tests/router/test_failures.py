@@ -3,6 +3,7 @@
 import asyncio
 import json
 import signal
+from itertools import count, takewhile
 
 import aiohttp
 import pytest
@@ -31,16 +32,16 @@ def then_close(data):
     [
         *(then_close(b""), then_close(STREAM_HEAD), b"nonsense\r\n\r\n", reply(status=503)),
         b"HTTP/1.1 099 C\r\n\r\nHTTP/1.1 200 OK\r\n\r\n",
+        reply(status=429),
     ],
-    ids=["closes", "closes after the head", "garbles", "503", "no such status"],
+    ids=["closes", "closes after the head", "garbles", "503", "no such status", "429"],
 )
 async def test_a_failure_before_the_first_byte_is_retried_and_the_server_ejected(dock, script):
     bad, good = await dock.scripted(script), await dock.scripted(reply(b"good"))
-    router = await dock.route(bad, good, preset="random")
-    while not router.service.pool.servers[0].ejected_until:
-        assert (await dock.post()).body == b"good"
-    assert len(bad.seen) == 3
-    assert (await dock.get_json("/debug/endpoints"))["endpoints"][0]["ejected"]
+    health = (await dock.route(bad, good, preset="random")).service.pool.servers[0].health
+    for number in takewhile(lambda _: not health.ejected_until, count()):
+        assert (await dock.post(chat(f"{number}."))).body == b"good"
+    assert len({each.body for each in bad.seen}) == 3
     await dock.settled()
 
 
@@ -83,6 +84,7 @@ async def test_a_request_is_freed_as_it_ends_though_its_connection_stays_open(
 async def test_any_number_of_dead_servers_is_passed_over_and_one_that_returns_is_used(dock):
     servers = [await dock.scripted() for _ in range(8)]
     await dock.route(*servers)
+    await eventually(lambda: all(each.introduced for each in dock.router.service.pool.servers))
     for server in servers[1:]:
         server.kill()
     assert (await dock.post()).status == 200
@@ -90,6 +92,7 @@ async def test_any_number_of_dead_servers_is_passed_over_and_one_that_returns_is
     answer = await dock.post()
     assert (answer.status, json.loads(answer.body)["error"]["type"]) == (502, "server_error")
     await dock.scripted(port=servers[3].port)
+    await eventually(lambda: not dock.router.service.pool.servers[3].health.unreachable)
     assert (await dock.post()).status == 200
     await dock.settled()
 
@@ -117,6 +120,34 @@ async def test_a_reply_that_has_begun_is_cut_short_and_never_repeated(dock):
 async def test_a_silent_server_times_out(dock):
     await dock.route(await dock.scripted(hang), limits=Limits(server_seconds=0.1))
     assert (await dock.post()).status == 504
+    await dock.settled()
+
+
+async def test_but_only_after_others_have_been_tried(dock):
+    silent, good = await dock.scripted(hang), await dock.scripted()
+    await dock.route(silent, good, preset="random", limits=Limits(server_seconds=0.5))
+    for number in takewhile(lambda _: not silent.seen, count()):
+        assert (await dock.post(chat(f"{number}."))).status == 200
+
+
+async def test_a_frozen_server_loses_its_requests_to_another_and_is_used_when_it_thaws(dock):
+    frozen, url = await dock.command("--pretend", 1, "--listen", "127.0.0.1:0")
+    other = await dock.pretend(names=["pretend"])
+    router = await dock.route(endpoints=(url, other.address), preset="random")
+    health, numbers = router.service.pool.servers[0].health, count()
+
+    async def wave():
+        asked = [chat(f"{next(numbers)}.", model="pretend", stream=True) for _ in range(16)]
+        assert {each.status for each in await asyncio.gather(*map(dock.post, asked))} == {200}
+
+    await wave()
+    frozen.send_signal(signal.SIGSTOP)
+    while not health.ejected_until:
+        await wave()
+    thawed = health.answered_at
+    frozen.send_signal(signal.SIGCONT)
+    while health.answered_at == thawed:
+        await wave()
     await dock.settled()
 
 
@@ -161,12 +192,16 @@ async def test_a_sheddable_request_is_evicted_for_a_waiting_one(dock, tmp_path):
 
 async def test_killing_a_server_under_load_loses_only_replies_that_had_begun(dock):
     doomed, url = await dock.command("--pretend", 1, "--listen", "127.0.0.1:0")
-    router = await dock.route(endpoints=(url, (await dock.pretend()).address), preset="random")
+    router = await dock.route(
+        endpoints=(url, (await dock.pretend(names=["pretend"])).address), preset="random"
+    )
     victim, outcomes = router.service.pool.servers[0], []
 
     async def client(number):
         while len(outcomes) < 200 or doomed.exit_code is None:
-            asked = chat(f"{number} {len(outcomes)}", stream=number % 2 == 0, max_tokens=8)
+            asked = chat(
+                f"{number} {len(outcomes)}", stream=number % 2 == 0, max_tokens=8, model="pretend"
+            )
             async with dock.session.post(f"{dock.url}/v1/completions", json=asked) as answer:
                 assert answer.status == 200
                 try:

@@ -184,5 +184,5 @@ async def test_two_llama_servers_show_prefix_hits(dock, monkeypatch):
         for topic, capital in (("Italy", "Rome"), ("France", "Paris"), ("France", "Paris")):
             text, hit_ratio = await ask(topic, f"What is the capital of {topic}?")
             assert capital in text and hit_ratio > 0.9
-    endpoints = (await dock.get_json("/debug/endpoints"))["endpoints"]
+    endpoints = await dock.debug("endpoints")
     assert not any(each["stale"] for each in endpoints)

@@ -5,9 +5,8 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from moorage.router.options import Limits
 from tests.support.router import (
-    ANY_PORT,
+    MARK,
     STREAM_HEAD,
     chat,
     chunk,
@@ -30,7 +29,7 @@ async def test_the_openai_client_streams_lists_models_and_understands_errors(doc
             assert events[-1].usage.prompt_tokens_details.cached_tokens == cached
         whole = await client.completions.create(model="m", prompt="hi", max_tokens=2)
         assert whole.choices[0].text == "This reply"
-        assert [model.id async for model in client.models.list()] == ["pretend"]
+        assert [model.id async for model in client.models.list()] == ["m", "a-longer-name"]
         with pytest.raises(openai.BadRequestError, match="no `model`"):
             await client.completions.create(model="", prompt="hi")
     await dock.settled()
@@ -57,9 +56,11 @@ async def test_a_client_cannot_choose_the_destination(dock):
     names = "x-gateway-destination-endpoint", "x-prefiller-host-port", "x-encoder-hosts-ports"
     headers = dict.fromkeys((*names, "host", "x-data-parallel-host-port"), other.address)
     assert (await dock.post(headers=headers)).status == 200
-    reader, _ = await dock.connect(f"GET http://{other.address}/x HTTP/1.1\r\n\r\n".encode())
+    reader, _ = await dock.connect(
+        f"GET http://{other.address}/v1/models/m HTTP/1.1\r\n\r\n".encode()
+    )
     await read_message(reader)
-    assert other.seen == [] and ours.seen[1].line == "GET /x HTTP/1.1"
+    assert other.seen == [] and ours.seen[1].line == "GET /v1/models/m HTTP/1.1"
     assert other.address not in ours.seen[0].headers.values()
 
 
@@ -76,6 +77,45 @@ async def test_each_event_is_passed_on_before_the_next_is_made(dock):
         assert await answer.content.readuntil(b"\n\n") == b"data: 1\n\n"
         got_first.set()
         assert await answer.read() == b"data: 2\n\n"
+
+
+@pytest.mark.parametrize("size", [1, 7, 30, 10_000])
+async def test_a_stream_is_whole_and_its_usage_read_however_it_is_cut(dock, size):
+    # The second looks like a whole chunk, in the middle of one.
+    events = [b'data: {"text":"word"}\n\n'] * 3 + [b"x" + chunk(b"data: 0123456789\n\n") + b"\n\n"]
+    events += [b'data: {"usage":{"prompt_tokens":7}}\n\n', b"data: [DONE]\n\n"]
+    reads = [chunk(each) for each in events] + [chunk(b"")]
+    reads[3:4] = reads[3][:5], reads[3][5:-4], reads[3][-4:]
+    reads[1:2] = [reads[1][at : at + size] for at in range(0, len(reads[1]), size)]
+    await dock.route(await dock.scripted(STREAM_HEAD + reads[0]))
+    async with dock.session.post(f"{dock.url}/v1/completions", json=chat()) as answer:
+        (ticket,) = dock.dispatcher.in_flight
+        connection = ticket.caller.connection
+        for data in reads[1:]:
+            connection.data_received(data)
+        assert await answer.read() == b"".join(events)
+    assert (ticket.tally.input_tokens.sum, ticket.reply.size) == (7, len(b"".join(events)))
+
+
+async def test_a_body_is_freed_once_its_reply_has_begun(dock, marked_bodies):
+    router = await dock.route(await dock.scripted(STREAM_HEAD + chunk(b"data: 1\n\n")))
+    room = router.service.room
+    reader, _ = await dock.connect(raw_post(chat(MARK)))
+    await reader.readuntil(b"data: 1")
+    assert dock.dispatcher.in_flight and not marked_bodies() and router.service.room == room
+
+
+async def test_but_not_if_a_users_plugin_may_read_it_at_the_end(dock, tmp_path, capsys):
+    plugin = tmp_path / "policy.py"
+    plugin.write_text(
+        "import moorage\n"
+        "class Late(moorage.RequestPlugin):\n"
+        "    def post_response(self, request, *_): print(request.prompt)\n"
+    )
+    await dock.route(await dock.pretend(), plugin_files=(plugin,))
+    await dock.post(chat(stream=True))
+    await dock.settled()
+    assert "userhi" in capsys.readouterr().out
 
 
 async def test_a_slow_client_holds_the_server_back(dock):
@@ -142,7 +182,7 @@ async def test_replies_without_a_length_and_clients_without_chunks(dock):
     reader, _ = await dock.connect(raw_post().replace(b"HTTP/1.1", b"HTTP/1.0"))
     assert (await reader.read()).endswith(b"connection: close\r\n\r\nwhole")
     server.script = b"HTTP/1.1 200 OK\r\ncontent-length: 7\r\n\r\n"
-    assert (await dock.request("HEAD", "/x")).headers["content-length"] == "7"
+    assert (await dock.request("HEAD", "/v1/models/m")).headers["content-length"] == "7"
     await dock.settled()
 
 
@@ -154,27 +194,16 @@ async def test_a_rewritten_model_is_named_as_the_client_named_it(dock, tmp_path)
     for stream in (False, True):
         body = (await dock.post(chat(stream=stream))).body
         assert b'"m"' in body and b"longer" not in body
-    decisions = (await dock.get_json("/debug/decisions"))["decisions"]
+    decisions = await dock.debug("decisions")
     assert [each["target_model"] for each in decisions] == ["a-longer-name"] * 2
 
 
-async def test_models_are_merged_from_the_servers_that_answer(dock):
-    lists = [json.dumps({"data": [{"id": name} for name in names]}) for names in ("ab", "bc")]
-    servers = [await dock.scripted(reply(each.encode())) for each in (*lists, "<html>")]
-    await dock.route(*servers)
-    assert [each["id"] for each in (await dock.get_json("/v1/models"))["data"]] == list("abc")
-    for server in servers:
-        server.script = reply(status=401)
-    assert (await dock.request("GET", "/v1/models", headers={"authorization": "k"})).status == 401
-    assert servers[0].seen[-1].headers["authorization"] == "k"
-
-
 async def test_metrics_are_served_under_both_names(dock):
-    await dock.route(await dock.pretend())
+    await dock.route(await dock.pretend(names=['a"\nb']))
     asked = chat("x" * 396, model='a"\nb', stream=True, stream_options={"include_usage": True})
     await dock.post(asked, headers={"x-llm-d-inference-fairness-id": "t"})
     await dock.post(b"{")
-    page = (await dock.request("GET", "/metrics")).body.decode()
+    page = (await dock.operators_page("/metrics")).body.decode()
     samples = {
         sample.name: sample
         for family in text_string_to_metric_families(page)
@@ -200,17 +229,6 @@ async def test_metrics_are_served_under_both_names(dock):
         "llm_d_epp_plugin_duration_seconds_count": 1,
     }
     assert {name: samples[name].value for name in expected} == expected
-
-
-async def test_a_metrics_port_takes_the_operators_pages_away_from_clients(dock):
-    server = await dock.scripted()
-    router = await dock.route(server, metrics=ANY_PORT)
-    await dock.post(headers={"x-request-id": "a b"})
-    assert (await dock.request("GET", "/debug/decisions")).status == 404
-    assert (await dock.request("GET", "/health")).status == 200
-    dock.url = f"http://{router.metrics}"
-    (record,) = (await dock.get_json("/debug/decisions/a%20b"))["decisions"]
-    assert record["decision"]["endpoint"] == server.address
 
 
 async def test_scraped_load_steers_requests(dock):
@@ -253,15 +271,38 @@ schedulingProfiles:
 """
 
 
-async def test_the_proxy_makes_both_calls_of_a_disaggregated_request(dock, tmp_path):
-    prefill = await dock.scripted(reply(b'{"kv_transfer_params": {"remote_port": 7}}'))
-    decode, file = await dock.scripted(), tmp_path / "endpoints.json"
+async def route_in_stages(dock, folder, prefills, decode):
+    roles = [*((each, "prefill") for each in prefills), (decode, "decode")]
     entries = [
         {"address": "127.0.0.1", "port": server.port, "labels": {"llm-d.ai/role": role}}
-        for server, role in ((prefill, "prefill"), (decode, "decode"))
+        for server, role in roles
     ]
-    file.write_text(json.dumps({"endpoints": entries}))
-    await dock.route(endpoints_file=file, config_text=STAGES, limits=Limits(server_seconds=5))
+    (folder / "endpoints.json").write_text(json.dumps({"endpoints": entries}))
+    await dock.route(endpoints_file=folder / "endpoints.json", config_text=STAGES)
+
+
+async def test_sglangs_two_servers_are_asked_at_once_to_meet_in_one_room(dock, tmp_path):
+    async def once_prefilled(reader, writer):
+        room = json.loads(decode.seen[-1].body)["bootstrap_room"]
+        await eventually(lambda: any(b"%d" % room in each.body for each in good.seen))
+        writer.write(reply(b"done"))
+
+    good, bad = await dock.scripted(hang), await dock.scripted(reply(status=500))
+    decode = await dock.scripted(once_prefilled)
+    good.metrics = bad.metrics = reply(b"sglang:num_queue_reqs 0\n")
+    await route_in_stages(dock, tmp_path, [good, bad], decode)
+    while not bad.seen:
+        assert (await dock.post()).body == b"done"
+    assert good.seen[-1].body == decode.seen[-1].body
+    sent = json.loads(good.seen[-1].body)
+    assert (sent["bootstrap_host"], sent["bootstrap_port"]) == ("127.0.0.1", 8998)
+    await dock.settled()
+
+
+async def test_the_proxy_makes_both_calls_of_a_disaggregated_request(dock, tmp_path):
+    prefill = await dock.scripted(reply(b'{"kv_transfer_params": {"remote_port": 7}}'))
+    decode = await dock.scripted()
+    await route_in_stages(dock, tmp_path, [prefill], decode)
     asked = chat(stream=True, stream_options={"include_usage": True}, max_tokens=99)
     await dock.post(asked)
     first = json.loads(prefill.seen[0].body)

@@ -1,3 +1,4 @@
+import json
 import re
 from pathlib import Path
 
@@ -15,7 +16,7 @@ PLUGIN_DOCS = Path(__file__).parents[2] / "docs/routing-plugins.md"
     ("config", "problem"),
     [
         ("kind: Pod", "kind is 'Pod'"),
-        ("apiVersion: v1", "use llm-d.ai/v1alpha1 or"),
+        ("apiVersion: v1", "use llm-d.ai/v1 or"),
         ("plugin: []", "unknown field `plugin`"),
         ("plugins: []\nplugins: []", "repeated"),
         ("plugins: [{name: x}]", "plugins[0]: lacks the required field `type`"),
@@ -46,6 +47,7 @@ PLUGIN_DOCS = Path(__file__).parents[2] / "docs/routing-plugins.md"
             "refers to itself",
         ),
         ("plugins: [{type: token-producer, parameters: {vllm: {url: x}}}]", "is not a URL"),
+        ("dataLayer: {crossReplica: {syncerPluginRef: s}}", "share state through --state"),
         ("", "found 0 documents"),
         ("[1]", "Expected `object`"),
     ],
@@ -93,6 +95,22 @@ def test_the_older_places_of_parameters_still_count():
     assert rig.dispatcher.saturation(0) == 0.5
     rig.send(text(1000))
     assert rig.send(text(1000)).request.cached_tokens[rig["a"]] == 256
+
+
+def test_llm_ds_first_stable_version():
+    config = """
+    apiVersion: llm-d.ai/v1
+    plugins:
+    - {type: file-discovery, name: files, parameters: {path: endpoints.yaml}}
+    - type: precise-prefix-cache-producer
+      parameters: {kvEventsConfig: {podDiscoveryConfig: {replaySocketPort: 5559}}}
+    dataLayer: {discovery: {endpoints: {pluginRef: files}}}
+    requestHandler: {propagatePriority: true}
+    """
+    rig = Rig(config, engine=["vllm", "sglang"])
+    assert rig.dispatcher.policy.discovery.name == "files"
+    bodies = [rig.send(priority=7, only=name).ticket.body_to_send() for name in "ab"]
+    assert [json.loads(each)["priority"] for each in bodies] == [-7, 7]
 
 
 def test_gates_take_a_value():

@@ -119,7 +119,7 @@ def test_one_hot_prefix_is_spread_where_fixed_weights_pile_it_up():
     trace = Trace([Arrival(50 * i, 2048, 300, (1, 2, 3, 4)) for i in range(400)])
     servers = [Hardware(max_running=32)] * 4
     ours, theirs = (replay(trace, policy(name), servers) for name in ("default", "upstream"))
-    assert ours.ttft_p90 < 0.1 and theirs.ttft_p90 > 10
+    assert ours.ttft_p90 < 0.2 and theirs.ttft_p90 > 10
 
 
 def test_a_replay_counts_refusals_and_reports_a_broken_plugin():

@@ -174,7 +174,7 @@ def test_whatever_happens_counts_return_to_zero_and_hooks_pair_up(steps):
         elif step == "cancel" and sent:
             dispatcher.end(sent[n % len(sent)].ticket, rig.now, error="Cancelled")
         elif flying and step == "retry":
-            dispatcher.retry(flying[0].ticket, [flying[0].ticket.endpoint], rig.now)
+            flying[0].fail(503)
         elif flying and step == "move":
             dispatcher.move(flying[0].ticket, member.address, rig.now)
         elif flying:
@@ -186,21 +186,6 @@ def test_whatever_happens_counts_return_to_zero_and_hooks_pair_up(steps):
     assert not any(each.running for each in dispatcher.tally.requests.values())
     counts = Counter(call[:2] for call in calls if call[0] != "pick")
     assert all(counts["post_schedule", name] == counts["post_response", name] for name in "abc")
-
-
-def test_ejection_lengthens_and_never_empties_the_pool():
-    rig = Rig(count=2)
-    for _ in range(3):
-        assert rig.send().finish().survivors == "ab"
-        rig["a"].fail(rig.now, "503")
-    assert rig.send().survivors == "b"
-    rig.wait(2)
-    assert rig.send().survivors == "ab"
-    rig["a"].fail(rig.now, "503")
-    rig.wait(3)
-    assert rig.send().survivors == "b"
-    rig["b"].fail(rig.now, "refused", unreachable=True)
-    assert rig.send().survivors == "ab"
 
 
 def test_an_empty_pool_or_subset_is_unavailable():

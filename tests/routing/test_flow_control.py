@@ -89,6 +89,18 @@ def test_a_wait_runs_out():
     assert sent.outcome == (429, "rejected-ttl-expired")
 
 
+def test_a_band_may_have_a_wait_of_its_own():
+    config = """
+    apiVersion: llm-d.ai/v1
+    featureGates: [flowControl]
+    flowControl: {defaultRequestTTL: 60s, priorityBands: [{priority: 1, defaultRequestTTL: 1s}]}
+    """
+    rig = Rig(config, waiting=[9])
+    patient, hasty = rig.send(), rig.send(priority=1)
+    rig.wait(2)
+    assert (patient.outcome, hasty.outcome) == (None, (429, "rejected-ttl-expired"))
+
+
 def test_requests_wait_for_a_pool_that_is_scaling_from_zero():
     rig = Rig(config("defaultRequestTTL: 1s, noEndpointRequestTTL: 1m"), count=0)
     early = rig.send()

@@ -1,4 +1,3 @@
-import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -30,6 +29,18 @@ def test_whole_blocks_match_and_so_does_a_short_last_one():
     assert cached(rig, text(150) + text(150, "y")) == 128
     assert cached(rig, text(200), model="other") == 0
     assert cached(rig, text(200), cache_salt="tenant") == 0
+
+
+def test_a_batch_of_token_lists_is_found_again():
+    rig, batch = Rig(), [list(range(4000)), list(range(9, 4000))]
+    assert (cached(rig, batch), cached(rig, batch)) == (0, 7991)
+
+
+def test_a_server_that_refused_a_prompt_holds_only_what_it_held_before():
+    rig = Rig()
+    cached(rig, text(128))
+    rig.send(text(128) + text(128, "y"), only="a").fail(400)
+    assert cached(rig, text(128) + text(128, "y")) == 128
 
 
 def test_the_score_is_the_share_matched_blended_with_the_length():
@@ -88,57 +99,3 @@ def test_affinity_yields_to_a_long_backlog(backlog, survivors):
     rig["a"].in_flight_tokens += backlog
     assert rig.send(text(640) + text(100, "y")).survivors == survivors
     assert rig.send(text(320) + text(400, "z")).survivors == "abc"
-
-
-class Precise:
-    def __init__(self, **parameters):
-        self.rig = Rig([("precise-prefix-cache-producer", parameters)])
-        self.sequence = 0
-
-    def publish(self, *events):
-        self.sequence += 1
-        payload = msgspec.msgpack.encode([0.0, events, 0])
-        self.rig.dispatcher.policy.prefixes.apply(self.rig["a"], self.sequence, payload)
-
-    def cached(self, *tokens, **fields):
-        return cached(self.rig, list(tokens), **fields)
-
-
-def test_events_keep_the_precise_index_in_step_with_the_server():
-    index = Precise()
-    assert index.cached(1, 2, 3, 4, 5, 6) == index.cached(1, 2, 3, 4, 5, 6) == 0
-    index.publish(["BlockStored", [11, 12], None, [1, 2, 3, 4], 2, None, "GPU"])
-    stored = {"block_hashes": [b"h"], "parent_block_hash": 12, "token_ids": [5, 6], "block_size": 2}
-    index.publish({"type": "BlockStored", **stored}, ["SomethingNewer", 1])
-    assert index.cached(1, 2, 3, 4, 5, 6, 7) == 6
-    assert index.cached(3, 4, 5, 6) == 0
-    index.publish(["BlockStored", [12], 11, [3, 4], 2, None, "CPU"], ["BlockRemoved", [12], "GPU"])
-    assert index.cached(1, 2, 3, 4, 5, 6) == 6
-    index.publish(["BlockRemoved", [12], "CPU"])
-    assert index.cached(1, 2, 3, 4, 5, 6) == 2
-    index.publish(["AllBlocksCleared"])
-    assert index.cached(1, 2) == 0
-
-
-def test_adapters_have_caches_of_their_own_and_a_restart_empties_them():
-    index = Precise()
-    index.publish(["BlockStored", [1], None, [1, 2], 2, 7, "GPU", "sql"])
-    assert (index.cached(1, 2, model="sql"), index.cached(1, 2)) == (2, 0)
-    index.sequence = -1
-    index.publish()
-    assert index.cached(1, 2, model="sql") == 0
-
-
-def test_a_prompt_just_sent_counts_until_its_events_are_overdue():
-    index = Precise(speculativeIndexing=True, tokenProcessorConfig={"blockSize": 2})
-    assert (index.cached(1, 2, 3), index.cached(1, 2, 3)) == (0, 2)
-    index.rig.wait(2.1)
-    assert index.cached(1, 2, 3) == 0
-
-
-@pytest.mark.parametrize(
-    "event", [[], 5, ["BlockStored"], ["BlockStored", [[1]], None, [1], 1], ["BlockRemoved", 3]]
-)
-def test_a_malformed_event_is_refused(event):
-    with pytest.raises(ValueError, match=r"."):
-        Precise().publish(event)

@@ -7,17 +7,19 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
-from moorage.routing.bodies import edit_body, read_body
+from moorage.routing.bodies import Call, add_fields, edit_body, read_body
 from moorage.routing.gauges import ENGINES, Metric, Reading
 from moorage.routing.refusal import Refusal
 from moorage.routing.replies import ReplyReader
 from moorage.routing.request import Request
 from tests.support.routing import policy
 
+BILLING = "x-anthropic-billing-header:"
+
 
 def read(body):
     request = Request(body=body if isinstance(body, bytes) else json.dumps(body).encode())
-    read_body(request)
+    read_body(request, Call())
     return request
 
 
@@ -31,6 +33,9 @@ def read(body):
         ({"messages": [{"role": "assistant", "content": None, "tool_calls": []}]}, "assistant[]"),
         ({"input": "then", "instructions": "first "}, "first then"),
         ({"messages": [], "system": [{"type": "text", "text": "be brief"}]}, "be brief"),
+        ({"system": [{"type": "text", "text": f"{BILLING} cch=1;"}, {"text": "rules"}]}, "rules"),
+        ({"messages": [{"role": "system", "content": f"{BILLING} 2\nrules"}]}, "systemrules"),
+        ({"messages": [{"content": [{"type": "tool_use", "input": {"a": 1}}]}]}, '{"a":1}'),
         ({"messages": 5, "prompt": [1, "a", -1], "max_tokens": "x"}, "a"),
     ],
 )
@@ -73,6 +78,14 @@ def test_a_byte_order_mark_and_half_an_emoji_are_read_as_servers_read_them():
         assert json.loads(edit_body(data, {"model": "n"}))["prompt"] == read(data).prompt.decode()
 
 
+@pytest.mark.parametrize("rest", ["", ', "cache_salt": null', ', "x": {"cache_salt": "}"} '])
+def test_a_field_is_added_once(rest):
+    body = b'{"model": "m"%b}\r\n' % rest.encode()
+    fields = json.loads(add_fields(body, {"cache_salt": "s"}), object_pairs_hook=list)
+    assert [value for name, value in fields if name == "cache_salt"] == ["s"]
+    assert dict(fields)["model"] == "m"
+
+
 def test_a_million_tiny_values_are_not_built():
     values = b"[%b[]]" % (b"[]," * 10**6)
     assert read(b'{"model": "m", "messages": %b}' % values).prompt == values
@@ -84,7 +97,8 @@ OPENAI = (
     + b'"prompt_tokens_details":{"cached_tokens":498}}}\n\ndata: [DONE]\n\n'
 )
 ANTHROPIC = (
-    b'data: {"usage":{"input_tokens":505,"cache_read_input_tokens":498,"output_tokens":1}}\n\n'
+    b'data: {"usage":{"input_tokens":2,"cache_read_input_tokens":498,'
+    b'"cache_creation_input_tokens":5,"output_tokens":1}}\n\n'
     + b"data: {}\n\n" * 200
     + b'data: {"usage":{"output_tokens":8}}\n\n'
 )
@@ -106,6 +120,15 @@ def test_usage_and_the_models_name_are_found_however_the_reply_is_cut(body, size
     assert (usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens) == (505, 8, 498)
 
 
+def test_a_name_is_restored_in_one_long_line_of_which_little_is_held():
+    body = b"[%b0]" % (b'{"model":"v2"},' * 50_000)
+    reader, passed = ReplyReader(Request(model="m", target_model="v2"), 200, ""), b""
+    for at in range(0, len(body), 1000):
+        passed += reader.feed(body[at : at + 1000])
+    rest = reader.flush()
+    assert passed + rest == body.replace(b"v2", b"m") and len(rest) < 70_000
+
+
 def detect(page, labels=None, config="default"):
     return policy(config).extractor.read(page.encode(), labels or {})
 
@@ -123,7 +146,7 @@ vllm:cache_config_info{mamba_block_size="9",block_size="16",num_gpu_blocks="100"
 vllm:lora_requests_info{max_lora="4",running_lora_adapters="b, c,",waiting_lora_adapters=""} 2e9
 vllm:lora_requests_info{max_lora="4",running_lora_adapters="a",waiting_lora_adapters="d"} 1e9"""
     adapters = frozenset("bc"), frozenset(), 4
-    assert detect(page) == ("vllm", Reading(5, None, 0.5, 16, 100, adapters))
+    assert detect(page) == ("vllm", Reading(5, None, 0.5, 16, 100, adapters, takes_adapters=True))
 
 
 @pytest.mark.parametrize(
@@ -146,6 +169,24 @@ vllm:lora_requests_info{max_lora="4",running_lora_adapters="a",waiting_lora_adap
 )
 def test_the_engine_is_known_by_its_names(engine, page):
     assert detect(page) == (engine, Reading(waiting=3, kv_usage=0.5))
+
+
+def sglang_page(**labels):
+    """Two data-parallel groups of four ranks."""
+    values = {"num_queue_reqs": 3, "num_running_reqs": 4, "token_usage": 0.2}
+    values |= {"page_size": 64, "num_pages": 100}
+    more = "".join(f',{name}="{value}"' for name, value in labels.items())
+    return "".join(
+        f'sglang:{name}{{dp_rank="{rank // 4}",tp_rank="{rank}"{more}}} {value}\n'
+        for name, value in values.items()
+        for rank in range(8)
+    )
+
+
+def test_sglangs_ranks_and_priorities_repeat_one_load():
+    parts = 'sglang:num_queue_reqs{dp_rank="0",tp_rank="0",priority="%d"} %d\n'
+    for page in (sglang_page(), parts % (1, 1) + sglang_page(priority="") + parts % (2, 2)):
+        assert detect(page) == ("sglang", Reading(6, 8, 0.2, 64, 200))
 
 
 def test_a_label_or_the_configuration_can_name_the_engine():

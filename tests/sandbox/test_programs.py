@@ -11,7 +11,7 @@ def installs(tmp_path, monkeypatch):
     """Stands in for the download, which every fresh run of the other tests does for real."""
     begun = []
 
-    async def install(prefix, downloads):
+    async def install(packages, prefix, downloads):
         begun.append(prefix)
         (prefix / "bin").mkdir(parents=True)
         await asyncio.sleep(0.2)

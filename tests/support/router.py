@@ -56,6 +56,8 @@ class Scripted:
     def __init__(self, script):
         self.script = script
         self.metrics = reply(status=404)
+        self.models = reply(status=404)
+        """Bytes, or a function of the request."""
         self.seen = []
         self.scrapes = 0
         self.writers = set()
@@ -82,11 +84,20 @@ class Scripted:
                     self.scrapes += 1
                     writer.write(self.metrics)
                     continue
+                if request.line.startswith("GET /v1/models "):
+                    writer.write(self.models(request) if callable(self.models) else self.models)
+                    continue
                 self.seen.append(request)
                 if isinstance(self.script, bytes):
                     writer.write(self.script)
                 else:
                     await self.script(reader, writer)
+
+
+def listing(*names, **adapters):
+    """An answer to /v1/models. Each keyword is an adapter, and its value the base model."""
+    cards = [{"id": name} for name in names] + [{"id": a, "parent": b} for a, b in adapters.items()]
+    return reply(json.dumps({"data": cards}).encode())
 
 
 async def hang(reader, writer):
@@ -104,14 +115,19 @@ class Dock:
     async def scripted(self, script=None, port=0):
         return await Scripted(script or reply()).start(self.lifetime, port)
 
-    async def pretend(self, hardware=QUICK):
-        server = PretendServer(hardware)
+    async def pretend(self, hardware=QUICK, names=("m", "a-longer-name")):
+        server = PretendServer(hardware, names)
         server.address = str(await server.start(self.lifetime, ANY_PORT))
         return server
 
     async def route(self, *servers, **options):
         endpoints = tuple(each.address for each in servers)
-        defaults = {"listen": ANY_PORT, "endpoints": endpoints, "drain_seconds": 0}
+        defaults = {
+            "listen": ANY_PORT,
+            "metrics": ANY_PORT,
+            "endpoints": endpoints,
+            "drain_seconds": 0,
+        }
         self.router_lifetime = self.lifetime.child("router")
         self.router = await start_router(self.router_lifetime, Options(**defaults | options))
         self.url = f"http://{self.router.proxy}"
@@ -122,9 +138,9 @@ class Dock:
         self._processes = self._processes or ProcessGroup(self.lifetime)
         return self._processes.start(self.lifetime, name, list(map(str, command)))
 
-    async def command(self, *flags, until="the proxy is at "):
+    async def command(self, *flags, until="the proxy is at ", python=("-m", "moorage")):
         """Run `moorage route`; return the process, and the word after `until` in its log."""
-        process = self.process("route", sys.executable, "-m", "moorage", "route", *flags)
+        process = self.process("route", sys.executable, *python, "route", *flags)
         log = await eventually(
             lambda: process.check() or (until in process.log() and process.log())
         )
@@ -135,11 +151,20 @@ class Dock:
         return await self.request("POST", path, data=data, **more)
 
     async def request(self, method, path, **more):
-        async with self.session.request(method, self.url + path, **more) as answer:
+        url = path if "://" in path else self.url + path
+        async with self.session.request(method, url, **more) as answer:
             return Answer(answer.status, answer.headers, await answer.read())
 
     async def get_json(self, path):
         return json.loads((await self.request("GET", path)).body)
+
+    async def operators_page(self, path, **more):
+        return await self.request("GET", f"http://{self.router.metrics}{path}", **more)
+
+    async def debug(self, name):
+        """The list on a page under /debug."""
+        (listed,) = json.loads((await self.operators_page(f"/debug/{name}")).body).values()
+        return listed
 
     async def connect(self, data=b""):
         reader, writer = await asyncio.open_connection(*self.router.proxy)

@@ -29,9 +29,11 @@ class Sent:
     def __init__(self, rig):
         self.rig = rig
         self.to = self.refusal = self.ticket = None
+        self.tried = ""
 
     def dispatched(self, ticket):
         self.to = ticket.endpoint.name
+        self.tried += self.to
         self.rig.order.append(self)
 
     def refused(self, refusal):
@@ -56,13 +58,21 @@ class Sent:
 
     def begin(self):
         self.ticket.open_reply(200, "text/event-stream")
-        self.ticket.see(b"data: {}\n\n", self.rig.now)
+        self.rig.dispatcher.see(self.ticket, b"data: {}\n\n", self.rig.now)
         return self
+
+    def fail(self, status):
+        """The server answers so. Returns whether that answer reaches the client."""
+        dispatcher, now = self.rig.dispatcher, self.rig.now
+        if passed_on := dispatcher.answered(self.ticket, status, "", now):
+            dispatcher.see(self.ticket, b"{}", now)
+            dispatcher.end(self.ticket, now)
+        return passed_on
 
     def finish(self, **usage):
         if self.ticket.reply is None:
             self.begin()
-        self.ticket.see(json.dumps({"usage": usage}).encode(), self.rig.now)
+        self.rig.dispatcher.see(self.ticket, json.dumps({"usage": usage}).encode(), self.rig.now)
         self.rig.dispatcher.end(self.ticket, self.rig.now)
         return self
 
@@ -77,6 +87,8 @@ class Rig:
         )
         self.dispatcher = Dispatcher(policy(config, classes), self.pool, seed=1)
         self.now = 0.0
+        self.resendable = True
+        """As in the proxy. Behind a gateway it is not."""
         self.order = []
         for server in self.pool.servers:
             server.observe(Reading(waiting=0, running=0), 0)
@@ -87,15 +99,17 @@ class Rig:
     def __getitem__(self, name):
         return next(server for server in self.pool.servers if server.name == name)
 
-    def send(self, prompt="hi", *, priority=None, only=None, headers=None, **fields):
+    def send(self, prompt="hi", *, priority=None, only=None, headers=None, path=None, **fields):
         body = json.dumps({"model": "m", "prompt": prompt, **fields}).encode()
         sent = Sent(self)
         request = Request(id=f"r{len(self.order)}", body=body, headers=headers or {})
+        request.path = path or request.path
         try:
             sent.ticket = self.dispatcher.open(request, sent, self.now)
         except Refusal as refusal:
             sent.refusal = refusal
             return sent
+        sent.ticket.resendable = self.resendable
         if priority is not None:
             request.priority = priority
         if only is not None:
@@ -106,6 +120,12 @@ class Rig:
     def wait(self, seconds=0.001):
         self.now += seconds
         self.dispatcher.pump(self.now)
+        self.dispatcher.check_stalls(self.now)
+
+    @property
+    def ejected(self):
+        servers = self.pool.servers
+        return "".join(each.name for each in servers if each.health.ejected_until > self.now)
 
     @property
     def idle(self):

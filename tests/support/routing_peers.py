@@ -9,7 +9,7 @@ from importlib.metadata import distributions
 from pathlib import Path
 
 from moorage.objects.errors import MoorageError
-from moorage.sandbox.programs import cache_folder
+from moorage.sandbox.programs import cache_folder, installed_prefix
 
 
 @contextmanager
@@ -21,7 +21,7 @@ def _explained(what, folder):
         raise MoorageError(
             f"could not install {what} into {folder}: {error}\n"
             "The router's peers need Linux on x86-64, 6 GB of disk, and access to PyPI (vLLM, "
-            "Envoy, sglang-router), conda-forge (llama.cpp) and Hugging Face (a small model)."
+            "Envoy, sglang-router) and Hugging Face (a small model)."
         ) from None
 
 
@@ -68,16 +68,13 @@ def envoy():
 
 
 async def llama_server():
-    import rattler
+    return await installed_prefix("llama.cpp-9222", ["llama.cpp ==9222 cpu*"]) / "bin/llama-server"
 
-    folder = cache_folder() / "peers/llama.cpp-9222"
-    if not (folder / "complete").exists():
-        with _installing("llama.cpp 9222 from conda-forge", folder):
-            machine = rattler.VirtualPackage.detect()
-            wanted = ["llama.cpp ==9222 cpu*"]
-            records = await rattler.solve(["conda-forge"], wanted, virtual_packages=machine)
-            await rattler.install(records, folder, show_progress=False)
-    return folder / "bin/llama-server"
+
+async def valkey_server():
+    """Or Redis, if this machine has it already."""
+    found = shutil.which("valkey-server") or shutil.which("redis-server")
+    return found or await installed_prefix("valkey-9", ["valkey-server 9.*"]) / "bin/valkey-server"
 
 
 def small_model():

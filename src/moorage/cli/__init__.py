@@ -35,7 +35,9 @@ _EXTRA_OF_MODULE = {
     "grpc": "router",
     "grpc_health": "router",
     "matplotlib": "plot",
+    "opentelemetry": "tracing",
     "rattler": "sandbox",
+    "redis": "router",
     "wasmtime": "wasm",
     "zmq": "router",
 }

@@ -19,15 +19,16 @@ if TYPE_CHECKING:
 _SWITCHES = (
     *("secure-serving", "enable-cert-reload", "emit-endpoint-scores"),
     *("disable-endpoint-subset-filter", "ha-enable-leader-election"),
+    *("metrics-endpoint-auth", "tracing", "isolate-api-keys"),
 )
 # The endpoint picker's flags that mean nothing here.
 _IGNORED_SWITCHES = (
-    *("health-checking", "metrics-endpoint-auth", "tracing", "enable-pprof", "zap-devel"),
+    *("health-checking", "enable-pprof", "zap-devel"),
     *("enable-grpc-stream-metrics", "allow-experimental-plugins"),
     "model-server-metrics-https-insecure-skip-verify",
 )
 _IGNORED_OPTIONS = (
-    *("refresh-prometheus-metrics-interval", "metrics-cert-dir", "metrics-client-ca-file"),
+    "refresh-prometheus-metrics-interval",
     *("tls-min-version", "tls-cipher-suites", "zap-log-level", "zap-stacktrace-level"),
     *("zap-time-encoding", "model-server-metrics-port", "model-server-metrics-path"),
     "model-server-metrics-scheme",
@@ -103,9 +104,19 @@ def command(
     config_text: Annotated[str, _option("An EndpointPickerConfig.", "YAML")] = "",
     policy: Annotated[
         str,
-        _option("Instead of a configuration: upstream, original, least-load or random.", "NAME"),
+        _option("Or by name: llm-d, upstream, original, least-load or random.", "NAME"),
     ] = "default",
     plugins: Plugins = None,
+    allow_path: Annotated[
+        list[str] | None, _option("Forward this path too; * is a wildcard. Repeatable.", "PATH")
+    ] = None,
+    isolate_api_keys: Annotated[bool, _option("Give each key a prefix cache of its own.")] = True,
+    state: Annotated[
+        str, _option("Share with other routers here.", "redis://HOST:PORT", envvar="MOORAGE_STATE")
+    ] = "",
+    tracing: Annotated[
+        bool | None, _option("Export traces.  [default: if OTEL_EXPORTER_OTLP_ENDPOINT is set]")
+    ] = None,
     kubeconfig: Kubeconfig = None,
     pool_name: Annotated[str, _option("The InferencePool to serve.", "NAME")] = "",
     pool_namespace: Annotated[str, _option("Where the pods are.", "NAME")] = "default",
@@ -120,7 +131,16 @@ def command(
     grpc_port: Annotated[int | None, _port("Serve ext_proc here.  [default: 9002]")] = None,
     grpc_health_port: Annotated[int, _port("For gRPC health, beside ext_proc.")] = 9003,
     metrics_port: Annotated[
-        int | None, _port("For metrics and decisions.  [default: the proxy's, or 9090]")
+        int | None, _port("For decisions and full metrics.  [default: 9090 without the proxy]")
+    ] = None,
+    metrics_endpoint_auth: Annotated[
+        bool | None, _option("Kubernetes vouches for who reads them.  [default: in a cluster]")
+    ] = None,
+    metrics_cert_dir: Annotated[
+        Path | None, _option("tls.crt and tls.key for them.", "DIR")
+    ] = None,
+    metrics_client_ca_file: Annotated[
+        Path | None, _option("Signs their readers' certificates.", "FILE")
     ] = None,
     bind_address: Annotated[str, _option("The host of those three ports.", "HOST")] = "127.0.0.1",
     secure_serving: Annotated[bool, _option("Use TLS for ext_proc.")] = True,
@@ -174,6 +194,14 @@ def _options(flags: SimpleNamespace) -> "Options":
         listen=None if listen is None else Address.parse(listen),
         grpc=None if grpc_port is None else _grpc(flags, grpc_port),
         metrics=None if metrics_port is None else Address(flags.bind_address, metrics_port),
+        metrics_auth=flags.metrics_endpoint_auth,
+        metrics_cert_dir=flags.metrics_cert_dir,
+        metrics_client_ca=flags.metrics_client_ca_file,
+        kubeconfig=flags.kubeconfig,
+        allowed_paths=tuple(flags.allow_path or ()),
+        isolate_keys=flags.isolate_api_keys,
+        state_url=flags.state,
+        tracing=flags.tracing,
         endpoints=tuple(flags.endpoint or ()),
         endpoints_file=flags.endpoints_file,
         start_servers=start_servers,
@@ -231,7 +259,6 @@ def _cluster(flags: SimpleNamespace) -> "ClusterPool | None":
     if selector and not (1 <= len(ports) <= 8 and all(0 < port < 65536 for port in ports)):
         raise InputError("--endpoint-selector needs --endpoint-target-ports, with 1 to 8 ports")
     return ClusterPool(
-        kubeconfig=flags.kubeconfig,
         namespace=flags.pool_namespace or "default",
         name=name,
         group=flags.pool_group,

@@ -1,11 +1,13 @@
 """Pooled HTTP/1.1 connections to one model server.
 
 Replies are handed on by callback, with no task and no buffer for each, and whatever arrives in
-one read goes on in one piece. That is most of why the proxy is cheap.
+one read goes on in one piece. That is most of why the proxy is cheap: on aiohttp it took twice the
+CPU. `moorage.kube` has connections of its own, which gather answers and check a lease first.
 """
 
 import asyncio
 import ssl
+from collections.abc import Callable
 from typing import NamedTuple, Protocol, cast
 
 import httptools
@@ -16,6 +18,12 @@ CONNECT_SECONDS = 3.0
 _MAX_IDLE = 256
 _MAX_HEAD_BYTES = 256 * 1024
 _MAX_FETCH_BYTES = 32 * 2**20
+# By the line that opens a chunk of 16 to 4,095 bytes: its size, and its length with its framing.
+_CHUNK_SIZES = {
+    line: (size, len(line) + size + 2)
+    for size in range(16, 4096)
+    for line in (b"%x\r\n" % size, b"%X\r\n" % size)
+}
 
 
 class Receiver(Protocol):
@@ -36,6 +44,10 @@ class Connection(asyncio.Protocol):
         self.status = 0
         self.headers: list[tuple[bytes, bytes]] = []
         """Names are in lower case."""
+        self.skim: Callable[[bytes, int], None] | None = None
+        """If set, it gets each read that is one whole chunk of whole events, framing and all, and
+        the size of those events. Nearly every token arrives so, and skips the parser."""
+        self._between_chunks = False
         self._backend = backend
         self._parser = httptools.HttpResponseParser(self)
         self._receiver: Receiver | None = None
@@ -45,13 +57,14 @@ class Connection(asyncio.Protocol):
 
     def send(self, head: bytes, body: bytes, receiver: Receiver) -> None:
         self.uses += 1
+        self._between_chunks = False
         self.status, self.headers, self._unparsed = 0, [], 0
         self._receiver, self._done, self._head_only = receiver, False, head.startswith(b"HEAD ")
         self.transport.writelines((head, body))
 
     def abandon(self) -> None:
         """Closing the connection is what tells a model server to stop generating."""
-        self._receiver = None
+        self._receiver = self.skim = None
         self.transport.abort()
 
     def header(self, name: bytes) -> bytes:
@@ -65,7 +78,7 @@ class Connection(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._backend.forget(self)
-        receiver, self._receiver = self._receiver, None
+        receiver, self._receiver, self.skim = self._receiver, None, None
         if receiver is None:
             return
         framed = self.header(b"content-length") or self.header(b"transfer-encoding")
@@ -75,6 +88,11 @@ class Connection(asyncio.Protocol):
             receiver.broken(self, "it closed the connection")
 
     def data_received(self, data: bytes) -> None:
+        if self.skim and self._between_chunks and data.endswith(b"\n\n\r\n"):
+            size = _CHUNK_SIZES.get(data[:4]) or _CHUNK_SIZES.get(data[:5])
+            if size and len(data) == size[1] and data.find(b'_tokens"') < 0:
+                self.skim(data, size[0])
+                return
         receiver = self._receiver
         if receiver is None:
             self.transport.abort()
@@ -87,8 +105,9 @@ class Connection(asyncio.Protocol):
             self._reusable, problem = False, "its reply is not valid HTTP"
         piece = b"".join(self._pieces)
         self._pieces.clear()
+        self._between_chunks = self._between_chunks and data.endswith(b"\r\n")
         if self._done:
-            self._receiver = None
+            self._receiver = self.skim = None
             self._release()
             receiver.received(self, piece, True)
         elif problem or self._unparsed > _MAX_HEAD_BYTES:
@@ -113,6 +132,12 @@ class Connection(asyncio.Protocol):
         self.status = status
         if self._head_only:  # the parser would wait for a body
             self._done, self._reusable = True, False
+
+    def on_chunk_header(self) -> None:
+        self._between_chunks = False
+
+    def on_chunk_complete(self) -> None:
+        self._between_chunks = True
 
     def on_body(self, piece: bytes) -> None:
         if not self.status:
@@ -164,16 +189,16 @@ class Backend:
             raise ConnectionError(f"no connection within {CONNECT_SECONDS:g} s") from None
         return connection
 
-    def head(self, method: bytes, target: bytes, header_lines: bytes, length: int) -> bytes:
-        framing = b"content-length: %d\r\n" % length if length or method.startswith(b"P") else b""
-        parts = method, target, self._host_line, header_lines, framing
+    def head(self, method: str, target: bytes, header_lines: bytes, length: int) -> bytes:
+        framing = b"content-length: %d\r\n" % length if length or method.startswith("P") else b""
+        parts = method.encode(), target, self._host_line, header_lines, framing
         return b"%b %b HTTP/1.1\r\n%b%b%b\r\n" % parts
 
     async def fetch(
         self, target: bytes, header_lines: bytes = b"", body: bytes = b"", *, timeout: float
     ) -> Fetched:
         """GET, or POST `body`, and return the whole reply. Raises OSError."""
-        head = self.head(b"POST" if body else b"GET", target, header_lines, len(body))
+        head = self.head("POST" if body else "GET", target, header_lines, len(body))
         async with asyncio.timeout(timeout):
             if connection := self.take_idle():
                 try:

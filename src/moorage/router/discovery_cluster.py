@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from moorage.kube.client import Client, connect
@@ -36,11 +37,13 @@ _RULE_KINDS: tuple[tuple[type[Object], ...], ...] = (
 )
 
 
-async def follow_cluster(lifetime: Lifetime, service: Service, pool: ClusterPool) -> Lifetime:
+async def follow_cluster(
+    lifetime: Lifetime, service: Service, pool: ClusterPool, kubeconfig: Path | None
+) -> Lifetime:
     """Keep the service's pool up to date. Stopping the returned lifetime gives up any lease."""
     if pool.group not in _POOL_KINDS:
         raise InputError(f"--pool-group must be {' or '.join(_POOL_KINDS)}")
-    credentials = load_credentials(pool.kubeconfig)
+    credentials = load_credentials(kubeconfig)
     discovery = _Discovery(await connect(lifetime, credentials), service, pool)
     lifetime.spawn("discovery", discovery.run(lifetime.child("watches")))
     term = lifetime.child("leadership")

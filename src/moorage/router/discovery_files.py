@@ -63,7 +63,7 @@ class _Entry(Section, frozen=True):
 
 
 def read_endpoints(data: bytes, source: str) -> list[Location]:
-    """A bad entry is logged and skipped, so that one slip does not empty the pool."""
+    """A bad entry is logged and skipped, unless all are bad: a slip must not empty the pool."""
     if len(data) > MAX_ENDPOINTS_FILE_BYTES:
         raise InputError(f"{source}: larger than the limit of 1 MiB")
     documents = load_documents(data, source, strict=True)
@@ -71,13 +71,18 @@ def read_endpoints(data: bytes, source: str) -> list[Location]:
     if "endpoints" not in top or not isinstance(top["endpoints"], list | None):
         raise InputError(f"{source}: expected one document with a list named `endpoints`")
     found: dict[tuple[str, str], Location] = {}
+    problems = []
     for index, entry in enumerate(top["endpoints"] or []):
         try:
             location = convert(entry, _Entry).locate()
             if found.setdefault((location.namespace, location.name), location) is not location:
                 raise InputError(f"the name {location.name!r} is repeated")
         except InputError as error:
-            log.warning("%s: skipping endpoints[%d]: %s", source, index, error)
+            problems.append(f"endpoints[{index}]: {error}")
+    if problems and not found:
+        raise InputError(*[f"{source}: {problem}" for problem in problems])
+    for problem in problems:
+        log.warning("%s: skipping %s", source, problem)
     return list(found.values())
 
 

@@ -1,20 +1,24 @@
 """The router's metrics, under llm-d's names and the older ones that dashboards still use."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from importlib.metadata import version
-from itertools import accumulate
+from itertools import accumulate, chain
 from statistics import fmean, pstdev
 from time import monotonic
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
+from prometheus_client.samples import Sample
 
 from moorage.routing.dispatcher import Dispatcher
 from moorage.routing.tally import Histogram
 
 _PREFIX = "llm_d_epp_"
 _REQUEST = "model_name", "target_model_name", "fairness_id", "priority"
+# Clients choose these, or they name what is one tenant's, such as its adapter.
+_TENANTS_LABELS = frozenset((*_REQUEST[:3], "target_model", "model_rewrite_name"))
 # The attribute of a RequestTally, its metric, and the metric's older name.
 _REQUEST_HISTOGRAMS = (
     ("duration", "request_duration_seconds", "request_duration_seconds"),
@@ -40,16 +44,17 @@ Rows = Iterable[tuple[Sequence[str], float]]
 class RouterCollector(Collector):
     """Runs on a thread, so it copies each table, which is atomic, before going through it."""
 
-    def __init__(self, dispatcher: Dispatcher, pool_name: str) -> None:
+    def __init__(self, dispatcher: Dispatcher, pool_name: str, *, in_full: bool) -> None:
+        self._in_full = in_full
         self._dispatcher = dispatcher
         self._pool = pool_name
         self._version = version("moorage")
 
     def collect(self) -> Iterator[Metric]:
-        yield from self._requests()
-        yield from self._endpoints()
-        yield from self._scheduler()
-        yield from self._flow_control()
+        families = chain(
+            self._requests(), self._endpoints(), self._scheduler(), self._flow_control()
+        )
+        return families if self._in_full else map(_without_tenants, families)
 
     def _requests(self) -> Iterator[Metric]:
         def names(name: str, older: str) -> list[str]:
@@ -74,7 +79,7 @@ class RouterCollector(Collector):
             both = f"{_PREFIX}average_{name}", f"inference_pool_average_{name}"
             yield from _gauges(both, ["name"], [(pool, fmean(values))])
             yield from _gauges([f"{_PREFIX}std_dev_{name}"], ["name"], [(pool, pstdev(values))])
-        ready = sum(each.ejected_until <= monotonic() for each in servers)
+        ready = sum(each.health.ejected_until <= monotonic() for each in servers)
         both = f"{_PREFIX}ready_endpoints", "inference_pool_ready_pods"
         yield from _gauges(both, ["name"], [(pool, ready)])
         rows = [((self._pool, each.name), each.waiting) for each in servers]
@@ -140,6 +145,16 @@ class RouterCollector(Collector):
         )
         rows = [(values, sum(histogram.counts)) for values, histogram in waits]
         yield from _counters(_extension("flow_control_requests_total"), labels, rows)
+
+
+def _without_tenants(family: Metric) -> Metric:
+    """Adds up the series that differ only in such labels."""
+    sums: defaultdict[tuple[str, tuple[tuple[str, str], ...]], float] = defaultdict(float)
+    for sample in family.samples:
+        labels = tuple(pair for pair in sample.labels.items() if pair[0] not in _TENANTS_LABELS)
+        sums[sample.name, labels] += sample.value
+    family.samples = [Sample(name, dict(labels), value) for (name, labels), value in sums.items()]
+    return family
 
 
 def _extension(name: str) -> tuple[str, str]:

@@ -1,6 +1,8 @@
 """Envoy's external processing protocol: one gRPC stream for each HTTP request."""
 
 import asyncio
+import math
+from contextlib import suppress
 from time import monotonic
 from typing import Any
 
@@ -9,13 +11,14 @@ from envoy.extensions.filters.http.ext_proc.v3.processing_mode_pb2 import Proces
 from envoy.service.ext_proc.v3.external_processor_pb2 import ProcessingResponse
 
 from moorage.router.framing import new_request_id, safe_headers
-from moorage.router.options import Grpc, Limits
-from moorage.router.service import Service
+from moorage.router.options import Options
+from moorage.router.service import Claim, Service, out_of_room
+from moorage.routing import apis
 from moorage.routing.catalog import DESTINATION, NOT_FOR_SERVERS
-from moorage.routing.dispatcher import Ticket
 from moorage.routing.pool import join_address
 from moorage.routing.refusal import REASON_HEADER, Refusal
 from moorage.routing.request import Request
+from moorage.routing.ticket import Ticket
 
 # Some gateways refuse a message of more than 64 KiB.
 _PIECE_BYTES = 62_000
@@ -37,10 +40,14 @@ Context = grpc.aio.ServicerContext[Any, Any]
 class Stream:
     """The conversation about one request. The `_on_` methods return the answers to one message."""
 
-    def __init__(self, service: Service, options: Grpc, limits: Limits, context: Context) -> None:
+    def __init__(self, service: Service, options: Options, context: Context) -> None:
+        assert options.grpc is not None
         self._service = service
-        self._options = options
-        self._limits = limits
+        self._options = options.grpc
+        self._allowed_paths = options.allowed_paths
+        self._limits = service.limits
+        self._claim = Claim(service)
+        self._deadline: asyncio.Timeout | None = None
         self._context = context
         self._request_mode = self._response_mode = _DUPLEX
         self._headers: dict[str, str] = {}
@@ -51,9 +58,18 @@ class Stream:
         self._refusal: Refusal | None = None
         self._listening = self._replied = False
         self._interruption: asyncio.Task[None] | None = None
-        self._heard = monotonic()
+        self._since = self._heard = monotonic()
+        self._writing_since = math.inf
 
     async def run(self) -> None:
+        with suppress(TimeoutError):
+            try:
+                async with asyncio.timeout(None) as self._deadline:
+                    await self._converse()
+            finally:
+                self._deadline = None
+
+    async def _converse(self) -> None:
         context, error = self._context, "Cancelled"
         try:
             # Once the reply has ended, the gateway's goodbye is not worth a read.
@@ -66,21 +82,34 @@ class Stream:
                     unseen = self._response_mode == ProcessingMode.NONE
                     error = "" if unseen and self._ticket and self._ticket.reply else error
                     break
-                for answer in await self._handle(message):
-                    await context.write(answer)
-                message = answer = None  # they may be large, and the next read long
+                self._heard = monotonic()
+                answers, message = await self._handle(message), None
+                await self._write(answers)
+                del answers  # they may be large, and the next read long
+                self._free_body()
             if self._refusal is not None:
                 await (self._interruption or self._send_refusal(self._refusal))
         finally:
             self._listening = False
+            self._claim.resize(0)
             if self._ticket is not None:
                 self._service.dispatcher.end(self._ticket, monotonic(), error=error)
             self._ticket, self._body = None, bytearray()  # gRPC leaves this frame in a cycle
 
     def check_time(self, now: float) -> None:
-        if self._ticket is None and now - self._heard > self._limits.client_seconds:
-            seconds = self._limits.client_seconds
-            self.give_up(Refusal(408, f"the request stalled; the limit is {seconds:g} s"))
+        limits, ticket, silent = self._limits, self._ticket, now - self._heard
+        if now - self._writing_since > limits.client_seconds:
+            self._drop()  # the gateway has stopped reading, so there is no telling it why
+        elif self._refusal is not None or (ticket is not None and ticket.ended):
+            if silent > limits.client_seconds:
+                self._drop()  # the gateway has yet to say goodbye
+        elif ticket is None:
+            if limits.too_slow(silent, now - self._since, len(self._body)):
+                stalled = f"the request stalled; the limit is {limits.client_seconds:g} s"
+                self.give_up(Refusal(408, stalled))
+        elif ticket.shares and min(silent, now - ticket.picked) > limits.server_seconds:
+            cause = f"it was silent for {limits.server_seconds:g} s"
+            self._service.dispatcher.fail(ticket, cause, now, status=504)
 
     def give_up(self, refusal: Refusal) -> None:
         if self._ticket is not None:
@@ -94,9 +123,15 @@ class Stream:
 
     def refused(self, refusal: Refusal) -> None:
         self._refusal, self._body = refusal.bare(), bytearray()
+        self._claim.resize(0)
+        self._heard = monotonic()
         self._wake()
         if self._listening:  # the gateway may have nothing to say for a long time
             self._interruption = self._service.in_background(self._send_refusal(self._refusal))
+
+    def _drop(self) -> None:
+        if self._deadline is not None and not self._deadline.expired():
+            self._deadline.reschedule(0)
 
     def _wake(self) -> None:
         if self._decided is not None and not self._decided.done():
@@ -108,7 +143,19 @@ class Stream:
         immediate.status.code, immediate.body = refusal.status, refusal.as_text()
         if refusal.reason:
             _set_headers(immediate.headers, {REASON_HEADER: refusal.reason})
-        await self._context.write(answer)
+        await self._write([answer])
+
+    async def _write(self, answers: list[Any]) -> None:
+        for answer in answers:
+            self._writing_since = monotonic()
+            await self._context.write(answer)
+        self._writing_since = math.inf
+
+    def _free_body(self) -> None:
+        """The gateway has the body back, and any resending is its own affair."""
+        ticket = self._ticket
+        if self._claim.size and ticket is not None and ticket.shares and ticket.free_body():
+            self._claim.resize(0)
 
     async def _handle(self, message: Any) -> list[Any]:
         part = message.WhichOneof("request")
@@ -128,11 +175,12 @@ class Stream:
             return []
         if self._ticket is not None:  # the rest of a request that is already on its way
             return [_CONTINUE[part]]
-        self._heard = monotonic()
         hint = _metadata(message, _SUBSET_HINT, f"{DESTINATION}-subset")
         if hint is not None and self._options.use_subset:
             listed = [each.string_value for each in hint.list_value.values]
-            self._subset = frozenset(map(str.strip, listed or hint.string_value.split(",")))
+            self._subset = frozenset(
+                map(str.strip, ",".join([*listed, hint.string_value]).split(","))
+            )
         if part == "request_headers":
             return await self._on_request_headers(message.request_headers)
         return await self._on_request_body(
@@ -141,11 +189,17 @@ class Stream:
 
     async def _on_request_headers(self, part: Any) -> list[Any]:
         self._headers = _read_headers(part)
+        path = self._headers.get(":path", "/").partition("?")[0]
+        if apis.is_administrative(path) and not apis.is_allowed(path, self._allowed_paths):
+            self.give_up(
+                Refusal(404, "this is not an inference API; see the router's --allow-path")
+            )
+            return []
         if not part.end_of_stream and self._request_mode == _DUPLEX:
             return []
         if not part.end_of_stream and self._request_mode in _BUFFERED:
             return [_CONTINUE["request_headers"]]
-        ticket = await self._decide(read=False, scheduled=not part.end_of_stream)
+        ticket = await self._decide("GET" if part.end_of_stream else "POST", read=False)
         return [self._destination(ticket, "request_headers")] if ticket else []
 
     async def _on_request_body(self, part: Any, *, trailers: bool) -> list[Any]:
@@ -153,23 +207,31 @@ class Stream:
         if len(self._body) > (limit := self._limits.body_bytes):
             self.give_up(Refusal(413, f"the body is larger than the limit of {limit:,} bytes"))
             return []
+        if not self._claim.resize(len(self._body)):
+            self.give_up(out_of_room())
+            return []
         if self._request_mode == _DUPLEX and not (part.end_of_stream or trailers):
             return []
-        ticket = await self._decide(read=self._headers.get(":method", "POST") == "POST")
+        ticket = await self._decide("POST", read=True)
         if ticket is None:
             return []
-        body, length = ticket.request.body, {"content-length": str(len(ticket.request.body))}
+        body = ticket.body_to_send()
+        length = {"content-length": str(len(body))}
         if self._request_mode != _DUPLEX:
             answer = self._destination(ticket, "request_body", length)
-            if ticket.request.target_model != ticket.request.model:
+            if (
+                body is not ticket.request.body
+                or ticket.request.target_model != ticket.request.model
+            ):
                 answer.request_body.response.body_mutation.body = body
             return [answer]
         answers = [self._destination(ticket, "request_headers", length)]
         answers += _echo("request_body", body, end=not trailers)
         return [*answers, _CONTINUE["request_trailers"]] if trailers else answers
 
-    async def _decide(self, *, read: bool, scheduled: bool = True) -> Ticket | None:
+    async def _decide(self, likely_method: str, *, read: bool) -> Ticket | None:
         """None if the request is refused."""
+        method = self._headers.get(":method", likely_method)
         headers, body, self._body = self._headers, bytes(self._body), bytearray()
         path, request_id = (
             headers.get(":path", "/"),
@@ -177,11 +239,11 @@ class Stream:
         )
         request = Request(id=request_id, path=path.partition("?")[0], headers=headers, body=body)
         try:
-            ticket = self._service.dispatcher.open(request, self, monotonic(), read=read)
+            ticket = self._service.dispatcher.open(request, self, monotonic(), method, read=read)
         except Refusal as refusal:
             self.refused(refusal)
             return None
-        self._ticket, ticket.subset, ticket.scheduled = ticket, self._subset, scheduled
+        self._ticket, ticket.subset = ticket, self._subset
         self._decided = asyncio.get_running_loop().create_future()
         self._service.submit(ticket)
         await self._decided
@@ -201,7 +263,7 @@ class Stream:
         _set_headers(common.header_mutation, headers)
         unwanted = NOT_FOR_SERVERS.intersection(request.headers).difference(headers)
         common.header_mutation.remove_headers.extend(sorted(unwanted))
-        if request.target_model != request.model:  # the reply must be readable
+        if ticket.reads_reply:
             common.header_mutation.remove_headers.append("accept-encoding")
         balancer = answer.dynamic_metadata.fields[_BALANCER].struct_value
         balancer.fields[DESTINATION].string_value = destination
@@ -220,11 +282,9 @@ class Stream:
         headers = _read_headers(message.response_headers)
         given = headers.get(":status", "")
         status = int(given) if given.isascii() and given.isdigit() and len(given) == 3 else 0
-        if status in (500, 502, 503, 504):
-            ticket.endpoint.fail(now, f"the gateway reports {status}")
-        else:
-            ticket.endpoint.succeed()
-        reply = ticket.open_reply(status, headers.get("content-type", ""))
+        dispatcher.answered(ticket, status, headers.get("content-type", ""), now)
+        reply = ticket.reply
+        assert reply is not None
         added = safe_headers(ticket.request.response_headers)
         if ticket.policy.reports_served:
             report = served.string_value if served else "fail: the gateway made no served report"
@@ -244,7 +304,8 @@ class Stream:
         ticket, changed = self._ticket, False
         if ticket is not None and not ticket.ended:
             reply, now = ticket.reply or ticket.open_reply(200, ""), monotonic()
-            piece, changed = ticket.see(piece, now) if piece else b"", reply.rewrites
+            piece = self._service.dispatcher.see(ticket, piece, now) if piece else b""
+            changed = reply.rewrites
             if end or self._response_mode == _WHOLE:
                 piece += reply.flush()
                 self._service.dispatcher.end(ticket, now)

@@ -37,7 +37,7 @@ _STATUS_LINES = {
 
 
 class Incoming(Struct):
-    method: bytes = b""
+    method: str = ""
     target: bytes = b""
     headers: dict[str, str] = {}
     """Names are in lower case, and the values of a repeated one are joined."""
@@ -120,10 +120,10 @@ class RequestReader:
             headers[name] = value.rstrip(" \t")
         if version not in ("1.0", "1.1"):
             raise Refusal(400, f"HTTP/{version} is not supported; use HTTP/1.1")
-        request.method = self._parser.get_method()
+        request.method = self._parser.get_method().decode()
         request.chunks_allowed = version == "1.1"
         request.keep_alive = request.chunks_allowed and self._parser.should_keep_alive()
-        if not request.target.startswith(b"/") or request.method == b"CONNECT":
+        if not request.target.startswith(b"/") or request.method == "CONNECT":
             request.target = _path_of(request)
         request.path = request.target.partition(b"?")[0].decode("latin-1")
         coding = headers.get("transfer-encoding")
@@ -167,7 +167,8 @@ class RequestReader:
         lines = [
             f"{name}: {value}\r\n" for name, value in request.headers.items() if name != "upgrade"
         ]
-        first = b"%b %b HTTP/1.%d\r\n" % (request.method, request.target, request.chunks_allowed)
+        method = request.method.encode()
+        first = b"%b %b HTTP/1.%d\r\n" % (method, request.target, request.chunks_allowed)
         return first + "".join(lines).encode("latin-1") + b"\r\n"
 
     def _body_too_large(self) -> Refusal:
@@ -181,7 +182,7 @@ def _head_too_large() -> Refusal:
 def _path_of(request: Incoming) -> bytes:
     """A client may give a whole URL, but its host is never where the request goes."""
     host = _ABSOLUTE.match(request.target)
-    if host is None or request.method == b"CONNECT":
+    if host is None or request.method == "CONNECT":
         raise Refusal(400, "the request's target is not a path")
     return b"/" + request.target[host.end() :].removeprefix(b"/")
 

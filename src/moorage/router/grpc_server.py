@@ -16,7 +16,7 @@ from moorage.lifetime import Lifetime
 from moorage.objects.documents import read_file
 from moorage.objects.errors import InputError, MoorageError
 from moorage.router.ext_proc import Context, Stream
-from moorage.router.options import Grpc, Limits
+from moorage.router.options import Grpc, Options
 from moorage.router.service import Service
 from moorage.routing.refusal import SHUTTING_DOWN, Refusal
 from moorage.web.server import Address
@@ -32,11 +32,13 @@ _STOP_SECONDS = 1.0
 
 
 class ExtProcServer:
-    def __init__(self, service: Service, options: Grpc, limits: Limits, *, elected: bool) -> None:
+    def __init__(self, service: Service, options: Options) -> None:
+        assert options.grpc is not None
         self._service = service
-        self._options = options
-        self._limits = limits
-        self._elected = elected
+        self._all_options = options
+        self._options = options.grpc
+        self._limits = options.limits
+        self._elected = options.cluster is not None and options.cluster.leader_election
         self._streams: set[Stream] = set()
         self._last_start = float("-inf")
 
@@ -93,7 +95,7 @@ class ExtProcServer:
         return Address(address.host, port)
 
     async def _process(self, _: object, context: Context) -> None:
-        stream = Stream(self._service, self._options, self._limits, context)
+        stream = Stream(self._service, self._all_options, context)
         self._streams.add(stream)
         self._last_start = monotonic()
         try:
@@ -103,7 +105,7 @@ class ExtProcServer:
 
     async def _sweep(self) -> None:
         while True:
-            await asyncio.sleep(min(self._limits.client_seconds / 4, 1.0))
+            await asyncio.sleep(self._limits.check_seconds)
             for stream in list(self._streams):
                 stream.check_time(monotonic())
 

@@ -8,6 +8,8 @@ from moorage.lifetime import Lifetime
 from moorage.routing.pool import Location
 from moorage.web.server import Address
 
+_SLOWEST_BYTES_PER_SECOND = 4096
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -16,13 +18,24 @@ class Limits:
     """How long a client may stall, sending or receiving."""
     server_seconds: float = 600.0
     """How long a model server may stay silent."""
+    held_bytes: int = 2**30
+    """The memory that all requests together may take, unless four of the largest need more."""
+
+    @property
+    def check_seconds(self) -> float:
+        """How often to look for those that are past these."""
+        return min(self.client_seconds / 4, self.server_seconds / 4, 1.0)
+
+    def too_slow(self, silent_seconds: float, seconds: float, body_bytes: int) -> bool:
+        """Whether a request that is still arriving has stalled, or only trickles."""
+        allowed = self.client_seconds + body_bytes / _SLOWEST_BYTES_PER_SECOND
+        return silent_seconds > self.client_seconds or seconds > allowed
 
 
 @dataclass(frozen=True)
 class ClusterPool:
     """Pods, chosen by an InferencePool or else by a selector."""
 
-    kubeconfig: Path | None = None
     namespace: str = "default"
     name: str = ""
     group: str = "inference.networking.k8s.io"
@@ -49,7 +62,17 @@ class Options:
     listen: Address | None = None
     grpc: Grpc | None = None
     metrics: Address | None = None
-    """Without it, the proxy serves metrics and decisions itself."""
+    """The one place of decisions, and of metrics that name tenants."""
+    metrics_auth: bool | None = None
+    """Whether Kubernetes vouches for who reads those. By default, if the pool is in Kubernetes."""
+    metrics_cert_dir: Path | None = None
+    metrics_client_ca: Path | None = None
+    kubeconfig: Path | None = None
+    allowed_paths: tuple[str, ...] = ()
+    isolate_keys: bool = True
+    state_url: str = ""
+    tracing: bool | None = None
+    """By default, if OpenTelemetry's variables name a collector."""
 
     endpoints: tuple[str, ...] = ()
     endpoints_file: Path | None = None

@@ -3,10 +3,13 @@
 import asyncio
 import gc
 import logging
+import os
 import resource
+import ssl
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from time import monotonic
 from typing import TYPE_CHECKING
@@ -18,7 +21,7 @@ from moorage.objects.documents import read_file
 from moorage.objects.errors import InputError, MoorageError
 from moorage.router.discovery_cluster import follow_cluster
 from moorage.router.discovery_files import parse_endpoint, read_catalog, read_endpoints
-from moorage.router.kv_events import KvEventFollower
+from moorage.router.operators import operators_gate
 from moorage.router.options import Options
 from moorage.router.pages import Pages
 from moorage.router.proxy import Proxy
@@ -29,6 +32,7 @@ from moorage.routing.policy import RoutingPolicy, load_plugins
 from moorage.routing.presets import preset
 from moorage.routing.tally import Tally
 from moorage.web.server import Address, serve
+from moorage.web.tls import self_signed_tls, server_tls
 
 if TYPE_CHECKING:
     from moorage.router.grpc_server import ExtProcServer
@@ -36,6 +40,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("moorage.route")
 
 _DRAIN_POLL_SECONDS = 0.02
+_RELOAD_POLL_SECONDS = 0.5
 _NO_ENDPOINTS = (
     "say where the model servers are, with --endpoint URL, --endpoints-file, --pool-name or "
     "--endpoint-selector; or try --pretend 4"
@@ -72,29 +77,34 @@ async def start_router(lifetime: Lifetime, options: Options) -> Router:
     """Start everything. Stopping `lifetime` first drains the requests in flight."""
     # Made first, so that plugins outlast every request, even plugins that a reload brings.
     policies = _Policies(lifetime.child("plugins"), options)
-    service = Service(lifetime, *await policies.first())
+    service = Service(lifetime, *await policies.first(), options.limits)
+    service.dispatcher.isolate_keys = options.isolate_keys
     router = Router(service)
     leadership = await _discover(lifetime, service, options)
     policies.reload_into(lifetime, service)
     lifetime.spawn("scraping", Scraper(service, options).run())
-    lifetime.spawn("KV events", KvEventFollower(service).run())
+    lifetime.spawn("KV events", _follow_kv_events(service))
 
     pool_name = (options.cluster.name if options.cluster else "") or "default"
+    if options.state_url:
+        from moorage.router.shared_state import share_state
+
+        share_state(lifetime, service, options.state_url, pool_name)
+    _trace(lifetime, service, options.tracing)
+    pages = Pages(service, pool_name)
     if options.metrics is not None:
-        pages = Pages(service, pool_name, for_operators=True)
-        router.metrics = await serve(lifetime, options.metrics, pages.routes())
-        log.info("metrics are at http://%s/metrics", router.metrics)
+        routes, tls = pages.routes(await operators_gate(lifetime, options)), _metrics_tls(options)
+        router.metrics = await serve(lifetime, options.metrics, routes, tls=tls)
+        log.info("metrics are at %s://%s/metrics", "https" if tls else "http", router.metrics)
     ext_proc = proxy = None
     if options.grpc is not None:
         from moorage.router.grpc_server import ExtProcServer  # slow to import
 
-        elected = options.cluster is not None and options.cluster.leader_election
-        ext_proc = ExtProcServer(service, options.grpc, options.limits, elected=elected)
+        ext_proc = ExtProcServer(service, options)
         router.ext_proc, router.health = await ext_proc.start(lifetime)
         log.info("ext_proc is at %s, and gRPC health at %s", router.ext_proc, router.health)
     if options.listen is not None:
-        pages = Pages(service, pool_name, for_operators=options.metrics is None)
-        proxy = Proxy(service, pages, options.limits)
+        proxy = Proxy(service, pages, options.allowed_paths)
         router.proxy = await proxy.start(lifetime, options.listen)
         log.info("the proxy is at http://%s/v1", router.proxy)
 
@@ -105,6 +115,39 @@ async def start_router(lifetime: Lifetime, options: Options) -> Router:
         timeout=seconds + 5,
     )
     return router
+
+
+def _trace(lifetime: Lifetime, service: Service, wanted: bool | None) -> None:
+    names = "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT"
+    collector = next(filter(None, map(os.environ.get, names)), "")
+    if wanted is False or os.environ.get("OTEL_TRACES_EXPORTER") == "none":
+        return
+    try:
+        if wanted or collector:
+            from moorage.router.tracing import export_traces
+
+            export_traces(lifetime, service.dispatcher, collector)
+    except ModuleNotFoundError:
+        if wanted:
+            raise
+        # A platform may set the variable on every pod.
+        log.warning("no traces are exported: they need Moorage's extra `tracing`")
+
+
+def _metrics_tls(options: Options) -> ssl.SSLContext | None:
+    folder, authority = options.metrics_cert_dir, options.metrics_client_ca
+    if folder is not None:
+        return server_tls(folder / "tls.crt", folder / "tls.key", client_authority=authority)
+    return self_signed_tls(client_authority=authority) if authority else None
+
+
+async def _follow_kv_events(service: Service) -> None:
+    """ZeroMQ is an extra, so it is left alone until a configuration calls for it."""
+    while not service.dispatcher.policy.follows_kv_events:  # noqa: ASYNC110 - reloads are rare
+        await asyncio.sleep(_RELOAD_POLL_SECONDS)
+    from moorage.router.kv_events import KvEventFollower
+
+    await KvEventFollower(service).run()
 
 
 async def _drain(
@@ -135,7 +178,7 @@ async def _discover(lifetime: Lifetime, service: Service, options: Options) -> L
 
         _read_and_follow(lifetime, options.objects_file, set_catalog)
     if options.cluster is not None:
-        return await follow_cluster(lifetime, service, options.cluster)
+        return await follow_cluster(lifetime, service, options.cluster, options.kubeconfig)
 
     fixed = [parse_endpoint(url) for url in options.endpoints]
     if options.start_servers is not None:
@@ -216,6 +259,10 @@ class _Policies:
         config = preset(options.preset) if data is None else read_config(data, source)
         policy = RoutingPolicy(config, source, self._classes, self._tally)
         prepare_scraping(policy, options)
+        if policy.follows_kv_events and find_spec("zmq") is None:
+            raise MoorageError(
+                "KV events need ZeroMQ; in Moorage's folder, run: pip install '.[router]'"
+            )
         for warning in policy.roster.warnings:
             log.warning("%s", warning)
         lifetime = self._lifetime.child("plugins")

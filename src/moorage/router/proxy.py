@@ -8,10 +8,10 @@ from typing import cast
 from moorage.lifetime import Lifetime
 from moorage.objects.errors import MoorageError
 from moorage.router.framing import Incoming, RequestReader, header_lines, status_line
-from moorage.router.options import Limits
 from moorage.router.pages import JSON, Page, Pages
 from moorage.router.relay import Relay
-from moorage.router.service import Service
+from moorage.router.service import Claim, Service, out_of_room
+from moorage.routing import apis
 from moorage.routing.refusal import REASON_HEADER, SHUTTING_DOWN, Refusal
 from moorage.web.server import Address
 
@@ -19,18 +19,15 @@ from moorage.web.server import Address
 _IDLE_SECONDS = 620.0
 # Closing with bytes unread would reset the connection, and the client might never see why.
 _LINGER_SECONDS = 5.0
-_SLOWEST_BYTES_PER_SECOND = 4096
-_HELD_BYTES = 2**30
 
 
 class Proxy:
-    def __init__(self, service: Service, pages: Pages, limits: Limits) -> None:
+    def __init__(self, service: Service, pages: Pages, allowed_paths: tuple[str, ...]) -> None:
         self.service = service
         self.pages = pages
-        self.limits = limits
+        self.limits = service.limits
+        self.allowed_paths = allowed_paths
         self.clients: set[_Client] = set()
-        self.room = max(_HELD_BYTES, 4 * limits.body_bytes)
-        """How many more bytes of requests all the clients together may have us hold."""
 
     async def start(self, lifetime: Lifetime, address: Address) -> Address:
         loop = asyncio.get_running_loop()
@@ -53,9 +50,8 @@ class Proxy:
 
     async def _sweep(self) -> None:
         """One timer for all, since one for each request would be a good part of its cost."""
-        shortest = min(self.limits.client_seconds, self.limits.server_seconds)
         while True:
-            await asyncio.sleep(min(shortest / 4, 1.0))
+            await asyncio.sleep(self.limits.check_seconds)
             now = monotonic()
             for client in list(self.clients):
                 client.check_time(now)
@@ -77,7 +73,7 @@ class _Client(asyncio.Protocol):
         self._current: Incoming | None = None
         self._relay: Relay | None = None
         self._page: asyncio.Task[None] | None = None
-        self._held = 0
+        self._claim = Claim(proxy.service)
         self._fresh = True
         self._reading = True
         self._since = self._heard = monotonic()  # when the request began to arrive; its last byte
@@ -94,8 +90,8 @@ class _Client(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._proxy.clients.discard(self)
-        self._hold(0)
-        self._reader.ready.clear()
+        self._claim.resize(0)
+        self._reader.close()
         if self._relay is not None:
             self._relay.cancel()
         if self._page is not None:
@@ -113,9 +109,8 @@ class _Client(asyncio.Protocol):
         self._heard = monotonic()
         if reader.partial is None:
             self._since = self._heard
-        self._hold(self._held + len(data))
-        if self._proxy.room < 0:
-            reader.fail(Refusal(503, "the router holds too many requests; try again shortly"))
+        if not self._claim.resize(self._claim.size + len(data)):
+            reader.fail(out_of_room())
         reader.feed(data)
         self._advance()
 
@@ -139,11 +134,15 @@ class _Client(asyncio.Protocol):
         lines = header_lines({name: value for name, value in headers.items() if value})
         self._answer(Page(refusal.status, JSON, refusal.as_json()), lines)
 
+    def body_freed(self) -> None:
+        if not self._reader.ready:  # otherwise a request that was sent ahead is held too
+            self._claim.resize(self._reader.body_bytes)
+
     def finished(self) -> None:
         stays_open, reader = self._stays_open(), self._reader
         self._current = self._relay = self._page = None
         self._since = self._heard = monotonic()
-        self._hold(self._held if reader.ready else reader.body_bytes)
+        self.body_freed()
         if self.transport.is_closing():
             return
         if not stays_open:
@@ -161,8 +160,7 @@ class _Client(asyncio.Protocol):
         elif self._current is not None or reader.failed or reader.ready:
             return
         elif reader.partial is not None or self._fresh:
-            allowed = patience + reader.body_bytes / _SLOWEST_BYTES_PER_SECOND
-            if now - self._heard > patience or now - self._since > allowed:
+            if self._proxy.limits.too_slow(now - self._heard, now - self._since, reader.body_bytes):
                 reader.fail(Refusal(408, f"the request stalled; the limit is {patience:g} s"))
                 self._advance()
         elif now - self._heard > _IDLE_SECONDS:
@@ -200,11 +198,17 @@ class _Client(asyncio.Protocol):
             self.refuse(request)
             return
         self._current = request
-        if request.method in (b"GET", b"HEAD") and proxy.pages.has(request.path):
+        if request.method in ("GET", "HEAD") and proxy.pages.has(request.path):
             self._page = proxy.service.in_background(self._serve_page(request))
-        else:
-            self._relay = Relay(proxy.service, self, request, proxy.limits.server_seconds)
+        elif apis.is_inference(request.method, request.path) or apis.is_allowed(
+            request.path, proxy.allowed_paths
+        ):
+            self._relay = Relay(proxy.service, self, request)
             self._relay.start()
+        else:
+            refusal = Refusal(404, "this is not an inference API; see the router's --allow-path")
+            proxy.service.dispatcher.count_refusal(refusal)
+            self.refuse(refusal)
 
     async def _serve_page(self, request: Incoming) -> None:
         self._answer(await self._proxy.pages.get(request.path, request.headers))
@@ -216,7 +220,7 @@ class _Client(asyncio.Protocol):
         )
         head = b"".join((status_line(page.status), lines, more_lines, self.closing_line(), b"\r\n"))
         if not self.transport.is_closing():
-            self.transport.write(head if self._current.method == b"HEAD" else head + page.body)
+            self.transport.write(head if self._current.method == "HEAD" else head + page.body)
         self.finished()
 
     def _stays_open(self) -> bool:
@@ -226,14 +230,10 @@ class _Client(asyncio.Protocol):
     def _linger(self) -> None:
         """End our side, and discard whatever still comes until the client ends its own."""
         self._reader.close()
-        self._hold(0)
+        self._claim.resize(0)
         unsent = self.transport.get_write_buffer_size()
         extra = self._proxy.limits.client_seconds if unsent else 0
         self._lingers_until = monotonic() + _LINGER_SECONDS + extra
         self._reading = True
         self.transport.resume_reading()
         self.transport.write_eof()
-
-    def _hold(self, size: int) -> None:
-        self._proxy.room -= size - self._held
-        self._held = size

@@ -6,11 +6,12 @@ this is what lets a request that is still waiting or in prefill be tried elsewhe
 
 import asyncio
 import errno
+from collections.abc import Callable
+from contextlib import suppress
 from time import monotonic
 from typing import Protocol
 
-import msgspec
-
+from moorage.router import handover
 from moorage.router.backend import Backend, Connection, describe_failure
 from moorage.router.framing import (
     HOP_BY_HOP,
@@ -22,31 +23,17 @@ from moorage.router.framing import (
     status_line,
 )
 from moorage.router.service import Service
-from moorage.routing.bodies import edit_body
+from moorage.routing.apis import FAILED, NO_ANSWER
 from moorage.routing.catalog import DATA_PARALLEL, NOT_FOR_SERVERS, PREFILLER
-from moorage.routing.dispatcher import Ticket
 from moorage.routing.pool import ModelServer
 from moorage.routing.refusal import Refusal
+from moorage.routing.replies import ReplyReader
 from moorage.routing.request import Request
+from moorage.routing.ticket import Ticket
 
-# A request that crashes servers must not get to crash them all. Failed connections do not count.
-_MAX_SENDS = 3
-_FAILED = frozenset((500, 502, 503, 504))
 _OUR_OWN_SHORTAGES = errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS
 _NOT_SENT = HOP_BY_HOP | NOT_FOR_SERVERS | {"host", "content-length", "expect", "http2-settings"}
 _NOT_RETURNED = frozenset(name.encode() for name in (*HOP_BY_HOP, "content-length"))
-_PREFILL_ONLY = {
-    "stream": False,
-    "kv_transfer_params": {
-        "do_remote_decode": True,
-        "do_remote_prefill": False,
-        **dict.fromkeys(("remote_engine_id", "remote_block_ids", "remote_host", "remote_port")),
-    },
-}
-
-
-class _Prefilled(msgspec.Struct):
-    kv_transfer_params: msgspec.Raw = msgspec.Raw()
 
 
 class Client(Protocol):
@@ -57,23 +44,21 @@ class Client(Protocol):
 
     def refuse(self, refusal: Refusal, request_id: str = "") -> None: ...
 
+    def body_freed(self) -> None: ...
+
     def finished(self) -> None: ...
 
 
 class Relay:
-    def __init__(
-        self, service: Service, client: Client, incoming: Incoming, patience: float
-    ) -> None:
+    def __init__(self, service: Service, client: Client, incoming: Incoming) -> None:
         self.connection: Connection | None = None
         self._service = service
         self._dispatcher = service.dispatcher
         self._client = client
         self._incoming = incoming
-        self._patience = patience
         self._ticket: Ticket
         self._task: asyncio.Task[None] | None = None
-        self._tried: list[ModelServer] = []
-        self._sends = 0
+        self._prefilling: asyncio.Task[None] | None = None
         self._body = b""
         self._heard = 0.0
         self._begun = self._chunked = False
@@ -86,13 +71,13 @@ class Relay:
         request = Request(
             id=headers["x-request-id"], path=incoming.path, headers=headers, body=incoming.body
         )
-        post = incoming.method == b"POST"
+        incoming.body = b""
         try:
-            self._ticket = self._dispatcher.open(request, self, monotonic(), read=post)
+            self._ticket = self._dispatcher.open(request, self, monotonic(), incoming.method)
         except Refusal as refusal:
             self._client.refuse(refusal, request.id)
             return
-        self._ticket.scheduled = post
+        self._ticket.resendable = True
         self._service.submit(self._ticket)
 
     def cancel(self) -> None:
@@ -104,10 +89,13 @@ class Relay:
         self._dispatcher.refuse(self._ticket, refusal, monotonic())
 
     def check_silence(self, now: float) -> None:
-        if self.connection is not None and now - self._heard > self._patience:
-            cause = f"it was silent for {self._patience:g} s"
-            self._ticket.endpoint.fail(now, cause)
-            self.give_up(Refusal(504, f"the model server failed: {cause}"))
+        if self.connection is None:
+            return
+        reply, patience = self._ticket.reply, self._service.limits.server_seconds
+        if now - max(self._heard, (reply and reply.last_time) or 0) > patience:
+            self._dispatcher.fail(
+                self._ticket, f"it was silent for {patience:g} s", now, status=504
+            )
 
     def pause(self) -> None:
         if self.connection is not None:
@@ -119,11 +107,16 @@ class Relay:
             self.connection.transport.resume_reading()
 
     def dispatched(self, ticket: Ticket) -> None:
-        self._body = ticket.request.body
-        if isinstance(reader := ticket.decision.prefill, ModelServer) and ticket.request.model:
-            self._task = self._service.in_background(self._prefill(reader))
-        else:
+        self._hang_up()
+        self._body, reader = ticket.body_to_send(), ticket.decision.prefill
+        if not isinstance(reader, ModelServer) or not ticket.request.model:
             self._send()
+        elif reader.engine == "sglang":
+            self._body = handover.for_sglang(self._body, reader)
+            self._prefilling = self._service.in_background(self._prefill_beside(reader, self._body))
+            self._send()
+        else:
+            self._task = self._service.in_background(self._prefill_first(reader))
 
     def refused(self, refusal: Refusal) -> None:
         self._hang_up()
@@ -139,21 +132,31 @@ class Relay:
             self.connection = None
         head = b""
         if not self._begun:
-            if connection.status in _FAILED and self._retry_after_error(connection, now):
+            known = dict(connection.headers)
+            content_type = known.get(b"content-type", b"").decode("latin-1")
+            if not self._dispatcher.answered(ticket, connection.status, content_type, now):
                 return
-            head = self._begin(connection)
+            head = self._begin(connection, known)
+        reply = ticket.reply
+        assert reply is not None
         if piece:
-            piece = ticket.see(piece, now)
-        if done and ticket.reply is not None:
-            piece += ticket.reply.flush()
+            piece = self._dispatcher.see(ticket, piece, now)
+        if done:
+            piece += reply.flush()
         if self._chunked:
             piece = b"%x\r\n%b\r\n" % (len(piece), piece) if piece else b""
             piece += b"0\r\n\r\n" if done else b""
         if not self._client.transport.is_closing():
             self._client.transport.write(head + piece)
         if done:
+            self._hang_up()
             self._dispatcher.end(ticket, now)
             self._client.finished()
+            return
+        if head and ticket.free_body():
+            self._client.body_freed()
+        if self._chunked and not connection.skim and reply.skims:
+            connection.skim = self._skimmer(reply)
 
     def broken(self, connection: Connection, cause: str) -> None:
         self.connection = None
@@ -161,15 +164,31 @@ class Relay:
             # Most likely the server closed an idle connection just as we took it.
             self._send(again=True)
         else:
-            self._fail(cause)
+            self._dispatcher.fail(self._ticket, cause, monotonic())
+
+    def _skimmer(self, reply: ReplyReader) -> Callable[[bytes, int], None]:
+        """All that is done for a token in the middle of a stream."""
+        transport, observe = self._client.transport, self._ticket.tally.itl.observe
+
+        def skim(chunk: bytes, size: int) -> None:
+            if not transport.is_closing():
+                transport.write(chunk)
+            now = monotonic()
+            observe(now - (reply.last_time or now))
+            reply.last_time = now
+            reply.size += size
+
+        return skim
 
     def _send(self, *, again: bool = False) -> None:
         try:
             backend = self._service.backend(self._ticket.endpoint)
         except ConnectionError as error:
-            self._fail(str(error))
+            self._dispatcher.unreachable(self._ticket, str(error), monotonic(), sent=again)
             return
-        if not again and (connection := backend.take_idle()):
+        # If a used connection closes, there is no telling whether the server read the request.
+        reuse = not again and NO_ANSWER in self._ticket.call.resend_after
+        if reuse and (connection := backend.take_idle()):
             self._write(backend, connection)
         else:
             self._task = self._service.in_background(self._connect(backend, again=again))
@@ -184,17 +203,15 @@ class Relay:
             if error.errno in _OUR_OWN_SHORTAGES:
                 self.give_up(Refusal(503, f"the router is overloaded: {error.strerror}"))
             else:
-                self._fail(describe_failure(error), unreachable=True)
+                cause = describe_failure(error)
+                self._dispatcher.unreachable(self._ticket, cause, monotonic(), sent=again)
         else:
             self._task = None
-            if again:  # the server is alive, so the last send did it no harm
-                self._sends -= 1
             self._write(backend, connection)
 
     def _write(self, backend: Backend, connection: Connection) -> None:
         incoming, body = self._incoming, self._body
         self.connection, self._heard = connection, monotonic()
-        self._sends += 1
         head = backend.head(incoming.method, incoming.target, self._header_lines(), len(body))
         connection.send(head, body, self)
 
@@ -206,7 +223,7 @@ class Relay:
         if "connection" in request.headers:
             for name in named_in(request.headers["connection"]):
                 headers.pop(name, None)
-        if plain or request.target_model != request.model:  # the reply must be readable
+        if plain or self._ticket.reads_reply:
             headers.pop("accept-encoding", None)
         if request.added_headers:
             headers.update(safe_headers(request.added_headers))
@@ -214,60 +231,42 @@ class Relay:
                 headers.pop(name, None)
         return header_lines(headers)
 
-    async def _prefill(self, reader: ModelServer) -> None:
+    async def _prefill_first(self, reader: ModelServer) -> None:
         """If this fails, the decode endpoint reads the prompt itself."""
-        limit = "max_output_tokens" if self._incoming.path.endswith("/responses") else "max_tokens"
-        unwanted = "stream_options", "min_tokens", "max_completion_tokens"
-        body = edit_body(self._body, {**_PREFILL_ONLY, limit: 1}, without=unwanted)
-        try:
-            status, answer = await self._service.backend(reader).fetch(
-                self._incoming.target, self._header_lines(plain=True), body, timeout=self._patience
-            )
-            if status in _FAILED:
-                raise ConnectionError(f"it answered {status}")
-            reader.succeed()
-            transfer = msgspec.json.decode(answer, type=_Prefilled).kv_transfer_params
-            if status == 200 and transfer:
-                self._body = edit_body(self._body, {"kv_transfer_params": transfer})
-        except OSError as error:
-            refused = isinstance(error, ConnectionRefusedError)
-            reader.fail(monotonic(), describe_failure(error), unreachable=refused)
-        except ValueError:
-            reader.fail(monotonic(), "its reply is not JSON")
+        body = handover.for_vllm_prefill(self._body, self._incoming.path)
+        if answer := await self._ask_to_prefill(reader, body):
+            with suppress(ValueError):
+                self._body = handover.for_vllm_decode(self._body, answer)
         self._task = None
-        self._ticket.end_prefill()
         self._send()
 
-    def _fail(self, cause: str, *, unreachable: bool = False) -> None:
-        ticket, now = self._ticket, monotonic()
-        ticket.endpoint.fail(now, cause, unreachable=unreachable)
-        if not self._begun and self._choose_again(now):
-            self.dispatched(ticket)
-        else:
-            self.give_up(Refusal(502, f"the model server failed: {cause}"))
+    async def _prefill_beside(self, reader: ModelServer, body: bytes) -> None:
+        """If this fails, the decode endpoint would wait for a cache that never comes."""
+        answer = await self._ask_to_prefill(reader, body)
+        self._prefilling = None
+        if answer is None and not self._begun:
+            self._dispatcher.choose_afresh(self._ticket, reader, monotonic())
 
-    def _retry_after_error(self, connection: Connection, now: float) -> bool:
-        """False if there is nowhere else to go, and so the server's own answer is passed on."""
-        ticket = self._ticket
-        ticket.endpoint.fail(now, f"it answered {connection.status}")
-        ticket.open_reply(connection.status, "")
-        if self._choose_again(now):
-            self._hang_up()
-            self.dispatched(ticket)
-            return True
-        return ticket.ended
+    async def _ask_to_prefill(self, reader: ModelServer, body: bytes) -> bytes | None:
+        """The answer, or None if the server failed. A bad request is left for decode to refuse."""
+        ticket, patience = self._ticket, self._service.limits.server_seconds
+        try:
+            status, answer = await self._service.backend(reader).fetch(
+                self._incoming.target, self._header_lines(plain=True), body, timeout=patience
+            )
+            cause = f"it answered {status}" if status in FAILED else ""
+        except OSError as error:
+            cause = describe_failure(error)
+            if isinstance(error, ConnectionRefusedError):
+                reader.health.lose(cause, monotonic())
+        self._dispatcher.prefilled(ticket, reader, cause, monotonic())
+        return None if cause else answer
 
-    def _choose_again(self, now: float) -> bool:
-        self._tried.append(self._ticket.endpoint)
-        return self._sends < _MAX_SENDS and self._dispatcher.retry(self._ticket, self._tried, now)
-
-    def _begin(self, connection: Connection) -> bytes:
+    def _begin(self, connection: Connection, known: dict[bytes, bytes]) -> bytes:
         ticket, status, incoming = self._ticket, connection.status, self._incoming
-        self._begun = True
-        if status not in _FAILED:
-            ticket.endpoint.succeed()
-        known = dict(connection.headers)
-        reply = ticket.open_reply(status, known.get(b"content-type", b"").decode("latin-1"))
+        self._begun, self._body, ticket.resendable = True, b"", False
+        reply = ticket.reply
+        assert reply is not None
         lines, dropped = [status_line(status)], _NOT_RETURNED
         if ticket.request.response_headers or b"connection" in known:
             ours = safe_headers(ticket.request.response_headers)
@@ -281,16 +280,17 @@ class Relay:
             lines.append(b"x-request-id: %b\r\n" % ticket.request.id.encode("latin-1"))
         if b"content-length" in known and not reply.rewrites:
             lines.append(b"content-length: %b\r\n" % known[b"content-length"])
-        elif incoming.chunks_allowed and incoming.method != b"HEAD" and status not in (204, 304):
+        elif incoming.chunks_allowed and incoming.method != "HEAD" and status not in (204, 304):
             self._chunked = True
             lines.append(b"transfer-encoding: chunked\r\n")
         lines += self._client.closing_line(), b"\r\n"
         return b"".join(lines)
 
     def _hang_up(self) -> None:
-        if self._task is not None:
-            self._task.cancel()
-            self._task = None
+        for task in (self._task, self._prefilling):
+            if task is not None:
+                task.cancel()
+        self._task = self._prefilling = None
         if self.connection is not None:
             self.connection.abandon()
             self.connection = None

@@ -17,11 +17,13 @@ from moorage.routing.plugins.saturation import UtilizationDetector
 from moorage.routing.plugins.sources import MetricsSource
 from moorage.routing.policy import RoutingPolicy
 from moorage.routing.pool import ModelServer
+from moorage.tls import client_context, pem_text
 
 log = logging.getLogger("moorage.route")
 
 _IDLE_SECONDS = 1.0
 _TIMEOUT_SECONDS = 2.0
+_INTRODUCTION_SECONDS = 0.01
 # In a large busy pool the interval stretches, to keep scraping to about a tenth of a core.
 _MOST_PER_SECOND = 400
 
@@ -32,7 +34,7 @@ class _Target:
     last: float = -math.inf
     busy: bool = False
     pending: bool = False
-    engine: str = ""
+    scraped: bool = False
     problem: str = ""
 
 
@@ -51,14 +53,9 @@ def prepare_scraping(policy: RoutingPolicy, options: Options) -> None:
 @lru_cache(maxsize=16)
 def _tls_context(source: MetricsSource) -> ssl.SSLContext:
     given = source.parameters
-    if given.insecure_skip_verify:
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    else:
-        context = ssl.create_default_context(cafile=given.ca_cert_path or None)
-    if given.client_cert_path:
-        context.load_cert_chain(given.client_cert_path, given.client_key_path or None, password="")
-    return context
+    key_path = given.client_key_path or given.client_cert_path
+    pems = [pem_text(b"", path) for path in (given.ca_cert_path, given.client_cert_path, key_path)]
+    return client_context(*pems, verify=not given.insecure_skip_verify)
 
 
 class Scraper:
@@ -83,9 +80,18 @@ class Scraper:
                 else:
                     for server in self._service.pool.servers:
                         server.miss_report(monotonic(), 0)
-                await asyncio.sleep(interval)
+                self._service.model_lists.read_due(monotonic())
+                await asyncio.sleep(interval if self._introduce() else _INTRODUCTION_SECONDS)
         finally:
             self._keep([])
+
+    def _introduce(self) -> bool:
+        """Let in those that have been asked for their metrics and models. True if all have."""
+        newcomers = [each for each in self._service.pool.servers if not each.introduced]
+        for server in newcomers:
+            scraped = server not in self._targets or self._targets[server].scraped
+            server.introduced = scraped and server not in self._service.model_lists.pending
+        return not newcomers
 
     def _keep(self, servers: list[ModelServer]) -> None:
         for server in self._targets.keys() - servers:
@@ -116,11 +122,16 @@ class Scraper:
         try:
             problem = await self._read(server, target, source.parameters.path)
         except OSError as error:
-            problem = describe_failure(error)
+            problem, now = describe_failure(error), monotonic()
             if isinstance(error, ConnectionRefusedError):
-                server.fail(monotonic(), problem, unreachable=True)
+                server.health.lose(problem, now)
+                server.restarted()
+            elif (
+                isinstance(error, TimeoutError) and server.engine and server.heard_at < target.last
+            ):
+                server.health.lose("it has stopped answering", now)
         finally:
-            target.pending = False
+            target.pending, target.scraped = False, True
         if problem:
             dispatcher.tally.poll_errors += 1
             server.miss_report(monotonic(), self._staleness(dispatcher.policy))
@@ -131,13 +142,13 @@ class Scraper:
     async def _read(self, server: ModelServer, target: _Target, path: str) -> str:
         """Returns what went wrong, if anything."""
         status, page = await target.backend.fetch(path.encode(), timeout=_TIMEOUT_SECONDS)
-        server.reach()
+        server.health.reach()
         if status != 200:
             return f"{path} answered {status}"
-        found = self._service.dispatcher.policy.extractor.read(page, server.labels, target.engine)
+        found = self._service.dispatcher.policy.extractor.read(page, server.labels, server.engine)
         if found is None:
             return f"{path} has no metric of any engine that we know"
-        target.engine, reading = found
+        server.engine, reading = found
         server.observe(reading, monotonic())
         return ""
 

@@ -8,25 +8,57 @@ from functools import cached_property
 from time import monotonic
 from typing import Any
 
-from moorage.lifetime import Lifetime
+from moorage.lifetime import Lifetime, cancel_all
 from moorage.router.backend import Backend
+from moorage.router.model_lists import ModelLists
+from moorage.router.options import Limits
 from moorage.router.tokenizer import Tokenizer
-from moorage.routing.dispatcher import Dispatcher, Ticket
+from moorage.routing.dispatcher import Dispatcher
 from moorage.routing.policy import RoutingPolicy
 from moorage.routing.pool import EndpointPool, Location, ModelServer
+from moorage.routing.refusal import Refusal
+from moorage.routing.ticket import Ticket
 
 log = logging.getLogger("moorage.route")
 
 _PUMP_SECONDS = 0.001
 _RETIRE_POLL_SECONDS = 0.1
+_STALL_CHECK_SECONDS = 0.2
+_INTRODUCTION_POLL_SECONDS = 0.01
+_LIST_WAIT_SECONDS = 1.0
+# A body is held twice: as it came, and as the prompt that was read from it.
+_COPIES = 2
+
+
+class Claim:
+    """One client's part of the memory that all requests together may take."""
+
+    __slots__ = ("_service", "size")
+
+    def __init__(self, service: "Service") -> None:
+        self.size = 0
+        self._service = service
+
+    def resize(self, size: int) -> bool:
+        """False if all the claims together are now too large."""
+        self._service.room -= _COPIES * (size - self.size)
+        self.size = size
+        return self._service.room >= 0
+
+
+def out_of_room() -> Refusal:
+    return Refusal(503, "the router holds too many requests; try again shortly")
 
 
 class Service:
     def __init__(
-        self, lifetime: Lifetime, policy: RoutingPolicy, policy_lifetime: Lifetime
+        self, lifetime: Lifetime, policy: RoutingPolicy, policy_lifetime: Lifetime, limits: Limits
     ) -> None:
+        self.limits = limits
+        self.room = max(limits.held_bytes, 4 * _COPIES * limits.body_bytes)
         self.pool = EndpointPool()
         self.dispatcher = Dispatcher(policy, self.pool)
+        self.model_lists = ModelLists(self.pool, self.backend)
         self.synced = False
         """Whether discovery has said what the pool is."""
         self.leading: Callable[[], bool] = lambda: True
@@ -38,6 +70,7 @@ class Service:
         self._pump: asyncio.TimerHandle | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         lifetime.defer("connections to model servers", self._close)
+        lifetime.spawn("watch for hung servers", self._watch_for_stalls())
 
     @property
     def ready(self) -> bool:
@@ -55,7 +88,7 @@ class Service:
         for server in self.pool.servers:
             if server not in before:
                 log.info("%s has joined the pool, at %s", server.name, server.address)
-                place = server.location
+                place, server.introduced = server.location, False
                 tls = self._tls if place.tls else None
                 self._backends[server] = Backend(place.host, place.port, tls)
         self.dispatcher.tally.keep_endpoints({server.name for server in after})
@@ -67,8 +100,13 @@ class Service:
         return self._backends[server]
 
     def submit(self, ticket: Ticket) -> None:
-        if self._tokenizer is not None and self._tokenizer.wants(ticket.request):
-            self.in_background(self._count_and_submit(self._tokenizer, ticket))
+        tokenizer = self._tokenizer
+        if (
+            self._awaits_introductions(ticket)
+            or self.model_lists.read_for(ticket)
+            or (tokenizer is not None and tokenizer.wants(ticket))
+        ):
+            self.in_background(self._prepare_and_submit(ticket))
         else:
             self._submit(ticket)
 
@@ -99,10 +137,34 @@ class Service:
     def _tls(self) -> ssl.SSLContext:
         return ssl.create_default_context()
 
-    async def _count_and_submit(self, tokenizer: Tokenizer, ticket: Ticket) -> None:
-        await tokenizer.count(ticket.request)
+    def _awaits_introductions(self, ticket: Ticket) -> bool:
+        """Whether only a server that has yet to say what it is might have the request's model."""
+        model, newcomers = ticket.call.model, False
+        for server in self.pool.servers:
+            if not server.introduced:
+                newcomers = True
+            elif not model or server.lists(model):
+                return False
+        return newcomers
+
+    async def _prepare_and_submit(self, ticket: Ticket) -> None:
+        deadline = monotonic() + 2 * _LIST_WAIT_SECONDS
+        while self._awaits_introductions(ticket) and monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(_INTRODUCTION_POLL_SECONDS)
+        if readings := self.model_lists.read_for(ticket):
+            await asyncio.wait(readings, timeout=_LIST_WAIT_SECONDS)
+        if self._tokenizer is not None and self._tokenizer.wants(ticket) and not ticket.ended:
+            await self._tokenizer.count(ticket.request)
         if not ticket.ended:
             self._submit(ticket)
+
+    async def _watch_for_stalls(self) -> None:
+        while True:
+            before = monotonic()
+            await asyncio.sleep(_STALL_CHECK_SECONDS)
+            # If we ourselves were held up, what servers sent meanwhile has yet to be read.
+            if (now := monotonic()) - before < 3 * _STALL_CHECK_SECONDS:
+                self.dispatcher.check_stalls(now)
 
     def _submit(self, ticket: Ticket) -> None:
         self.dispatcher.submit(ticket, monotonic())
@@ -122,5 +184,5 @@ class Service:
             self._tokenizer.close()
         for backend in self._backends.values():
             backend.close()
-        if tasks := [task for task in self._tasks if task.cancel()]:
-            await asyncio.wait(tasks)
+        await cancel_all(self._tasks)
+        await self.model_lists.close()

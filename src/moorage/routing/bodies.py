@@ -8,12 +8,16 @@ import re
 from array import array
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from hashlib import sha256
+from itertools import chain
 from typing import Any, Generic, TypeVar
 
 import msgspec
 from msgspec import Raw
 from xxhash import xxh3_128_digest
 
+from moorage.routing import apis
 from moorage.routing.refusal import Refusal
 from moorage.routing.request import BYTES_PER_TOKEN, Request
 
@@ -26,21 +30,30 @@ GENERATE_PATH = "/inference/v1/generate"
 _MAX_MODEL_LENGTH = 1024
 # Decoded values take twenty times the room of `[],`, so a body with more is treated as text.
 _MAX_VALUES = 500_000
-_TEXT_KEYS = "role", "content", "text", "arguments", "output"
+_TEXT_KEYS = "role", "content", "text", "thinking", "arguments", "output"
 _MEDIA_TYPE = re.compile("image|audio|video|file|document")
 _HALF_PAIR = re.compile(
     rb"\\u[dD](?:[89abAB]\w\w(?!\\u[dD][c-fC-F])|(?<!\\u[dD][89abAB]\w\w\\u[dD])[c-fC-F]\w\w)"
 )
 # What one picture counts as: a typical encoder's 256 tokens.
 _MEDIA_BYTES = 256 * BYTES_PER_TOKEN
+# Claude Code opens each request with this and a fresh hash. vLLM and SGLang leave it out.
+_BILLING = "x-anthropic-billing-header"
+_FORM_MODEL = re.compile(rb'name="model"\r\n(?:[^\r]{1,200}\r\n){0,3}\r\n([^\r]{1,1024})\r\n--')
 _ABSENT: Any = None
+_TRUE, _FALSE = Raw(b"true"), Raw(b"false")
 
 T = TypeVar("T")
 
 
 class _Body(msgspec.Struct, Generic[T], gc=False):
     model: str | None = None
-    cache_salt: str | None = None
+    cache_salt: str | list[str] | None = None
+    stream: Raw = Raw()
+    store: Raw = Raw()
+    background: Raw = Raw()
+    conversation: T = _ABSENT
+    previous_response_id: T = _ABSENT
     max_tokens: float | str | None = None
     max_completion_tokens: float | str | None = None
     max_output_tokens: float | str | None = None
@@ -54,12 +67,77 @@ class _Body(msgspec.Struct, Generic[T], gc=False):
     token_ids: T = _ABSENT
 
 
+class _Names(msgspec.Struct, gc=False):
+    model: str | None = None
+    input_file_id: str | None = None
+
+
+class Call(msgspec.Struct, gc=False):
+    """What the router itself needs to know of a request. Plugins are not shown it."""
+
+    model: str = ""
+    """What a server must have to serve it, if anything."""
+    key: str = ""
+    """The client's API key."""
+    salted: bool = False
+    """Whether `request.cache_salt` is ours, and so not yet in the body."""
+    streamed: bool = False
+    creates: bool = False
+    refers_to: str = ""
+    """The id of something that one server alone has stored."""
+    resend_after: frozenset[int] = apis.DECLINED
+    """The statuses after which it is safe to send again."""
+
+
+_decode_names = msgspec.json.Decoder(_Names).decode
 _decode_body = msgspec.json.Decoder(_Body[Any]).decode
 _decode_raw_body = msgspec.json.Decoder(_Body[Raw]).decode
 _decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
-def read_body(request: Request) -> None:
+def read_call(request: Request, method: str, *, parse: bool, isolate: bool) -> Call:
+    """With `parse`, also fill in the request from its body, or raise a Refusal.
+
+    With `isolate`, a request that has an API key gets a `cache_salt` made from the key. A cache
+    hit shows, in the usage and in the time, so a shared cache would confirm guesses at prompts.
+    """
+    path, headers = request.path, request.headers
+    call = Call(key=headers.get("authorization", "") + headers.get("x-api-key", ""))
+    if method != "POST":
+        call.model, call.refers_to = apis.model_in(path), apis.stored_id_in(path)
+        if method in ("GET", "HEAD", "OPTIONS"):
+            call.resend_after = apis.FAILED
+    elif apis.only_answers(path):
+        call.resend_after = apis.FAILED
+    else:
+        call.creates, call.refers_to = apis.creates(path), apis.stored_id_in(path)
+    if parse:
+        read_body(request, call)
+        if isolate and call.key and request.model and not request.cache_salt:
+            request.cache_salt, call.salted = _salt(call.key), True
+    elif method == "POST" and request.body:
+        _read_names(request, call)
+    return call
+
+
+def _salt(key: str) -> str:
+    bare = key[7:] if key[:7].lower() == "bearer " else key
+    return sha256(b"moorage cache salt " + bare.encode()).hexdigest()[:32]
+
+
+def _read_names(request: Request, call: Call) -> None:
+    """Find the model of a request whose prompt we do not read. The body may be anything."""
+    if request.headers.get("content-type", "").startswith("multipart/"):
+        match = _FORM_MODEL.search(request.body)
+        call.model = match[1].decode(errors="replace") if match else ""
+        return
+    with suppress(ValueError, RecursionError):
+        names = _leniently(_decode_names, request.body)
+        call.model = (names.model or "")[:_MAX_MODEL_LENGTH]
+        call.refers_to = call.refers_to or names.input_file_id or ""
+
+
+def read_body(request: Request, call: Call) -> None:
     """Fill in what `request.body` says of the model and the prompt, or raise a Refusal."""
     data = request.body
     try:
@@ -77,10 +155,25 @@ def read_body(request: Request) -> None:
         request.model = request.target_model = body.model
     elif not request.path.rstrip("/").endswith((CONVERSATION_PATH, GENERATE_PATH)):
         raise Refusal(400, "the body has no `model`")
-    request.cache_salt = body.cache_salt or ""
+    request.cache_salt = "".join(body.cache_salt or "")
+    call.streamed = body.stream == _TRUE
+    if call.creates and request.model:
+        _read_state(call, body)
     limit = body.max_completion_tokens or body.max_output_tokens or body.max_tokens
     if isinstance(limit, float) and 0 < limit < 2**31:
         request.max_tokens = int(limit)
+
+
+def _read_state(call: Call, body: _Body[Any]) -> None:
+    """What a request to the Responses API needs from a server's store, and leaves there."""
+    conversation = body.conversation
+    if isinstance(conversation, dict):
+        conversation = conversation.get("id")
+    if isinstance(named := body.previous_response_id or conversation, str):
+        call.refers_to = named
+    if conversation or body.background == _TRUE or b'"mcp"' in bytes(body.tools):
+        return  # the server may have acted on the world
+    call.resend_after = apis.FAILED if body.store == _FALSE else apis.DECLINED | {503}
 
 
 def _leniently(decode: Callable[[bytes], T], data: bytes) -> T:
@@ -103,14 +196,26 @@ def _read_prompt(request: Request, body: _Body[Any]) -> None:
             request.token_ids = ids.tolist()
             request.prompt, request.prompt_tokens = ids.tobytes(), len(ids)
             return
-        _gather(value if type(value) is list else [value], parts, request)
+        values = value if type(value) is list else [value]
+        if not request.opening_bytes and (count := _through_first_question(values)):
+            _gather(values[:count], parts, request)
+            request.opening_bytes, values = sum(map(len, parts)), values[count:]
+        _gather(values, parts, request)
     request.prompt = b"".join(parts)
     request.prompt_tokens = -(-len(request.prompt) // BYTES_PER_TOKEN)
 
 
+def _through_first_question(values: list[Any]) -> int:
+    for count, value in enumerate(values, 1):
+        if type(value) is dict and value.get("role") == "user":
+            return count
+    return 0
+
+
 def _as_token_ids(value: list[Any]) -> "array[int] | None":
+    """The ids of a prompt, or of a batch of prompts one after another."""
     try:
-        return array("I", value[0] if len(value) == 1 and type(value[0]) is list else value)
+        return array("I", chain.from_iterable(value) if type(value[0]) is list else value)
     except (TypeError, OverflowError):
         return None
 
@@ -119,7 +224,9 @@ def _gather(values: Iterable[Any], parts: list[bytes], request: Request) -> None
     """Add the text of strings, messages, content parts and lists of them."""
     for value in values:
         if type(value) is str:
-            parts.append(value.encode())
+            parts.append(
+                (value.partition("\n")[2] if value.startswith(_BILLING) else value).encode()
+            )
         elif type(value) is dict:
             kind = value.get("type")
             if type(kind) is str and _MEDIA_TYPE.search(kind):
@@ -128,8 +235,8 @@ def _gather(values: Iterable[Any], parts: list[bytes], request: Request) -> None
                 parts.append(digest * (_MEDIA_BYTES // len(digest)))
                 continue
             _gather(filter(None, map(value.get, _TEXT_KEYS)), parts, request)
-            if "tool_calls" in value:
-                parts.append(msgspec.json.encode(value["tool_calls"]))
+            if "tool_calls" in value or kind == "tool_use":
+                parts.append(msgspec.json.encode(value.get("tool_calls", value.get("input"))))
         elif type(value) is list:
             _gather(value, parts, request)
         elif type(value) is Raw:
@@ -143,3 +250,10 @@ def edit_body(body: bytes, changes: Mapping[str, Any], without: Sequence[str] = 
         fields.pop(name, None)
     fields.update(changes)
     return msgspec.json.encode(fields)
+
+
+def add_fields(body: bytes, fields: Mapping[str, Any]) -> bytes:
+    """As `edit_body`, for a body that has a field. New ones go at its end, without parsing it."""
+    if any(b'"%b"' % name.encode() in body for name in fields):
+        return edit_body(body, fields)
+    return b"".join((memoryview(body)[: body.rindex(b"}")], b",", msgspec.json.encode(fields)[1:]))

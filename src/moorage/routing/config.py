@@ -11,7 +11,7 @@ from moorage.objects.errors import InputError
 from moorage.objects.quantity import parse_amount
 
 KIND = "EndpointPickerConfig"
-API_VERSIONS = ("llm-d.ai/v1alpha1", "inference.networking.x-k8s.io/v1alpha1")
+API_VERSIONS = ("llm-d.ai/v1", "llm-d.ai/v1alpha1", "inference.networking.x-k8s.io/v1alpha1")
 _GATES = ("flowControl", "haPopulateNonLeaderDatastore", "dataLayer", "enableLegacyMetrics")
 
 T = TypeVar("T")
@@ -58,10 +58,24 @@ class Source(Reference, frozen=True):
     extractors: tuple[Reference, ...] = ()
 
 
+class Discovery(Reference, frozen=True):
+    """Before `llm-d.ai/v1`, its own `pluginRef` named what `endpoints` does now."""
+
+    endpoints: Reference = Reference()
+    peers: Reference = Reference()
+
+
+class CrossReplica(Section, frozen=True):
+    syncer_plugin_ref: str = ""
+    sync_interval: Seconds = Seconds()
+    publish_timeout: Seconds = Seconds()
+
+
 class DataLayer(Section, frozen=True):
     inject_defaults: bool = True
     sources: tuple[Source, ...] = ()
-    discovery: Reference = Reference()
+    discovery: Discovery = Discovery()
+    cross_replica: CrossReplica = CrossReplica()
     peer_discovery: Reference = Reference()
     cross_replica_syncer_plugin_ref: str = ""
     cross_replica_sync_interval: Seconds = Seconds()
@@ -69,12 +83,14 @@ class DataLayer(Section, frozen=True):
 
 class RequestHandler(Section, frozen=True):
     parsers: tuple[Reference, ...] = ()
+    propagate_priority: bool = False
 
 
 class BandSpec(Section, frozen=True):
     priority: int = 0
     max_bytes: Amount = Amount()
     max_requests: Amount = Amount()
+    ttl: Seconds | None = msgspec.field(default=None, name="defaultRequestTTL")
     fairness_policy_ref: str = ""
     ordering_policy_ref: str = ""
 

@@ -2,7 +2,8 @@
 
 import logging
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from random import Random
 from time import perf_counter
 from typing import Any, Protocol, cast
@@ -10,18 +11,20 @@ from typing import Any, Protocol, cast
 from msgspec import Struct, structs
 
 from moorage.routing import refusal as reasons
-from moorage.routing.bodies import edit_body, read_body
+from moorage.routing.apis import NO_ANSWER
+from moorage.routing.bodies import edit_body, read_call
 from moorage.routing.catalog import Catalog
 from moorage.routing.endpoint import Endpoint
 from moorage.routing.flow import FlowQueue
+from moorage.routing.health import Doubt
+from moorage.routing.judging import Judge
 from moorage.routing.policy import RoutingPolicy
-from moorage.routing.pool import EndpointPool, LoadShare, ModelServer, is_listed
+from moorage.routing.pool import EndpointPool, ModelServer, id_digest, is_listed
 from moorage.routing.presets import preset
 from moorage.routing.profile import Decision
 from moorage.routing.refusal import Refusal
-from moorage.routing.replies import ReplyReader
 from moorage.routing.request import BYTES_PER_TOKEN, Request, Response
-from moorage.routing.tally import RequestTally
+from moorage.routing.ticket import Caller, Ticket
 
 log = logging.getLogger("moorage.route")
 
@@ -30,63 +33,14 @@ KEPT_DECISIONS = 256
 _EVICTION_PAUSE_SECONDS = 0.1
 
 
-class Caller(Protocol):
-    """Whoever carries a request. Either method may be called before `submit` returns."""
+class Observer(Protocol):
+    """Hears what becomes of requests, and changes nothing but their added headers."""
 
-    def dispatched(self, ticket: "Ticket") -> None:
-        """Send the request to `ticket.endpoint`."""
+    def picked(self, ticket: Ticket) -> None: ...
 
-    def refused(self, refusal: Refusal) -> None:
-        """The ticket has ended. After `dispatched`, this is an eviction."""
+    def stored(self, stored_id: str, server: ModelServer) -> None: ...
 
-
-class Ticket:
-    """One request's passage. Its caller must `end` it, unless it was refused."""
-
-    caller: Caller
-    """Gone once the ticket has ended, so that no cycle keeps the body alive."""
-    endpoint: ModelServer
-    decision: Decision
-    policy: RoutingPolicy
-
-    def __init__(self, request: Request, caller: Caller, tally: RequestTally, now: float) -> None:
-        self.request = request
-        self.caller = caller
-        self.tally = tally
-        self.arrived = self.picked = now
-        self.subset: frozenset[str] | None = None
-        self.scheduled = True
-        """False for such as a GET, which goes to any endpoint at once, unseen by plugins."""
-        self.shares: list[LoadShare] = []
-        self.output_tokens = 0
-        self.reply: ReplyReader | None = None
-        self.ended = False
-
-    def open_reply(self, status: int, content_type: str) -> ReplyReader:
-        self.reply = ReplyReader(self.request, status, content_type)
-        return self.reply
-
-    def see(self, piece: bytes, now: float) -> bytes:
-        """Take in a piece of the reply's body, and return what to pass on."""
-        reply = self.reply
-        assert reply is not None
-        if reply.last_time is not None:
-            if reply.response.streamed:
-                self.tally.itl.observe(now - reply.last_time)
-        elif self.shares:
-            reply.response.first_token_seconds = now - self.picked
-            if reply.response.status == 200:
-                self.tally.ttft.observe(now - self.arrived)
-            self.end_prefill()
-            self.endpoint.begin(self.shares[0])
-        reply.last_time = now
-        return reply.feed(piece)
-
-    def end_prefill(self) -> None:
-        """Release the endpoint that only read the prompt, if there is one."""
-        while len(self.shares) > 1:
-            share = self.shares.pop()
-            share.server.release(share)
+    def ended(self, ticket: Ticket, error: str) -> None: ...
 
 
 class _Record(Struct):
@@ -111,6 +65,10 @@ class Dispatcher:
         self.random = Random(seed)
         self.queue: FlowQueue[Ticket] = FlowQueue(policy)
         self.in_flight: dict[Ticket, None] = {}
+        self.isolate_keys = True
+        """Whether each API key has a prefix cache of its own."""
+        self.observers: list[Observer] = []
+        self._judge = Judge(pool)
         self._queueing = policy.config.flow_control_on
         self._records: deque[_Record] = deque(maxlen=KEPT_DECISIONS)
         self._anywhere = RoutingPolicy(preset("random"), "built-in")
@@ -125,16 +83,26 @@ class Dispatcher:
         for ticket in waiting:
             self.queue.add(ticket, ticket.request, ticket.arrived)
 
-    def open(self, request: Request, caller: Caller, now: float, *, read: bool = True) -> Ticket:
+    def open(
+        self,
+        request: Request,
+        caller: Caller,
+        now: float,
+        method: str = "POST",
+        *,
+        read: bool = True,
+    ) -> Ticket:
         """Read the request's body, if `read`, and apply rewrites to it; or raise a Refusal."""
         request.random = self.random
+        read = read and method == "POST"
+        parse = read and request.path.rstrip("/").endswith(self.policy.parsed_paths)
         try:
-            if read and request.path.rstrip("/").endswith(self.policy.parsed_paths):
-                read_body(request)
+            call = read_call(request, method, parse=parse, isolate=self.isolate_keys)
         except Refusal as refusal:
             self.count_refusal(refusal)
             raise
         rule = self.catalog.resolve(request)
+        call.model = request.target_model or call.model
         tally = self.tally.of(request)
         if rule is not None:
             self.tally.rewrites[rule, *tally.labels[:2]] += 1
@@ -142,7 +110,9 @@ class Dispatcher:
         tally.request_size.observe(len(request.body))
         if request.target_model != request.model:
             request.body = edit_body(request.body, {"model": request.target_model})
-        return Ticket(request, caller, tally, now)
+        ticket = Ticket(request, call, caller, tally, now)
+        ticket.scheduled = method == "POST"
+        return ticket
 
     def count_refusal(self, refusal: Refusal) -> None:
         """Count a request that was refused before it had a ticket."""
@@ -159,6 +129,8 @@ class Dispatcher:
                 self.refuse(ticket, Refusal(429, message, reasons.SATURATED), now)
             else:
                 self._dispatch(ticket, now)
+        elif self.pool.servers and not self.pool.having(ticket.call.model, self.pool.servers):
+            self._dispatch(ticket, now)  # which refuses it, without a wait
         elif self.queue.has_room(request):
             self.queue.add(ticket, request, ticket.arrived)
             self.pump(now)
@@ -173,7 +145,7 @@ class Dispatcher:
         self._pumping = True
         try:
             self._expire(now)
-            while self.queue and self.pool.servers:
+            while self.queue and any(each.introduced for each in self.pool.servers):
                 ticket = self.queue.next(self.saturation(now) if self._queueing else 0, now)
                 if ticket is None:
                     self._evict(now)
@@ -186,32 +158,67 @@ class Dispatcher:
     def saturation(self, now: float) -> float:
         return self.policy.detector.saturation(self.pool.healthy(self.pool.servers, now))
 
-    def candidates(
-        self,
-        now: float,
-        subset: frozenset[str] | None = None,
-        without: Collection[ModelServer] = (),
-    ) -> list[ModelServer]:
-        """Raises a Refusal if there are none."""
-        servers = self.pool.servers
-        if subset is not None:
-            servers = [each for each in servers if is_listed(each, subset)]
-        if without:
-            servers = [each for each in servers if each not in without]
-        if not servers:
-            where = "the pool" if subset is None else "the gateway's subset"
-            raise Refusal(503, f"there are no endpoints in {where}", reasons.NO_ENDPOINTS)
-        return self.pool.healthy(servers, now)
+    def answered(self, ticket: Ticket, status: int, content_type: str, now: float) -> bool:
+        """The head of a reply has come. False if it is not to be passed on.
 
-    def retry(self, ticket: Ticket, without: Collection[ModelServer], now: float) -> bool:
-        """End this attempt, and pick the best of the other endpoints if any will do."""
-        self._release(ticket, now)
-        try:
-            decision = self._decide(ticket, self.candidates(now, ticket.subset, without), now)
-        except Refusal:
-            return False
-        self.tally.retries += 1
-        return self._reserve(ticket, decision, decision.picked[0], now)
+        Then the request has been dispatched to another server, or refused.
+        """
+        ticket.open_reply(status, content_type)
+        if status < 400 or not self._judge.suspects(ticket, status, now):
+            return True
+        doubt = self._judge.doubt(ticket, status, f"it answered {status}", now)
+        return not self._try_another(ticket, status, doubt, now) and not ticket.ended
+
+    def see(self, ticket: Ticket, piece: bytes, now: float) -> bytes:
+        """Take in a piece of the reply's body, and return what to pass on."""
+        reply = ticket.reply
+        assert reply is not None
+        if stored_id := reply.find_id(piece):
+            self.pool.remember(id_digest(stored_id), ticket.endpoint.address)
+            for observer in self.observers:
+                observer.stored(stored_id, ticket.endpoint)
+        if reply.last_time is not None:
+            if reply.response.streamed:
+                ticket.tally.itl.observe(now - reply.last_time)
+            reply.last_time = now
+        elif reply.has_token(piece):
+            reply.last_time = now
+            if ticket.shares:
+                reply.response.first_token_seconds = now - ticket.picked
+                ticket.end_prefill()
+                ticket.endpoint.begin(ticket.shares[0])
+            if reply.response.status < 400:
+                ticket.tally.ttft.observe(now - ticket.arrived)
+                self._served(ticket, now)
+        return reply.feed(piece)
+
+    def fail(self, ticket: Ticket, cause: str, now: float, *, status: int = 502) -> None:
+        """The server has given no whole answer. Dispatch to another, or refuse with `status`."""
+        doubt = None if ticket.blamed else self._judge.doubt(ticket, NO_ANSWER, cause, now)
+        if not self._try_another(ticket, NO_ANSWER, doubt, now):
+            self.refuse(ticket, Refusal(status, f"the model server failed: {cause}"), now)
+
+    def unreachable(self, ticket: Ticket, cause: str, now: float, *, sent: bool) -> None:
+        """As `fail`, for a server that takes no connection. It may have been `sent` one before."""
+        ticket.endpoint.health.lose(cause, now)
+        ticket.endpoint.restarted()
+        if not self._try_another(ticket, NO_ANSWER, None, now, sent=sent):
+            self.refuse(ticket, Refusal(502, f"the model server failed: {cause}"), now)
+
+    def prefilled(self, ticket: Ticket, reader: ModelServer, failure: str, now: float) -> None:
+        """The call to the prefill server has ended; badly, if there is a `failure`."""
+        ticket.end_prefill()
+        self._judge.prefilled(ticket, reader, failure, now)
+
+    def choose_afresh(self, ticket: Ticket, reader: ModelServer, now: float) -> None:
+        """The decode server cannot do without the prefill server, which has failed."""
+        if not self._try_another(ticket, NO_ANSWER, None, now, culprit=reader):
+            self.refuse(ticket, Refusal(502, "the prefill server failed"), now)
+
+    def check_stalls(self, now: float) -> None:
+        """Move requests off servers that have hung. Call several times a second."""
+        for ticket, doubt in self._judge.stalled(self.in_flight, now):
+            self._try_another(ticket, NO_ANSWER, doubt, now, or_wait=True)
 
     def move(self, ticket: Ticket, address: str, now: float) -> None:
         """The gateway reports which endpoint served the request, perhaps a fallback."""
@@ -238,8 +245,15 @@ class Dispatcher:
         if not ticket.shares and ticket in self.queue:
             self._leave_queue(ticket, "EvictedContextCancelled", now)
         reply = ticket.reply
+        answering = reply is not None and reply.last_time is not None
         if reply is not None and not error:
             reply.response.complete = True
+            if reply.response.status < 400:
+                if not answering:
+                    self._served(ticket, now)
+                ticket.endpoint.health.settle(ticket.likeness.kind)
+        elif error == "Cancelled" and ticket.shares and not answering and not ticket.blamed:
+            self._judge.abandoned(ticket, now)
         self._release(ticket, now)
         if reply is not None and not error and reply.response.status >= 400:
             error = "ModelServerError"
@@ -247,6 +261,8 @@ class Dispatcher:
             ticket.tally.errors[error] += 1
         elif reply is not None:
             ticket.tally.complete(reply, now - ticket.arrived)
+        for observer in self.observers:
+            observer.ended(ticket, error)
 
     def explain(self, request_id: str | None = None) -> list[dict[str, Any]]:
         """The latest decisions, oldest first; or only those for one request."""
@@ -256,9 +272,70 @@ class Dispatcher:
             if request_id in (None, record.id)
         ]
 
+    def _served(self, ticket: Ticket, now: float) -> None:
+        if ticket.scheduled:  # a hung engine's server still answers a GET
+            self._judge.served(ticket, now)
+
+    def _try_another(
+        self,
+        ticket: Ticket,
+        status: int,
+        doubt: Doubt | None,
+        now: float,
+        *,
+        sent: bool = True,
+        or_wait: bool = False,
+        culprit: ModelServer | None = None,
+    ) -> bool:
+        """Note that this attempt has failed, and dispatch another if that is safe and possible.
+
+        With `or_wait` the attempt may yet succeed, so it is only given up for a healthy server.
+        """
+        server, decision = culprit or ticket.endpoint, None
+        ticket.failures[server], ticket.blamed = doubt or ticket.failures.get(server), True
+        if self._judge.may_resend(ticket, status, sent=sent):
+            with suppress(Refusal):
+                candidates = self._candidates(ticket, now)
+                if not or_wait or candidates[0].health.ejected_until <= now:
+                    self._release(ticket, now)
+                    decision = self._choose(ticket, candidates, now)
+        if doubt is not None:
+            self._judge.file(server, doubt, ticket, resent=decision is not None)
+        if decision is None:
+            return False
+        self.tally.retries += 1
+        if self._reserve(ticket, decision, decision.picked[0], now):
+            ticket.caller.dispatched(ticket)
+        return True
+
+    def _candidates(self, ticket: Ticket, now: float) -> list[ModelServer]:
+        """Those that could serve the request and are not ejected; or raises a Refusal."""
+        servers, call = self.pool.servers, ticket.call
+        if servers and not (servers := self.pool.having(call.model, servers)):
+            raise Refusal(404, f"no server has the model {call.model[:200]!r}; see /v1/models")
+        if ticket.subset is not None:
+            servers = [each for each in servers if is_listed(each, ticket.subset)]
+        if call.refers_to and (keeper := self.pool.keeper_of(call.refers_to)) in servers:
+            servers = [keeper]
+        if ticket.failures:
+            servers = [each for each in servers if each not in ticket.failures]
+        if not servers:
+            where = "the pool" if ticket.subset is None else "the gateway's subset"
+            raise Refusal(503, f"there are no endpoints in {where}", reasons.NO_ENDPOINTS)
+        return self.pool.healthy([each for each in servers if each.introduced] or servers, now)
+
+    def _choose(self, ticket: Ticket, candidates: list[ModelServer], now: float) -> Decision:
+        trusted = self._judge.trusted(candidates, ticket, now)
+        try:
+            return self._decide(ticket, trusted, now)
+        except Refusal as refusal:
+            if refusal.status != 429 or len(trusted) == len(candidates):
+                raise
+        return self._decide(ticket, candidates, now)  # the filters wanted one of the others
+
     def _dispatch(self, ticket: Ticket, now: float) -> None:
         try:
-            decision = self._decide(ticket, self.candidates(now, ticket.subset), now)
+            decision = self._choose(ticket, self._candidates(ticket, now), now)
         except Refusal as refusal:
             self.tally.attempts["failure", ticket.tally.labels[1], "", "", ""] += 1
             self.refuse(ticket, refusal, now)
@@ -298,7 +375,7 @@ class Dispatcher:
         ticket.output_tokens = ticket.policy.load.output_tokens(request)
         server.in_flight_tokens += ticket.output_tokens
         ticket.endpoint, ticket.decision = server, decision
-        ticket.picked, ticket.reply = now, None
+        ticket.picked, ticket.reply, ticket.blamed = now, None, False
         ticket.tally.running += 1
         self.in_flight[ticket] = None
 
@@ -314,7 +391,10 @@ class Dispatcher:
         except Refusal as refusal:
             log.error("%s", refusal)
             self.refuse(ticket, refusal, now)
-        return not ticket.ended
+            return False
+        for observer in self.observers:
+            observer.picked(ticket)
+        return True
 
     def _release(self, ticket: Ticket, now: float) -> None:
         if not ticket.shares:

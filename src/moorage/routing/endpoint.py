@@ -28,7 +28,7 @@ class Endpoint:
         self.waiting = 0
         self.running = 0
         self.in_flight = 0
-        """Requests from this router that have not ended."""
+        """Requests that have not ended: this router's, and with `--state` its peers' too."""
         self.in_flight_tokens = 0
         """Uncached prompt tokens of those whose reply has not begun."""
 

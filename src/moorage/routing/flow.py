@@ -22,12 +22,15 @@ class Band:
         self.bytes = 0
         self.waiters: list[Waiter] = []
         self.flows: OrderedDict[str, list[Waiter]] = OrderedDict()
+        self.arrivals: OrderedDict[int, Waiter] = OrderedDict()
 
     def add(self, waiter: Waiter) -> None:
+        self.arrivals[waiter.serial] = waiter
         insort(self.waiters, waiter)
         insort(self.flows.setdefault(waiter.flow, []), waiter)
 
     def remove(self, waiter: Waiter) -> None:
+        del self.arrivals[waiter.serial]
         for waiters in (self.waiters, self.flows[waiter.flow]):
             del waiters[bisect_left(waiters, waiter)]
         if not self.flows[waiter.flow]:
@@ -90,13 +93,17 @@ class FlowQueue(Generic[T]):
         self._bytes -= size
 
     def overdue(self, now: float, *, pool_is_empty: bool) -> T | None:
-        """The oldest item, if it has waited for too long."""
-        ttl, start = self._limits.ttl, self._empty_until
-        if pool_is_empty and self._limits.no_endpoint_ttl is not None:
+        """The oldest item of some band, if it has waited for too long."""
+        start, limits = self._empty_until, self._limits
+        if pool_is_empty and limits.no_endpoint_ttl is not None:
             # The other time to live will start afresh when an endpoint appears.
-            ttl, start, self._empty_until = self._limits.no_endpoint_ttl, -math.inf, now
-        for item, (waiter, _, _) in self._places.items():
-            return item if 0 < ttl <= now - max(waiter.since, start) else None
+            start, self._empty_until = -math.inf, now
+        ttl_if_empty = limits.ttl if limits.no_endpoint_ttl is None else limits.no_endpoint_ttl
+        for band in self.bands.values():
+            ttl = ttl_if_empty if pool_is_empty else band.rules.ttl
+            oldest = next(iter(band.arrivals.values()), None)
+            if oldest is not None and 0 < ttl <= now - max(oldest.since, start):
+                return self._items[oldest.serial]
         return None
 
     @property

@@ -32,6 +32,24 @@ class Metric:
         }
         names = [each for name in (match[1], *older) for each in (name, name.replace(":", "_"))]
         self._needles = [f"\n{name}".encode() for name in dict.fromkeys(names)]
+        self._repeated = match[1].startswith("sglang")
+
+    def is_declared(self, page: bytes) -> bool:
+        """A metric with labels has no series until it is first set, but it has its TYPE line."""
+        return any(b"\n# TYPE %b " % needle[1:] in page for needle in self._needles)
+
+    def values(self, page: bytes) -> list[float]:
+        """One for each part of the server that has requests of its own."""
+        series = self.series(page)
+        if not self._repeated or len(series) < 2:
+            return [value for _, value in series]
+        # Every rank of a data-parallel group reports the group's figure, and with priorities
+        # each gives both the total and its parts.
+        groups: dict[bytes | None, float] = {}
+        for labels, value in series:
+            group = _labels(labels).get(b"dp_rank")
+            groups[group] = max(value, groups.get(group, value))
+        return list(groups.values())
 
     def series(self, page: bytes) -> list[tuple[bytes, float]]:
         """The labels and value of each series. `page` must start and end with a newline."""
@@ -80,6 +98,9 @@ class Reading:
     blocks: int | None = None
     adapters: tuple[frozenset[str], frozenset[str], int] | None = None
     """Those running, those waiting, and the limit."""
+    takes_adapters: bool = False
+    tokens: float | None = None
+    """A count that grows with every step of work."""
     started: float | None = None
     attributes: dict[str, float] = field(default_factory=dict)
 
@@ -97,6 +118,7 @@ class Engine:
     blocks_label: str = "num_gpu_blocks"
     block_size: Metric | None = None
     blocks: Metric | None = None
+    tokens: tuple[Metric, ...] = ()
     attributes: Mapping[str, Metric] = field(default_factory=dict)
 
     def read(self, text: bytes) -> Reading | None:
@@ -128,18 +150,23 @@ class Engine:
                 reading.attributes[key] = value
         if reading == _NOTHING:
             return None
+        reading.takes_adapters = bool(
+            reading.adapters or (self.lora and self.lora.is_declared(page))
+        )
+        if counts := [value for metric in self.tokens for value in metric.values(page)]:
+            reading.tokens = sum(counts)
         reading.started = _mean(_STARTED, page)
         return reading
 
 
 def _total(metric: Metric | None, page: bytes) -> int | None:
-    series = metric.series(page) if metric else None
-    return max(int(sum([value for _, value in series])), 0) if series else None
+    values = metric.values(page) if metric else None
+    return max(int(sum(values)), 0) if values else None
 
 
 def _mean(metric: Metric | None, page: bytes) -> float | None:
-    series = metric.series(page) if metric else None
-    return sum([value for _, value in series]) / len(series) if series else None
+    values = metric.values(page) if metric else None
+    return sum(values) / len(values) if values else None
 
 
 def _whole(labels: Labels, name: str) -> int:
@@ -163,6 +190,7 @@ ENGINES: Mapping[str, Engine] = {
         kv_usage=Metric("vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"),
         lora=Metric("vllm:lora_requests_info"),
         cache_info=Metric("vllm:cache_config_info"),
+        tokens=(Metric("vllm:prompt_tokens_total"), Metric("vllm:generation_tokens_total")),
     ),
     "sglang": Engine(
         waiting=Metric("sglang:num_queue_reqs"),
@@ -171,6 +199,8 @@ ENGINES: Mapping[str, Engine] = {
         cache_info=Metric("sglang:cache_config_info"),
         block_size_label="page_size",
         blocks_label="num_pages",
+        block_size=Metric("sglang:page_size"),
+        blocks=Metric("sglang:num_pages"),
     ),
     "trtllm-serve": Engine(
         waiting=Metric("trtllm_num_requests_waiting"),

@@ -21,7 +21,8 @@ from moorage.routing.plugins.handlers import ProfileHandler, SingleProfileHandle
 from moorage.routing.plugins.labels import ServedVerifier
 from moorage.routing.plugins.load import InflightLoadProducer
 from moorage.routing.plugins.pickers import MaxScorePicker
-from moorage.routing.plugins.prefix import PrefixProducer, find_producer
+from moorage.routing.plugins.precise import PrecisePrefixProducer
+from moorage.routing.plugins.prefix import ApproxPrefixProducer, PrefixProducer, find_producer
 from moorage.routing.plugins.saturation import (
     Detector,
     ProbabilisticAdmitter,
@@ -47,6 +48,7 @@ _PARSERS = sources.OpenAiParser, sources.AnthropicParser, sources.VllmParser
 class BandRules:
     max_bytes: int
     max_requests: int
+    ttl: float
     fairness: Fairness
     ordering: Ordering
 
@@ -86,13 +88,18 @@ class RoutingPolicy:
             parsers = [roster.named(name, sources.Parser, "parser") for name in names]
             self.parsed_paths = tuple(path for each in parsers or _PARSERS for path in each.paths)
         roster.check()
-        # Producers come first, since the others read what they leave.
-        ordered = sorted(
-            roster.plugins.values(), key=lambda each: not isinstance(each, PrefixProducer)
-        )
+        # Producers come first, since the others read what they leave; of them, the approximate.
+        self.estimators = roster.all(ApproxPrefixProducer)
+        first = *self.estimators, *roster.all(PrefixProducer)
+        ordered = list(dict.fromkeys((*first, *roster.plugins.values())))
         self._pre_schedule = self._hooks(ordered, "pre_schedule")
         self._post_schedule = self._hooks(ordered, "post_schedule")
         self._post_response = self._hooks(ordered, "post_response")
+        self.reads_late = any(
+            defines(each, "post_response") and not isinstance(each, BuiltIn) for each in ordered
+        )
+        """Whether a request's body and prompt must be kept until it ends."""
+        self.follows_kv_events = bool(roster.all(PrecisePrefixProducer))
 
     async def start(self, lifetime: Lifetime) -> None:
         """Run the plugins' `start` hooks, and have `lifetime` close them."""
@@ -205,14 +212,16 @@ class RoutingPolicy:
         return BandRules(
             spec.max_bytes or _BAND_BYTES,
             spec.max_requests or _BAND_REQUESTS,
+            self.config.flow_control.ttl if spec.ttl is None else spec.ttl,
             self._choose(turns, Fairness, "fairness policy", GlobalStrictFairness),
             self._choose(order, Ordering, "ordering policy", FcfsOrdering),
         )
 
     def _build_data_layer(self) -> None:
         given, roster = self.config.data_layer, self.roster
-        if given.peer_discovery.plugin_ref or given.cross_replica_syncer_plugin_ref:
-            raise InputError("sharing state between routers is not supported")
+        peers = given.discovery.peers.plugin_ref or given.peer_discovery.plugin_ref
+        if peers or given.cross_replica.syncer_plugin_ref or given.cross_replica_syncer_plugin_ref:
+            raise InputError("routers share state through --state; remove the peers and the syncer")
         listed = [
             roster.named(each.plugin_ref, RequestPlugin, "plugin")
             for source in given.sources
@@ -230,7 +239,7 @@ class RoutingPolicy:
             (each for each in roster.all(sources.TokenProducer) if each.url), None
         )
         self.discovery = next(iter(roster.all(sources.FileDiscovery)), None)
-        if name := given.discovery.plugin_ref:
+        if name := given.discovery.endpoints.plugin_ref or given.discovery.plugin_ref:
             self.discovery = roster.named(name, sources.FileDiscovery, "discovery plugin")
 
 

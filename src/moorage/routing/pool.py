@@ -1,19 +1,21 @@
 """The endpoints of a pool: their load, their health, and what each request holds of them."""
 
-import logging
+import math
+from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from msgspec import Struct
+from xxhash import xxh3_64_intdigest
 
+from moorage.routing.config import Count
 from moorage.routing.endpoint import Endpoint
 from moorage.routing.gauges import Reading
+from moorage.routing.health import Health
+from moorage.routing.models import ModelList
 
-log = logging.getLogger("moorage.route")
-
-_FAILURES_TO_EJECT = 3
-_FIRST_EJECTION_SECONDS = 2.0
-_LONGEST_EJECTION_SECONDS = 30.0
+_MAX_STORED = 200_000
+_MAX_ON_DEMAND = 10_000
 
 
 @dataclass(frozen=True)
@@ -50,12 +52,24 @@ class ModelServer(Endpoint):
         self.stale = True
         """Whether `waiting` and `running` are local counts, for want of a report."""
         self.updated = float("-inf")
-        self.ejected_until = 0.0
-        self.unreachable = False
-        self._failures = 0
-        self._ejection_seconds = _FIRST_EJECTION_SECONDS
+        self.health = Health(location.name)
+        self.introduced = True
+        """False while the router has yet to ask it for its metrics and its models."""
+        self.engine = ""
+        self.models: ModelList | None = None
+        """None if its list cannot be read, and so it may have any."""
+        self.listed_at = -math.inf
+        self.takes_adapters = False
+        self.heard_at = -math.inf
+        """When it last sent a token, or its metrics last showed work."""
+        self.counts_tokens = False
+        """Whether its metrics would show any work at all."""
+        self.reports_work = False
+        self.unanswered = 0
+        """This router's requests whose reply has not begun."""
+        self._others = Load()
+        self._progress: tuple[float | None, float | None] = None, None
         self._reports = 0
-        self._unbegun = 0
         self._started: float | None = None
 
     def observe(self, reading: Reading, now: float) -> None:
@@ -79,8 +93,34 @@ class ModelServer(Endpoint):
             self.attributes = {**self.attributes, **reading.attributes}
         if reading.started is not None:
             if self._started not in (None, reading.started):
-                self.state.clear()
+                self.restarted()
             self._started = reading.started
+        self.takes_adapters, self.counts_tokens = reading.takes_adapters, reading.tokens is not None
+        self.reports_work = bool(reading.waiting or reading.running)
+        if (progress := (reading.tokens, reading.kv_usage)) != self._progress:
+            self._progress, self.heard_at = progress, now
+
+    def restarted(self) -> None:
+        """Its cache is empty, and it may have other models."""
+        self.state.clear()
+        self.listed_at = -math.inf
+
+    def lists(self, model: str) -> bool:
+        return model in (self.models or ()) or model in self.active_adapters
+
+    def own_load(self) -> "Load":
+        others = self._others
+        return Load(
+            self.in_flight - others.requests, self.in_flight_tokens - others.tokens, self.unanswered
+        )
+
+    def count_others(self, load: "Load") -> None:
+        """Take in what the other routers together have in flight here."""
+        before, self._others = self._others, load
+        self.in_flight += load.requests - before.requests
+        self.in_flight_tokens += load.tokens - before.tokens
+        if self.stale:
+            self._count_locally()
 
     def miss_report(self, now: float, staleness: float) -> None:
         """A scrape failed. Once the last report is too old, count for ourselves."""
@@ -91,7 +131,7 @@ class ModelServer(Endpoint):
     def reserve(self, tokens: int) -> "LoadShare":
         self.in_flight += 1
         self.in_flight_tokens += tokens
-        self._unbegun += 1
+        self.unanswered += 1
         self.waiting += 1
         return LoadShare(self, tokens, self._reports)
 
@@ -101,10 +141,10 @@ class ModelServer(Endpoint):
             return
         share.begun = True
         self.in_flight_tokens -= share.tokens
-        self._unbegun -= 1
+        self.unanswered -= 1
         if self.stale:
             self._count_locally()
-        elif self.waiting and (share.reports == self._reports or self.waiting > self._unbegun):
+        elif self.waiting and (share.reports == self._reports or self.waiting > self.unanswered):
             self.waiting -= 1
             self.running += 1
 
@@ -117,31 +157,16 @@ class ModelServer(Endpoint):
             self.running -= 1
 
     def _count_locally(self) -> None:
-        self.waiting, self.running = self._unbegun, self.in_flight - self._unbegun
+        self.waiting = self.unanswered + self._others.unanswered
+        self.running = self.in_flight - self.waiting
 
-    def succeed(self) -> None:
-        self._failures, self._ejection_seconds = 0, _FIRST_EJECTION_SECONDS
-        self.reach()
 
-    def fail(self, now: float, cause: str, *, unreachable: bool = False) -> None:
-        """Count a failure. Several in a row, or one failed connection, eject the endpoint."""
-        self._failures += 1
-        if now < self.ejected_until or not (unreachable or self._failures >= _FAILURES_TO_EJECT):
-            return
-        if not self.unreachable:
-            log.warning("%s is ejected: %s", self.name, cause)
-        if unreachable:
-            self.unreachable = True
-            self.state.clear()  # it will come back with an empty cache
-        self.ejected_until = now + self._ejection_seconds
-        self._ejection_seconds = min(2 * self._ejection_seconds, _LONGEST_EJECTION_SECONDS)
+class Load(Struct, frozen=True, array_like=True, gc=False):
+    """What routers have in flight on one server."""
 
-    def reach(self) -> None:
-        """The server answered, so an ejection for being unreachable is over."""
-        if self.unreachable:
-            log.info("%s is back", self.name)
-            self.unreachable, self.ejected_until = False, 0.0
-            self.succeed()
+    requests: Count = 0
+    tokens: Count = 0
+    unanswered: Count = 0
 
 
 class LoadShare(Struct, eq=False):
@@ -156,6 +181,8 @@ class LoadShare(Struct, eq=False):
 class EndpointPool:
     def __init__(self, locations: Iterable[Location] = ()) -> None:
         self.servers: list[ModelServer] = []
+        self._keepers: OrderedDict[int, str] = OrderedDict()
+        self._on_demand: set[str] = set()
         self.replace(locations)
 
     def replace(self, locations: Iterable[Location]) -> None:
@@ -170,10 +197,47 @@ class EndpointPool:
 
     def healthy(self, among: list[ModelServer], now: float) -> list[ModelServer]:
         """Those not ejected; or all, when that leaves none, since trying beats refusing."""
-        return [server for server in among if server.ejected_until <= now] or among
+        return [server for server in among if server.health.ejected_until <= now] or among
+
+    def having(self, model: str, among: list[ModelServer]) -> list[ModelServer]:
+        """Those that list the model, cannot be asked, or may load it as an adapter."""
+        if not model:
+            return among
+        found = [each for each in among if each.models is None or each.lists(model)]
+        if len(found) == len(among):
+            return found
+        bases = {each.models.get(model) for each in found if each.models is not None}
+        if bases and model not in self._on_demand:
+            return found
+        return found + [
+            each
+            for each in among
+            if each.takes_adapters
+            and each not in found
+            and (bases <= {None} or not bases.isdisjoint(each.models or ()))
+        ]
+
+    def served_unlisted(self, model: str) -> None:
+        """A server has loaded this adapter on demand, so others of the same base model may too."""
+        if len(self._on_demand) < _MAX_ON_DEMAND:
+            self._on_demand.add(model)
+
+    def remember(self, digest: int, address: str) -> None:
+        """That server has stored what has the id with this `id_digest`."""
+        self._keepers[digest] = address
+        if len(self._keepers) > _MAX_STORED:
+            self._keepers.popitem(last=False)
+
+    def keeper_of(self, stored_id: str) -> ModelServer | None:
+        return self.find(self._keepers.get(id_digest(stored_id), ""))
 
     def find(self, address: str) -> ModelServer | None:
         return next((server for server in self.servers if server.address == address), None)
+
+
+def id_digest(stored_id: str) -> int:
+    """Whoever has an id can read what is stored under it, so the id itself is never shared."""
+    return xxh3_64_intdigest(stored_id.encode())
 
 
 def _identity(location: Location) -> tuple[object, ...]:

@@ -18,10 +18,11 @@ from xxhash import xxh64_intdigest
 _serials = count()
 
 
-def block_keys(prompt: bytes, block_bytes: int, seed: object) -> list[int]:
-    """Each block is hashed with its place, and with Python's hash of `seed`, which is secret."""
+def block_keys(prompt: bytes, block_bytes: int, seed: str) -> list[int]:
+    """Each block is hashed with its place and the seed. Every router finds the same keys."""
     blocks = iter(partial(BytesIO(prompt).read, block_bytes), b"")
-    return list(accumulate(map(xxh64_intdigest, blocks, count(abs(hash(seed)))), xor))
+    first = xxh64_intdigest(seed.encode(errors="replace")) >> 1
+    return list(accumulate(map(xxh64_intdigest, blocks, count(first)), xor))
 
 
 class Run(Struct, eq=False, gc=False):
@@ -29,6 +30,8 @@ class Run(Struct, eq=False, gc=False):
 
     keys: list[int]
     serial: int
+    new_blocks: int
+    """How many of them no earlier prompt had brought."""
     answered: bool = False
     """Whether the server has surely read the prompt by now."""
 
@@ -70,7 +73,7 @@ class PrefixIndex:
             if not oldest.keys:
                 del self._runs[oldest]
             at += taken
-        run = Run(keys.copy(), next(_serials))
+        run = Run(keys.copy(), next(_serials), len(keys) - at)
         if keys:
             owners.update(zip(keys, repeat(run)))
             self._runs[run] = None
@@ -78,6 +81,11 @@ class PrefixIndex:
             self._evict(next(iter(self._runs)), excess)
         self.fullness = len(owners) / (capacity or 1)
         return run, oldest
+
+    def withdraw(self, run: Run) -> None:
+        """The server never read the prompt."""
+        if run in self._runs and (blocks := min(run.new_blocks, len(run.keys))):
+            self._evict(run, blocks)
 
     def forget_through(self, run: Run) -> None:
         """The server has evicted `run`, and therefore everything older."""

@@ -7,6 +7,10 @@ _PRESETS = {
     "default": """
         plugins: [{type: time-to-first-token-scorer}]
     """,
+    # What llm-d's guides recommend, as their optimized baseline.
+    "llm-d": """
+        plugins: [{type: prefix-cache-affinity-filter}, {type: token-load-scorer}]
+    """,
     # What the endpoint picker does when it is given no configuration.
     "upstream": """
         plugins:

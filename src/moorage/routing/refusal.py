@@ -11,6 +11,9 @@ REASON_HEADER = "x-llm-d-request-dropped-reason"
 
 # The endpoint picker's code, and OpenAI's type, for each status.
 _NAMES = {
+    401: ("Unauthorized", "authentication_error"),
+    403: ("Forbidden", "permission_error"),
+    404: ("NotFound", "invalid_request_error"),
     408: ("RequestTimeout", "timeout_error"),
     412: ("PreconditionFailed", "invalid_request_error"),
     413: ("PayloadTooLarge", "invalid_request_error"),

@@ -27,6 +27,8 @@ class Request:
     """The model or LoRA adapter that the server is asked for, after any rewrite."""
     prompt: bytes = field(default=b"", repr=False)
     """Tools, roles and text, in the order in which the model reads them."""
+    opening_bytes: int = field(default=0, repr=False)
+    """Where in `prompt` the user's first message ends; 0 if there is none."""
     prompt_tokens: int = 0
     """Counted if `token_ids` are known; otherwise one for every four bytes of `prompt`."""
     token_ids: list[int] | None = field(default=None, repr=False)
@@ -67,7 +69,7 @@ class Response:
     seconds: float = 0.0
     """From the pick to the end."""
     first_token_seconds: float | None = None
-    """From the pick to the first byte of the reply's body."""
+    """From the pick to the first token, or to the body of a reply that is not streamed."""
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     cached_tokens: int | None = None

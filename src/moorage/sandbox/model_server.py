@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from itertools import cycle, islice
 from typing import Any
@@ -13,7 +13,7 @@ from aiohttp import web
 
 from moorage.lifetime import Lifetime
 from moorage.offline.simulation.serving.batching import Generation, Hardware, SimulatedServer
-from moorage.routing.bodies import edit_body, read_body
+from moorage.routing.bodies import Call, edit_body, read_body
 from moorage.routing.pool import Location
 from moorage.routing.refusal import Refusal
 from moorage.routing.request import Request
@@ -34,9 +34,10 @@ class _Wishes(msgspec.Struct):
 
 
 class PretendServer:
-    """Answers for any model, with as many words as `max_tokens` asks for."""
+    """Answers for the models that it is given, with as many words as `max_tokens` asks for."""
 
-    def __init__(self, hardware: Hardware) -> None:
+    def __init__(self, hardware: Hardware, names: Sequence[str] = (MODEL,)) -> None:
+        self._names = names
         self.model = SimulatedServer(hardware)
         self._started = time.time()
         self._work = asyncio.Event()
@@ -83,14 +84,17 @@ class PretendServer:
     async def _complete(self, http: web.Request) -> web.StreamResponse:
         request = Request(path=http.path, body=await http.read())
         try:
-            read_body(request)
+            read_body(request, Call())
+            if request.model not in self._names:
+                raise Refusal(404, f"the model {request.model!r} does not exist")
             wishes = msgspec.json.decode(edit_body(request.body, {}), type=_Wishes)
-            job = Generation(request.prompt, request.max_tokens or _OUTPUT_TOKENS, request.model)
+            output_tokens = request.max_tokens or _OUTPUT_TOKENS
+            job = Generation(request.prompt, output_tokens, f"{request.model} {request.cache_salt}")
             if not self.model.fits(request.prompt_tokens, job.output_tokens):
                 raise ValueError("the prompt and the output do not fit in the cache")
         except (Refusal, ValueError) as error:
-            body = Refusal(400, str(error)).as_json()
-            return web.Response(status=400, body=body, content_type="application/json")
+            refusal = error if isinstance(error, Refusal) else Refusal(400, str(error))
+            return web.json_response(body=refusal.as_json(), status=refusal.status)
         writer = _Writer(request, stream=bool(wishes.stream))
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         try:
@@ -110,13 +114,9 @@ class PretendServer:
         return response
 
     async def _models(self, _: web.Request) -> web.Response:
-        model = {
-            "id": MODEL,
-            "object": "model",
-            "created": int(self._started),
-            "owned_by": "moorage",
-        }
-        return web.json_response({"object": "list", "data": [model]})
+        card = {"object": "model", "created": int(self._started), "owned_by": "moorage"}
+        cards = [{"id": name, **card} for name in self._names]
+        return web.json_response({"object": "list", "data": cards})
 
     async def _health(self, _: web.Request) -> web.Response:
         return web.Response()
@@ -130,6 +130,7 @@ class PretendServer:
             ("vllm:num_requests_waiting", labels, now.waiting),
             ("vllm:kv_cache_usage_perc", labels, now.kv_usage),
             ("vllm:cache_config_info", cache, 1),
+            ("vllm:generation_tokens_total", labels, self.model.steps),
         )
         lines = [f"# TYPE {name} gauge\n{name}{{{tags}}} {value}\n" for name, tags, value in series]
         return web.Response(text="".join(lines))

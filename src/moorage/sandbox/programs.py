@@ -29,13 +29,14 @@ async def find_programs(names: Sequence[str], *, use_path: bool = True) -> dict[
     found = {name: Path(path) for name in names if use_path and (path := shutil.which(name))}
     if len(found) == len(names):
         return found
-    prefix = await _installed_prefix()
+    prefix = await installed_prefix(f"kubernetes-{KUBERNETES_VERSION}", _PACKAGES)
     return {name: found.get(name, prefix / "bin" / name) for name in names}
 
 
-async def _installed_prefix() -> Path:
+async def installed_prefix(name: str, packages: Sequence[str]) -> Path:
+    """The cache's folder of this name, into which the packages are installed on first use."""
     cache = cache_folder()
-    prefix = cache / f"kubernetes-{KUBERNETES_VERSION}"
+    prefix = cache / name
     complete = prefix / "complete"
     if complete.exists():
         return prefix
@@ -45,7 +46,7 @@ async def _installed_prefix() -> Path:
             await _lock(lock.fileno())
             if not complete.exists():
                 shutil.rmtree(prefix, ignore_errors=True)  # what an interrupted install left
-                await _install(prefix, cache / "downloads")
+                await _install(packages, prefix, cache / "downloads")
                 complete.touch()
     except OSError as error:
         raise MoorageError(
@@ -63,21 +64,21 @@ async def _lock(descriptor: int) -> None:
             await asyncio.sleep(0.1)
 
 
-async def _install(prefix: Path, downloads: Path) -> None:
+async def _install(packages: Sequence[str], prefix: Path, downloads: Path) -> None:
     import rattler
 
-    log.info("installing Kubernetes %s and etcd (160 MB) into %s", KUBERNETES_VERSION, prefix)
+    log.info("installing %s into %s", ", ".join(packages), prefix)
     try:
         records = await rattler.solve(
             ["conda-forge"],
-            _PACKAGES,
+            packages,
             gateway=rattler.Gateway(cache_dir=downloads / "index"),
             virtual_packages=rattler.VirtualPackage.detect(),
         )
         await rattler.install(records, prefix, cache_dir=downloads, show_progress=False)
     except Exception as error:  # rattler's errors share no base class
         raise MoorageError(
-            f"cannot install Kubernetes from conda-forge: {error}\n"
-            "Check the network, or put etcd and the Kubernetes server programs on PATH."
+            f"cannot install {prefix.name} from conda-forge: {error}\n"
+            f"Check the network, or put the programs of {', '.join(packages)} on PATH."
         ) from error
     shutil.rmtree(downloads, ignore_errors=True)

@@ -2,11 +2,15 @@
 
 Every term is in seconds, so there is nothing to weigh. The speeds that turn tokens into seconds
 are learnt from replies.
+
+What no server has yet has a home, which every router finds alike by hashing it.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+
+from xxhash import xxh64_intdigest
 
 from moorage.routing.endpoint import Endpoint
 from moorage.routing.plugins.base import BuiltIn, Siblings
@@ -26,6 +30,12 @@ _PACE_NOISE = 1.5
 _HALF_LIFE_SECONDS = 120.0
 # A batch that has not grown for this long, while others wait, is as large as it can be.
 _GROWTH_SECONDS = 1.0
+# A new prompt goes home if its cost there, times something between these, is the least. Its next
+# turn may come through another router, which will look there; the more they send, the likelier.
+_LEAST_DISCOUNT = 0.97
+_MOST_DISCOUNT = 0.5
+# Home then wins only narrowly, so that other scorers can still outweigh it.
+_HOME_MARGIN = 0.99
 
 
 @dataclass(slots=True)
@@ -49,6 +59,8 @@ class _Experience(_Pace):
     run_seconds: float = 10.0
     output_tokens: float = 256.0
     replies: int = 0
+    unexplained: float = 0.0
+    """The share of the servers' load that comes from routers we do not hear from."""
     sharers: dict[int, int] = field(default_factory=dict)
     """How many requests in flight share each cached prefix."""
 
@@ -87,21 +99,28 @@ class FirstTokenScorer(BuiltIn):
     def score(self, request: Request, endpoints: Sequence[Endpoint]) -> Sequence[float]:
         pool, match, now = self._pool, self._prefixes.match(request), request.time
         token_seconds = pool.seconds / pool.tokens
-        running, usage, best = 0, 0.0, 0
+        running, usage, best, load, known = 0, 0.0, 0, 0, 0
         for each in endpoints:
             running, usage = running + each.running, usage + each.kv_usage
+            load, known = load + each.running + each.waiting, known + each.in_flight
             best = max(best, match.cached[each])
+        if load:
+            pool.unexplained += (max(1 - known / load, 0) - pool.unexplained) / _MEMORY
         batch = 1 + running / len(endpoints)
         pool_crowding = _crowding(usage / len(endpoints), batch)
         sharers = 1 if match.longest is None else 1 + pool.sharers.get(match.longest, 0)
+        home = self._home(match.novelty, endpoints)
         costs, measurable = [], {}
         for each in endpoints:
             record = self._record(each)
             if now - record.time > 1:
                 record.review(now, token_seconds)
-            uncached = max(request.prompt_tokens - match.cached[each], _LEAST_TOKENS)
+            cached = match.cached[each]
+            if each is home and match.common:  # every server will need a copy of that anyway
+                cached = best
+            uncached = max(request.prompt_tokens - cached, _LEAST_TOKENS)
             # A second copy of a prefix serves all who share it, so each bears a part of its cost.
-            added = max(uncached - (best - match.cached[each]) * (1 - 1 / sharers), _LEAST_TOKENS)
+            added = max(uncached - (best - cached) * (1 - 1 / sharers), _LEAST_TOKENS)
             # In a full cache it evicts as much as it adds, and reading that again stalls a batch.
             displaced = self._prefixes.fullness(each) * batch
             # Its prefill follows the backlog, and holds up those waiting and those decoding.
@@ -116,10 +135,14 @@ class FirstTokenScorer(BuiltIn):
                     (added + pool.output_tokens) / size * _crowding(each.kv_usage, each.running)
                 )
             costs.append(tokens * token_seconds * record.slowness + turns * pool.run_seconds)
-            if not wait and not each.in_flight_tokens:
+            if not wait and not each.in_flight_tokens and cached == match.cached[each]:
                 measurable[each] = uncached
         request.state[self.name] = measurable
         least = min(costs)
+        if home is not None and (match.common or match.cached[home] == best):
+            at = endpoints.index(home)
+            if costs[at] * self._discount(home) <= least:
+                least = costs[at] = least * _HOME_MARGIN
         return [least / cost for cost in costs]
 
     def post_schedule(self, request: Request, endpoint: Endpoint) -> None:
@@ -142,6 +165,20 @@ class FirstTokenScorer(BuiltIn):
         pool.run_seconds += (seconds - pool.run_seconds) / pool.replies
         if response.completion_tokens is not None:
             pool.output_tokens += (response.completion_tokens - pool.output_tokens) / pool.replies
+
+    def _home(self, novelty: int | None, endpoints: Sequence[Endpoint]) -> Endpoint | None:
+        """By rendezvous hashing, so that a server that comes or goes moves only its own share."""
+        if novelty is None:
+            return None
+        draws = [xxh64_intdigest(each.address.encode(), novelty) for each in endpoints]
+        return endpoints[draws.index(max(draws))]
+
+    def _discount(self, home: Endpoint) -> float:
+        if self._record(home).slowness > 1:
+            return 1.0
+        if not home.waiting and not home.running:
+            return _MOST_DISCOUNT
+        return max(_LEAST_DISCOUNT - self._pool.unexplained, _MOST_DISCOUNT)
 
     def _record(self, endpoint: Endpoint) -> _Record:
         record = endpoint.state.get(self.name)

@@ -1,9 +1,11 @@
 """Prefix-cache affinity: the approximate index, and the plugins that use any index."""
 
+from collections import deque
 from collections.abc import Sequence
 from typing import Literal
 
 import msgspec
+from xxhash import xxh64_intdigest
 
 from moorage.routing.config import Count, Positive, PositiveReal, Real, Section, Share
 from moorage.routing.endpoint import Endpoint
@@ -14,6 +16,8 @@ from moorage.routing.request import BYTES_PER_TOKEN, Request, Response
 _MIN_BLOCK_TOKENS = 64
 # Estimated tokens are rough, so a server must miss this much before the index is doubted.
 _MIN_SURPRISE_TOKENS = 256
+# A prefix is common to all if most of this many recent prompts, and at least three, left it there.
+_RECENT_PROMPTS = 16
 
 
 class Match(msgspec.Struct):
@@ -22,6 +26,10 @@ class Match(msgspec.Struct):
     cached: dict[Endpoint, int]
     longest: int | None
     """Stands for the longest beginning of the prompt that any endpoint has cached."""
+    novelty: int | None
+    """Stands for what follows that, the same in every router and for later turns; if anything."""
+    common: bool
+    """Whether nearly all prompts begin so, as with a system prompt."""
 
 
 class PrefixProducer(BuiltIn):
@@ -53,7 +61,7 @@ def find_producer(siblings: Siblings, name: str = "") -> PrefixProducer:
     producers = siblings.all(PrefixProducer)
     if name and (name != ApproxPrefixProducer.name or any(p.name == name for p in producers)):
         return siblings.named(name, PrefixProducer, "prefix-cache producer")
-    producers = [each for each in producers if not name]
+    producers = [each for each in producers if not name or isinstance(each, ApproxPrefixProducer)]
     precise = [each for each in producers if not isinstance(each, ApproxPrefixProducer)]
     return (precise or producers or [siblings.add(ApproxPrefixProducer)])[0]
 
@@ -68,7 +76,7 @@ class _Approximate(Section, frozen=True):
     block_size: Count = 0
 
 
-class _Lookup(Match):
+class Lookup(Match):
     keys: list[int]
     block_tokens: int
     relied_on: Run | None = None
@@ -90,6 +98,7 @@ class ApproxPrefixProducer(PrefixProducer):
         tokens, blocks = given.max_prefix_tokens_to_match, given.max_prefix_blocks_to_match
         self._limit_tokens = 131_072 if tokens is None and blocks is None else tokens
         self._limit_blocks = 2048 if blocks is None else blocks
+        self._recent: deque[int | None] = deque(maxlen=_RECENT_PROMPTS)
 
     def pre_schedule(self, request: Request, endpoints: Sequence[Endpoint]) -> None:
         name, prompt, block_tokens = self.name, request.prompt, self._block_tokens
@@ -102,7 +111,8 @@ class ApproxPrefixProducer(PrefixProducer):
         scale = block_bytes * tokens / (len(prompt) or 1)
         if limit := self._limit_tokens or self._limit_blocks * block_tokens:
             prompt, tokens = prompt[: limit * BYTES_PER_TOKEN], min(tokens, limit)
-        keys = block_keys(prompt, block_bytes, (request.target_model, request.cache_salt))
+        seed = f"{len(request.cache_salt)} {request.cache_salt}{request.target_model}"
+        keys = block_keys(prompt, block_bytes, seed)
         cached, most = {}, 0
         for each in endpoints:
             blocks = each.state[name].match(keys) if name in each.state else 0
@@ -111,25 +121,42 @@ class ApproxPrefixProducer(PrefixProducer):
             )
             if blocks > most:
                 most = blocks
-        longest = keys[most - 1] if most else None
-        self._publish(request, _Lookup(tokens, cached, longest, keys, block_tokens))
+        longest, novelty, common = keys[most - 1] if most else None, None, False
+        if most < len(keys):
+            novelty, start = keys[most], most * block_bytes
+            # A next turn would fill up the block in which the first question ends.
+            if start < request.opening_bytes < start + block_bytes:
+                novelty = xxh64_intdigest(prompt[start : request.opening_bytes], longest or 0)
+            if most + 1 < len(keys):
+                self._recent.append(longest)
+                common = most > 0 and self._recent.count(longest) > max(len(self._recent) / 2, 2)
+        self._publish(request, Lookup(tokens, cached, longest, novelty, common, keys, block_tokens))
 
     def post_schedule(self, request: Request, endpoint: Endpoint) -> None:
-        lookup: _Lookup = request.state[self.name]
+        lookup: Lookup = request.state[self.name]
         for each in {endpoint, *request.picks.values()}:
-            index = each.state.get(self.name)
-            if index is None:
-                index = each.state[self.name] = PrefixIndex()
-            # In tokens, since the index's blocks may be larger than the engine's.
-            capacity = (self.parameters.auto_tune and each.cache_tokens) or self._capacity_tokens
-            added, oldest = index.add(lookup.keys, capacity // lookup.block_tokens)
+            added, oldest = self.add(each, lookup.keys, lookup.block_tokens)
             if each is endpoint:
                 lookup.added = added
                 lookup.relied_on = oldest if oldest and oldest.answered else None
 
+    def add(self, endpoint: Endpoint, keys: list[int], block_tokens: int) -> tuple[Run, Run | None]:
+        """A prompt has gone to the endpoint, from this router or another."""
+        index: PrefixIndex | None = endpoint.state.get(self.name)
+        if index is None:
+            index = endpoint.state[self.name] = PrefixIndex()
+        # In tokens, since the index's blocks may be larger than the engine's.
+        capacity = (self.parameters.auto_tune and endpoint.cache_tokens) or self._capacity_tokens
+        return index.add(keys, capacity // block_tokens)
+
     def post_response(self, request: Request, endpoint: Endpoint, response: Response) -> None:
-        lookup: _Lookup = request.state[self.name]
-        if response.status != 200 or lookup.added is None:
+        lookup: Lookup = request.state[self.name]
+        index: PrefixIndex | None = endpoint.state.get(self.name)
+        if index is None or lookup.added is None:
+            return
+        # Or a conversation would follow its prefix back to the server that failed it.
+        if not 200 <= response.status < 300:
+            index.withdraw(lookup.added)
             return
         lookup.added.answered = True
         if lookup.relied_on is None or response.cached_tokens is None or not response.prompt_tokens:
@@ -139,7 +166,7 @@ class ApproxPrefixProducer(PrefixProducer):
         missed = (
             expected >= _MIN_SURPRISE_TOKENS and response.cached_tokens < min(expected, scaled) / 2
         )
-        if missed and (index := endpoint.state.get(self.name)) is not None:
+        if missed:
             index.forget_through(lookup.relied_on)
 
     def fullness(self, endpoint: Endpoint) -> float:

@@ -1,7 +1,7 @@
 """Plugins that say where data comes from. They hold settings; the router does the fetching."""
 
 from collections.abc import Mapping
-from typing import Literal
+from typing import Any, Literal
 from urllib.parse import urlsplit
 
 from moorage.objects.errors import InputError
@@ -131,7 +131,7 @@ class _Renderer(Section, frozen=True):
 class _Tokens(Section, frozen=True):
     model_name: str = ""
     vllm: _Renderer = _Renderer()
-    estimate: Section | None = None
+    estimate: dict[str, Any] = {}
 
 
 class TokenProducer(BuiltIn):
@@ -139,6 +139,10 @@ class TokenProducer(BuiltIn):
 
     name = "token-producer"
     parameters: _Tokens
+
+    def link(self, siblings: Siblings) -> None:
+        if self.parameters.estimate:
+            siblings.warn(f"estimate of {self.name} is ignored: a picture counts as 256 tokens")
 
     @property
     def url(self) -> str:

@@ -10,11 +10,12 @@ import numpy as np
 from moorage.objects.errors import InputError, MoorageError
 from moorage.offline.simulation.serving.batching import Generation, Hardware, SimulatedServer
 from moorage.offline.simulation.serving.traces import Trace
-from moorage.routing.dispatcher import Dispatcher, Ticket
+from moorage.routing.dispatcher import Dispatcher
 from moorage.routing.policy import RoutingPolicy
 from moorage.routing.pool import EndpointPool, Location, ModelServer
 from moorage.routing.refusal import Refusal
 from moorage.routing.request import BYTES_PER_TOKEN, Request
+from moorage.routing.ticket import Ticket
 
 _SCRAPE_SECONDS = 0.05
 _PUMP_SECONDS = 0.005
@@ -147,7 +148,7 @@ class _Run:
             ticket = self.clients[job].ticket
             self.changed.update(self.servers[share.server] for share in ticket.shares)
             ticket.open_reply(200, "text/event-stream")
-            ticket.see(b"", self.now)
+            self.dispatcher.see(ticket, b"", self.now)
         for job in ended:
             ticket = self.clients.pop(job).ticket
             assert ticket.reply is not None
@@ -155,7 +156,7 @@ class _Run:
             counts = job.prompt_tokens, job.output_tokens, job.cached_tokens
             times = ticket.reply.last_time - ticket.arrived, self.now - ticket.arrived
             self._served.append((*times, *counts))
-            ticket.see(_USAGE % counts, self.now)
+            self.dispatcher.see(ticket, _USAGE % counts, self.now)
             self.dispatcher.end(ticket, self.now)
 
     def result(self, requests: int) -> Replayed:
