@@ -4,18 +4,18 @@ PyYAML's C composer recurses without a limit, so a deeply nested file would cras
 Values are therefore built here from the parser's events, which is also several times faster.
 """
 
-import codecs
 import json
 import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import yaml
 
 from moorage.objects.errors import InputError
+from moorage.objects.text import decode_text
 
 MAX_FILE_BYTES = 64 * 2**20
 MAX_DEPTH = 100
@@ -24,13 +24,6 @@ MAX_ALIASED_VALUES = 2_000_000
 ONCE_IN_A_DOCUMENT = ("kind", "items")
 """Keys that are repeated only where two objects have run together."""
 
-_ENCODINGS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
 _WORDS: dict[str, bool | None] = {
     spell(word): value
     for value, words in ((True, "true yes on"), (False, "false no off"), (None, "null ~"))
@@ -43,9 +36,22 @@ _NUMBER = re.compile(
 )
 _MAX_NUMBER_LENGTH = 40
 _JSON_START = re.compile(r"\s*[{\[]")
+_ESCAPES = re.compile(r"(?i)\\\\|\\ud[89ab]..\\ud[c-f]..|(?P<half>\\ud[89a-f][0-9a-f]{2})")
 _SPACE = re.compile(r"\s*")
 _TYPED_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("int", "float", "bool", "null")}
 _Parser = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+class Limits(NamedTuple):
+    """For one form of document. Reading stops at the value that passes one."""
+
+    depth: int = MAX_DEPTH
+    too_deep: str = f"nested more than {MAX_DEPTH} levels deep, which is the limit"
+    values: int = sys.maxsize
+    """Maps, lists and scalars other than keys. An alias counts as all that it stands for."""
+
+
+_GENERAL = Limits()
 
 
 @contextmanager
@@ -68,29 +74,6 @@ def read_file(path: Path | str, limit: int = MAX_FILE_BYTES) -> bytes:
     if len(data) > limit:
         raise InputError(f"{path}: larger than the limit of {limit / 2**20:g} MiB")
     return data
-
-
-def encoding_of(start: bytes) -> str:
-    """The encoding of a text that starts with these bytes."""
-    for mark, encoding in _ENCODINGS:
-        if start.startswith(mark):
-            return encoding
-    if len(start) >= 2 and (start[0] == 0) != (start[1] == 0):
-        return "utf-16-be" if start[0] == 0 else "utf-16-le"
-    return "utf-8"
-
-
-def decode_text(data: bytes | str, source: str) -> str:
-    """Decode UTF-8, UTF-16 or UTF-32, dropping any byte order mark."""
-    if isinstance(data, str):
-        return data.removeprefix("\ufeff")
-    encoding = encoding_of(data[:4])
-    try:
-        return data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        name = encoding.removesuffix("-sig").upper()
-        raise InputError(f"{source}: line {line} is not {name} text; save it as UTF-8") from None
 
 
 def load_documents(
@@ -117,11 +100,11 @@ def load_documents(
     return _load_yaml(text, source, strict, first_line)
 
 
-def compose_documents(data: bytes | str, source: str) -> list[yaml.Node]:
+def compose_documents(data: bytes | str, source: str, limits: Limits = _GENERAL) -> list[yaml.Node]:
     """The documents as YAML nodes, which keep line numbers and the spelling of scalars."""
     text = decode_text(data, source)
-    _load_yaml(text, source, strict=False, first_line=1)  # enforces the limits
-    with _yaml_errors(source, 1, text):
+    _load_yaml(text, source, strict=False, first_line=1, limits=limits)
+    with _yaml_errors(source, 1, text, limits):
         nodes: list[yaml.Node] = list(yaml.compose_all(text, Loader=_Parser))
     return [node for node in nodes if node.tag != "tag:yaml.org,2002:null"]
 
@@ -138,8 +121,8 @@ def plain_scalar(text: str) -> Any:
     return int(text.replace("_", ""), {"octal": 8, "based": 0, "whole": 10}[match.lastgroup])
 
 
-def too_deep(where: str) -> InputError:
-    return InputError(f"{where}: nested more than {MAX_DEPTH} levels deep, which is the limit")
+def too_deep(where: str, limits: Limits = _GENERAL) -> InputError:
+    return InputError(f"{where}: {limits.too_deep}")
 
 
 def _load_json(text: str, source: str, strict: bool) -> list[Any]:
@@ -151,6 +134,8 @@ def _load_json(text: str, source: str, strict: bool) -> list[Any]:
             mapping[key] = value
         return mapping
 
+    # As in Go, half of a surrogate pair becomes U+FFFD. It could not be written out again.
+    text = _ESCAPES.sub(lambda match: r"\ufffd" if match["half"] else match[0], text)
     decoder = json.JSONDecoder(
         object_pairs_hook=without_repeats if strict else None, parse_int=plain_scalar
     )
@@ -171,7 +156,7 @@ def _load_json(text: str, source: str, strict: bool) -> list[Any]:
 
 
 @contextmanager
-def _yaml_errors(source: str, first_line: int, text: str) -> Iterator[None]:
+def _yaml_errors(source: str, first_line: int, text: str, limits: Limits) -> Iterator[None]:
     try:
         yield
     except yaml.MarkedYAMLError as error:
@@ -179,8 +164,10 @@ def _yaml_errors(source: str, first_line: int, text: str) -> Iterator[None]:
         where = f" line {mark.line + first_line}, column {mark.column + 1}:" if mark else ""
         what = ", ".join(filter(None, (error.context, error.problem)))
         if "nesting depth" in what:  # the parser's own limit, met while it looked ahead
-            raise too_deep(source) from None
+            raise too_deep(source, limits) from None
         hint = "; indent with spaces, and quote such values" if "cannot start" in what else ""
+        if text.lstrip().startswith(("//", "/*")):
+            hint = "; JSON has no comments, so remove the one at the top"
         if "\xa0" in text:
             hint = "; the file holds no-break spaces, as text from web pages does; use plain ones"
         raise InputError(f"{source}:{where} not valid YAML: {what}{hint}") from None
@@ -188,13 +175,17 @@ def _yaml_errors(source: str, first_line: int, text: str) -> Iterator[None]:
         raise InputError(f"{source}: not YAML text: {str(error).splitlines()[0]}") from None
 
 
-def _load_yaml(text: str, source: str, strict: bool, first_line: int) -> list[Any]:
-    with _yaml_errors(source, first_line, text):
+def _load_yaml(
+    text: str, source: str, strict: bool, first_line: int, limits: Limits = _GENERAL
+) -> list[Any]:
+    with _yaml_errors(source, first_line, text, limits):
         # Files joined with `cat` keep a byte order mark at the start of each.
         parser = _Parser(text.replace("\n\ufeff", "\n"))
         try:
             alias_limit = MAX_ALIASED_VALUES + len(text)
-            return list(_Builder(parser, source, strict, first_line, alias_limit).documents())
+            return list(
+                _Builder(parser, source, strict, first_line, alias_limit, limits).documents()
+            )
         finally:
             parser.dispose()
 
@@ -203,8 +194,15 @@ class _Builder:
     """Builds values from YAML events, counting what each alias stands for."""
 
     def __init__(
-        self, parser: Any, source: str, strict: bool, first_line: int, alias_limit: int
+        self,
+        parser: Any,
+        source: str,
+        strict: bool,
+        first_line: int,
+        alias_limit: int,
+        limits: Limits,
     ) -> None:
+        self._limits = limits
         self._alias_limit = alias_limit
         self._next = parser.get_event
         self._source = source
@@ -243,6 +241,8 @@ class _Builder:
         value, size, height = self._anchors[event.anchor]
         self._values += size
         self._aliased += size
+        if self._values > self._limits.values:
+            raise self._too_many(event)
         if self._aliased > self._alias_limit:
             raise InputError(
                 f"{self._where(event)}: aliases stand for more than {self._alias_limit:,} values, "
@@ -251,13 +251,19 @@ class _Builder:
         self._reach(event, depth + height)
         return value
 
+    def _too_many(self, event: Any) -> InputError:
+        most = self._limits.values
+        return InputError(f"{self._where(event)}: more than {most:,} values, which is the limit")
+
     def _reach(self, event: Any, depth: int) -> None:
-        if depth > MAX_DEPTH:
-            raise too_deep(self._where(event))
+        if depth > self._limits.depth:
+            raise too_deep(self._where(event), self._limits)
         self._deepest = max(self._deepest, depth)
 
     def _build(self, event: Any, depth: int) -> Any:
         self._values += 1
+        if self._values > self._limits.values:
+            raise self._too_many(event)
         kind = type(event)
         if kind is yaml.ScalarEvent:
             # A long string counts as many values, since each alias of it may get copied.
@@ -295,10 +301,12 @@ class _Builder:
                 )
             else:
                 mapping[key] = value
-        for base in merged:
-            for key, value in base.items():
-                mapping.setdefault(key, value)
-        return mapping
+        if not merged:
+            return mapping
+        inherited: dict[str, Any] = {}
+        for base in reversed(merged):
+            inherited |= base
+        return inherited | mapping
 
     def _key(self, event: Any, depth: int) -> str:
         key = self._value(event, depth)

@@ -7,9 +7,10 @@ from numpy.typing import NDArray
 from moorage.cluster.columns import Ints, Mask
 from moorage.cluster.matching import PodSelector, SelectorIndex
 from moorage.cluster.nodes import Nodes
-from moorage.framework.args import Strict, convert
+from moorage.framework.args import Strict
 from moorage.framework.pod_plugin import PodPlugin, Reads, Reject
 from moorage.objects.affinity import TopologySpreadConstraint
+from moorage.objects.conversion import convert
 from moorage.objects.errors import InputError
 from moorage.objects.kinds import ReplicaSet, ReplicationController, Service, StatefulSet
 from moorage.objects.meta import Object
@@ -100,7 +101,7 @@ class PodTopologySpread(PodPlugin):
             included = _included(pod, constraint, everywhere, has_keys)
             sums = everywhere.sum_by_label(key, _only(_count(pod, rule, everywhere), included))
             least = 0
-            if everywhere.count_values(key, included) >= (constraint.min_domains or 1):
+            if everywhere.count_values(key, included) >= max(constraint.min_domains or 1, 1):
                 least = int((sums if included is None else sums[included]).min())
             if has_keys is not None:
                 unlabelled = _first_time(~nodes.has_label(key), rejects)

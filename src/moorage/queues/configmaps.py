@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from moorage.objects.documents import decode_text
 from moorage.objects.duration import parse_duration
 from moorage.objects.errors import InputError
 from moorage.objects.kinds import ConfigMap
+from moorage.objects.text import decode_text
 from moorage.queues.config import QueueConfig, ServiceSettings
 from moorage.queues.document import MAX_DOCUMENT_BYTES, read_queues
 from moorage.queues.fields import printable
@@ -28,7 +28,7 @@ partitions:
 """
 _UNIQUE_IDS = "admissionController.filtering.generateUniqueAppId"
 # A key without a field means nothing here, but YuniKorn refuses a bad value, and so do we.
-_SERVICE_KEYS: dict[str, tuple[str | None, Callable[[str], Any]]] = {
+SERVICE_KEYS: dict[str, tuple[str | None, Callable[[str], Any]]] = {
     "service.enableConfigHotRefresh": ("hot_refresh", parse_bool),
     "service.policyGroup": ("policy_group", str),
     "service.disableGangScheduling": ("disable_gang_scheduling", parse_bool),
@@ -67,7 +67,7 @@ def merge_config_maps(
     if previous:
         warnings += [
             f"{key} takes effect after a restart; it is still {getattr(previous.service, field)}"
-            for key, (field, _) in _SERVICE_KEYS.items()
+            for key, (field, _) in SERVICE_KEYS.items()
             if field
             and field != "hot_refresh"
             and getattr(service, field) != getattr(previous.service, field)
@@ -90,6 +90,30 @@ def merge_config_maps(
         raise InputError(*errors)
     extra = {key: entry.text for key, entry in entries.items() if not key.endswith(".yaml")}
     return replace(config, service=service, extra=extra, warnings=(*config.warnings, *warnings))
+
+
+def check_document_kept(
+    before: Iterable[ConfigMap | None], after: Iterable[ConfigMap | None], config: QueueConfig
+) -> None:
+    """Raise InputError if an edit, which gave `config`, drops the document that was in force.
+
+    The defaults' or the built-in queues would silently take its place, without its limits.
+    """
+    key = f"{config.service.policy_group}.yaml"
+
+    def holder(maps: Iterable[ConfigMap | None]) -> int:
+        try:
+            found = [(n, merge_keys([each]).get(key)) for n, each in enumerate(maps)]
+        except InputError:  # what cannot be unpacked was never in force
+            return -1
+        last = [(n, entry) for n, entry in found if entry is not None][-1:]
+        return next((n for n, entry in last if entry.text.strip()), -1)
+
+    if holder(after) < (was := holder(before)):
+        raise InputError(
+            f"ConfigMap {CONFIG_MAP_NAMES[was]}: the queue document {printable(key)} is missing or "
+            "empty; to lift its limits, write a document without them"
+        )
 
 
 def with_queues(config: QueueConfig, queues: QueueConfig) -> QueueConfig:
@@ -125,7 +149,7 @@ def _gunzip(packed: bytes, source: str) -> bytes:
 
 def _read_service(entries: dict[str, Entry]) -> tuple[ServiceSettings, list[str]]:
     values, errors = {}, []
-    for key, (field, parse) in _SERVICE_KEYS.items():
+    for key, (field, parse) in SERVICE_KEYS.items():
         if key not in entries:
             continue
         try:

@@ -1,7 +1,7 @@
 """Streams the manifests in files, folders and standard input."""
 
-import codecs
 import gzip
+import os
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -10,8 +10,9 @@ from itertools import chain
 from pathlib import Path
 from typing import cast
 
-from moorage.objects.documents import encoding_of, open_file
+from moorage.objects.documents import MAX_FILE_BYTES, open_file
 from moorage.objects.errors import InputError
+from moorage.objects.text import decode_blocks
 from moorage.offline.reading.json_stream import split_json
 from moorage.offline.reading.manifest import Manifest
 from moorage.offline.reading.yaml_stream import split_yaml
@@ -43,22 +44,30 @@ def list_files(paths: Iterable[Path]) -> Iterator[Path]:
 
 
 def source_name(path: Path) -> str:
-    return "standard input" if str(path) == "-" else str(path)
+    return "standard input" if str(path) == "-" else os.fsencode(path).decode(errors="replace")
 
 
 def read_manifests(path: Path, on_bytes: Callable[[int], None]) -> Iterator[Manifest]:
     """The manifests in a file. `on_bytes` is told how much has been read so far."""
     source = source_name(path)
-    blocks = _as_utf8(_read_blocks(path, source, on_bytes), source)
+    stored = _read_blocks(path, MAX_DUMP_BYTES, on_bytes)
+    blocks = map(str.encode, decode_blocks(stored, source))
     first = next(blocks, b"")
     split = split_json if _JSON_START.match(first) else split_yaml
     return split(chain([first], blocks), source)
 
 
-def _read_blocks(path: Path, source: str, on_bytes: Callable[[int], None]) -> Iterator[bytes]:
-    too_large = InputError(f"{source}: larger than the limit of {MAX_DUMP_BYTES // 2**30} GiB")
+def read_whole(path: Path) -> bytes:
+    """A small file, gzipped or not."""
+    return b"".join(_read_blocks(path, MAX_FILE_BYTES, lambda total: None))
+
+
+def _read_blocks(path: Path, limit: int, on_bytes: Callable[[int], None]) -> Iterator[bytes]:
+    source = source_name(path)
+    size = f"{limit >> 30} GiB" if limit >> 30 else f"{limit >> 20} MiB"
+    too_large = InputError(f"{source}: larger than the limit of {size}")
     with open_file(path) as file:
-        if str(path) != "-" and path.stat().st_size > MAX_DUMP_BYTES:
+        if str(path) != "-" and path.stat().st_size > limit:
             raise too_large
         packed = cast(BufferedReader, file).peek(2).startswith(_GZIP_START)
         read = gzip.GzipFile(fileobj=file).read if packed else file.read
@@ -66,25 +75,9 @@ def _read_blocks(path: Path, source: str, on_bytes: Callable[[int], None]) -> It
         try:
             while block := read(BLOCK_BYTES):
                 total += len(block)
-                if total > MAX_DUMP_BYTES:
+                if total > limit:
                     raise too_large
                 on_bytes(total)
                 yield block
         except (EOFError, zlib.error):
             raise InputError(f"{source}: the gzip data is damaged or cut short") from None
-
-
-def _as_utf8(blocks: Iterator[bytes], source: str) -> Iterator[bytes]:
-    first = next(blocks, b"")
-    encoding = encoding_of(first)
-    if encoding.startswith("utf-8"):
-        if b"\0" in first:
-            raise InputError(f"{source}: this is a binary file, not YAML or JSON")
-        yield first.removeprefix(codecs.BOM_UTF8)
-        yield from blocks
-        return
-    try:
-        for text in codecs.iterdecode(chain([first], blocks), encoding):
-            yield text.encode()
-    except UnicodeError:
-        raise InputError(f"{source}: not {encoding.upper()} text; save it as UTF-8") from None
