@@ -1,10 +1,12 @@
 """The router beside its peers, on loopback. Linux only.
 
-    python -m bench.router [cpu hits idle ext-proc]
+    python -m bench.router [cpu tokens hits idle ext-proc]
 
 cpu       CPU per request, beside sglang-router's cache_aware: 32 connections, two servers that
           answer at once. Half of each prompt is one of 16 prefixes, and the rest is new.
           A stream is 32 events 5 ms apart. Eight turns each, taken alternately.
+tokens    CPU per token, likewise: 64 streams at once, each of 200 events 20 ms apart. It includes
+          what the requests themselves cost, and reading the servers' metrics
 hits      cached over all prompt tokens, as four pretend servers count them: 48 prefixes of which
           each server can hold a third, asked by 16 clients: evenly, with a Zipf skew, and evenly
           after a preamble of half their length that all share
@@ -32,7 +34,7 @@ import psutil
 from envoy.service.ext_proc.v3 import external_processor_pb2 as pb
 from envoy.service.ext_proc.v3.external_processor_pb2_grpc import ExternalProcessorStub
 
-from bench.router_stand_ins import WHOLE
+from bench.router_stand_ins import LONG_EVENTS, WHOLE
 from moorage.lifetime import Lifetime, run
 from moorage.objects.errors import MoorageError
 from moorage.offline.simulation.serving.batching import Hardware
@@ -51,6 +53,8 @@ TURNS = 8
 CASE_SECONDS = 150
 SGLANG = "sglang-router==0.3.2"
 _serials = count()
+
+Sender = tuple[Process, Callable[[bytes], Awaitable[object]]]
 
 
 def prose(size: int, seed: int) -> str:
@@ -149,35 +153,46 @@ def cpu_seconds(process: Process) -> float:
 
 async def compare(
     label: str,
-    senders: list[tuple[Process, Callable[[bytes], Awaitable[object]]]],
+    senders: list[Sender],
     requests: Iterator[bytes],
     number: int,
+    clients: int = 32,
+    tokens: int = 1,
 ) -> None:
     costs: dict[str, list[float]] = {process.name: [] for process, _ in senders}
     for _ in range(1 + TURNS):  # the first warms up
         for process, send in senders:
             before = cpu_seconds(process)
-            await send_all(send, islice(requests, number))
-            costs[process.name].append(1000 * (cpu_seconds(process) - before) / number)
+            await send_all(send, islice(requests, number), clients)
+            costs[process.name].append(1e6 * (cpu_seconds(process) - before) / number / tokens)
     means = {name: sum(each[1:]) / TURNS for name, each in costs.items()}
     ours, theirs = means.values()
-    figures = ", ".join(f"{name} {cost:.3f} ms" for name, cost in means.items())
+    figures = ", ".join(f"{name} {cost:.1f} µs" for name, cost in means.items())
     print(f"CPU, {label}: {figures}; ratio {ours / theirs:.2f}", flush=True)
 
 
-async def cpu(bench: Bench) -> None:
+async def both_proxies(bench: Bench) -> list[Sender]:
     ports = [free_port(), free_port()]
     await bench.stand_in("servers", ports)
     routers = [await bench.proxy(name, ports) for name in ("moorage", "sglang-router")]
-    senders = [(process, partial(post, router)) for process, router in routers]
+    return [(process, partial(post, router)) for process, router in routers]
+
+
+async def cpu(bench: Bench) -> None:
+    senders = await both_proxies(bench)
     await compare("1 KB", senders, bodies(1000), 1600)
     await compare("220 KB", senders, bodies(220_000), 160)
     await compare("streamed", senders, bodies(1000, stream=True), 160)
 
 
+async def tokens(bench: Bench) -> None:
+    requests = bodies(1000, stream=True, max_tokens=LONG_EVENTS)
+    await compare("a paced token", await both_proxies(bench), requests, 64, 64, LONG_EVENTS)
+
+
 async def hit_ratio(bench: Bench, name: str, requests: list[bytes]) -> str:
     hardware = Hardware(40_000, prefill_tokens_per_second=300_000, step_seconds=0.004)
-    servers = [PretendServer(hardware) for _ in range(4)]
+    servers = [PretendServer(hardware, ["m"]) for _ in range(4)]
     ports = [(await each.start(bench.lifetime, Address(HOST, 0))).port for each in servers]
     _, router = await bench.proxy(name, ports)
     totals: Counter[str] = Counter()
@@ -209,12 +224,14 @@ async def hits(bench: Bench) -> None:
 async def idle(bench: Bench) -> None:
     ports = list({free_port() for _ in range(120)})[:100]
     await bench.stand_in("servers", ports)
-    process, router = await bench.proxy("moorage", ports)
+    pages = Backend(HOST, port := free_port())
+    bench.lifetime.defer("connections", pages.close)
+    process = await bench.moorage(ports, f"--listen={HOST}:0", f"--metrics-port={port}")
     await asyncio.sleep(2)
     before = cpu_seconds(process)
     await asyncio.sleep(10)
     share = (cpu_seconds(process) - before) / 10
-    endpoints = json.loads((await router.fetch(b"/debug/endpoints", timeout=5)).body)["endpoints"]
+    endpoints = json.loads((await pages.fetch(b"/debug/endpoints", timeout=5)).body)["endpoints"]
     fresh = sum(not each["stale"] for each in endpoints)
     print(f"idle, {fresh} endpoints with fresh metrics: {share:.1%} of a core", flush=True)
 
@@ -258,7 +275,7 @@ async def ext_proc(bench: Bench) -> None:
     await compare("ext_proc stream", senders, bodies(1000), 320)
 
 
-CASES = {"cpu": cpu, "hits": hits, "idle": idle, "ext-proc": ext_proc}
+CASES = {"cpu": cpu, "tokens": tokens, "hits": hits, "idle": idle, "ext-proc": ext_proc}
 
 
 async def main(lifetime: Lifetime) -> None:
@@ -269,7 +286,7 @@ async def main(lifetime: Lifetime) -> None:
     names = parser.parse_args().cases or list(CASES)
     if unknown := set(names) - set(CASES):
         parser.error(f"no such case: {', '.join(unknown)}")
-    if {"cpu", "hits"} & set(names):
+    if {"cpu", "tokens", "hits"} & set(names):
         python_with(SGLANG)
     for name in names:
         async with lifetime.child(name) as case, asyncio.timeout(CASE_SECONDS):

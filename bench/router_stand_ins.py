@@ -16,6 +16,9 @@ from envoy.service.ext_proc.v3 import external_processor_pb2_grpc as stubs
 
 EVENTS = 32
 EVENT_SECONDS = 0.005
+# For a request that sets `max_tokens`.
+LONG_EVENTS = 200
+LONG_EVENT_SECONDS = 0.02
 EVENT = b'data: {"id":"c","model":"m","choices":[{"index":0,"delta":{"content":"word "}}]}\n\n'
 WHOLE = (
     b'{"id":"c","object":"chat.completion","model":"m","choices":[{"index":0,"message":'
@@ -49,18 +52,19 @@ class _Server(asyncio.Protocol):
         if b'"stream":true' in self.body:
             framing = b"transfer-encoding: chunked"
             self.transport.write(_HEAD % (b"200 OK", b"text/event-stream", framing))
-            self.stream(EVENTS)
+            long = b'"max_tokens"' in self.body
+            self.stream(*((LONG_EVENTS, LONG_EVENT_SECONDS) if long else (EVENTS, EVENT_SECONDS)))
             return
         body = WHOLE if self.body else {b"/metrics": _METRICS, b"/health": b"{}"}.get(self.url, b"")
         status, framing = b"200 OK" if body else b"404 Not Found", b"content-length: %d" % len(body)
         self.transport.write(_HEAD % (status, b"application/json", framing) + body)
 
-    def stream(self, left: int) -> None:
+    def stream(self, left: int, seconds: float) -> None:
         if not self.transport.is_closing():
             event, end = (EVENT, b"") if left else (b"data: [DONE]\n\n", b"0\r\n\r\n")
             self.transport.write(b"%x\r\n%b\r\n%b" % (len(event), event, end))
             if left:
-                asyncio.get_running_loop().call_later(EVENT_SECONDS, self.stream, left - 1)
+                asyncio.get_running_loop().call_later(seconds, self.stream, left - 1, seconds)
 
 
 class _Echo(stubs.ExternalProcessorServicer):

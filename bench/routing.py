@@ -1,10 +1,11 @@
-"""Our default routing policy beside upstream's default weights. Every figure is simulated.
+"""Our default routing policy beside two of the endpoint picker's. Every figure is simulated.
 
     python -m bench.routing [MOONCAKE_TRACE.jsonl]
 
 Eight simulated servers (`Hardware`'s defaults) serve llm-d's shared-prefix workload, with 1,000
-output tokens a request, and the trace if one is given. Figures are means over the seeds. Upstream's
-scorers get our corrected load and our prefix index, so they do better here than in upstream.
+output tokens a request, and the trace if one is given. Figures are means over the seeds. `llm-d`
+is what llm-d recommends, and `upstream` the picker's default weights. Both get our corrected load
+and our prefix index, so they may do better here than in the picker itself.
 """
 
 import argparse
@@ -20,11 +21,12 @@ from moorage.routing.presets import preset
 RATES = "3,10,13,15,20,30,60"
 SPEEDS = "0.5,1,1.5,2,2.5"
 REQUESTS = 4000
+POLICIES = "default", "llm-d", "upstream"
 
 
 def compare(label: str, traces: list[Trace], speed: float = 1) -> None:
     figures = []
-    for name in ("default", "upstream"):
+    for name in POLICIES:
         runs = [
             replay(trace, RoutingPolicy(preset(name), name), speed=speed, seed=seed)
             for seed, trace in enumerate(traces)
@@ -32,7 +34,8 @@ def compare(label: str, traces: list[Trace], speed: float = 1) -> None:
         fields = "ttft_p90", "ttft_p99", "cache_hit_ratio"
         figures.append([fmean(getattr(run, field) for run in runs) for field in fields])
     columns = "".join(f"{p90:10.4f}{p99:8.2f}{hits:7.1%}" for p90, p99, hits in figures)
-    print(f"{label:22}{columns}{figures[0][0] / figures[1][0]:11.3f}", flush=True)
+    ratios = "".join(f"{figures[0][0] / other[0]:7.3f}" for other in figures[1:])
+    print(f"{label:22}{columns}{ratios}", flush=True)
 
 
 def main() -> None:
@@ -44,8 +47,8 @@ def main() -> None:
     parser.add_argument("--rates", default=RATES, help="its requests a second, with commas")
     parser.add_argument("--speeds", default=SPEEDS, help="the trace's, with commas")
     args = parser.parse_args()
-    print(f"{'Simulated TTFT, s':22}{'default':^25}{'upstream':^25}")
-    print(" " * 22 + "       p90     p99   hits" * 2 + "  p90 ratio")
+    print(f"{'Simulated TTFT, s':22}" + "".join(f"{name:^25}" for name in POLICIES))
+    print(" " * 22 + "       p90     p99   hits" * len(POLICIES) + "    p90 ratios")
     for rate in map(float, filter(None, args.rates.split(","))):
         traces = [shared_prefix_trace(rate, REQUESTS, seed=100 + i) for i in range(args.seeds)]
         compare(f"shared prefixes, {rate:g}/s", traces)

@@ -11,6 +11,8 @@ from pathlib import Path
 from moorage.objects.errors import MoorageError
 from moorage.sandbox.programs import cache_folder, installed_prefix
 
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
 
 @contextmanager
 def _explained(what, folder):

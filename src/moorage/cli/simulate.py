@@ -24,7 +24,7 @@ def command(
         typer.Option(
             metavar="P",
             help="default (what `run` does), pack, fgd, best-fit, random, or a .py, .wasm or .yaml "
-            "file. For requests: default, upstream, original, least-load, random, or a file. "
+            "file. For requests: default, llm-d, upstream, original, least-load, random or a file. "
             "Repeatable. [default: default]",
         ),
     ] = None,
