@@ -4,6 +4,7 @@ import asyncio
 import json
 import shutil
 
+import aiohttp
 import pytest
 import yaml
 

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from moorage.router import proxy
 from moorage.router.framing import RequestReader
-from moorage.router.options import Limits
-from tests.support.router import STREAM_HEAD, chat, chunk, raw_post, read_message
+from moorage.router.options import RequestLimits
+from tests.support.router import STREAM_HEAD, chat, chunk, hang, raw_post, read_message
 from tests.support.sandbox import eventually
 
 POST = b"POST /v1/completions HTTP/1.1\r\nhost: r\r\n"
@@ -50,7 +50,9 @@ async def test_a_bad_request_is_refused_in_openais_shape_and_ends_its_connection
     dock, status, data
 ):
     server = await dock.scripted()
-    await dock.route(server, limits=Limits(1000, client_seconds=0.1 if status == 408 else 30))
+    await dock.route(
+        server, limits=RequestLimits(1000, client_seconds=0.1 if status == 408 else 30)
+    )
     reader, _ = await dock.connect(data)
     answer = await read_message(reader)
     assert answer.line.split()[1] == str(status)
@@ -61,7 +63,7 @@ async def test_a_bad_request_is_refused_in_openais_shape_and_ends_its_connection
 async def test_a_trickle_is_a_stall(dock, monkeypatch):
     now = [0.0]
     monkeypatch.setattr(proxy, "monotonic", lambda: now[0])
-    router = await dock.route(await dock.scripted(), limits=Limits(client_seconds=10))
+    router = await dock.route(await dock.scripted(), limits=RequestLimits(client_seconds=10))
     reader, writer = await dock.connect()
     for now[0], piece in ((0, POST + b"x: "), (6, b"a"), (12, b"a")):  # never silent for 10 s
         room = router.service.room
@@ -78,14 +80,14 @@ async def test_a_client_that_stops_reading_is_dropped(dock):
             await writer.drain()
 
     server = await dock.scripted(flood)
-    await dock.route(server, limits=Limits(client_seconds=0.2))
+    await dock.route(server, limits=RequestLimits(client_seconds=0.2))
     await dock.connect(raw_post())
     await eventually(lambda: server.seen)
     await dock.settled()
 
 
 async def test_all_clients_together_can_have_only_so_much_held(dock):
-    await dock.route(await dock.scripted(), limits=Limits(body_bytes=10_000, held_bytes=0))
+    await dock.route(await dock.scripted(), limits=RequestLimits(body_bytes=10_000, held_bytes=0))
     request = raw_post(chat("x" * 9000))
     clients = [await dock.connect(request[:-1]) for _ in range(5)]
     answers = [asyncio.create_task(read_message(reader)) for reader, _ in clients]
@@ -95,6 +97,21 @@ async def test_all_clients_together_can_have_only_so_much_held(dock):
     statuses = sorted(each.line.split()[1] for each in await asyncio.gather(*answers))
     assert statuses == ["200"] * 4 + ["503"]
     assert [(await dock.post(chat("x" * 9000))).status for _ in range(9)] == [200] * 9
+
+
+async def test_stalled_uploads_give_way_oldest_first_and_whole_requests_do_not(dock):
+    server = await dock.scripted(hang)
+    router = await dock.route(server, limits=RequestLimits(body_bytes=10_000, held_bytes=0))
+    request, stalled = raw_post(chat("x" * 9000)), []
+    for _ in range(4):
+        stalled.append((await dock.connect(request[:-1]))[0])
+        await eventually(lambda: len(router.service.arriving) == len(stalled))
+    for count, reader in enumerate(stalled, 1):
+        await dock.connect(request)
+        assert "503" in (await read_message(reader)).line
+        await eventually(lambda count=count: len(server.seen) == count)
+    assert (await dock.post(chat("x" * 9000))).status == 503
+    assert len(dock.dispatcher.in_flight) == 4
 
 
 PIECES = (

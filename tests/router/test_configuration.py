@@ -126,7 +126,7 @@ async def test_the_pool_follows_a_watched_file(dock, tmp_path, caplog):
     file.write_text(f"endpoints: [{{name: x, address: 127.0.0.1, port: {old.port}}}]")
     plugin = {"type": "file-discovery", "parameters": {"path": str(file), "watchFile": True}}
     router = await dock.route(config_text=json.dumps({"plugins": [plugin]}))
-    for slip, complaint in (("[", "keeping what"), ("[{adress: a, port: 1}]", "field `adress`")):
+    for slip, complaint in (("[", "keeping what"), ("[{adress: a, port: 1}]", "field 'adress'")):
         file.write_text(f"endpoints: {slip}")
         await eventually(lambda complaint=complaint: complaint in caplog.text)
         assert (await dock.post()).body == b"old"

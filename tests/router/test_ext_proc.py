@@ -10,7 +10,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from moorage.lifetime import cancel_all
 from moorage.objects.errors import InputError
-from moorage.router.options import Grpc, Limits
+from moorage.router.options import Grpc, RequestLimits
 from moorage.web.tls import self_signed_pem
 from tests.support.router import ANY_PORT, CHAT, MARK, chat
 from tests.support.sandbox import eventually
@@ -177,7 +177,7 @@ async def test_load_moves_to_the_fallback_that_served(dock, picker):
 
 
 async def test_bad_large_and_stalled_requests_are_refused(picker):
-    exchange, _ = await picker(limits=Limits(body_bytes=100, client_seconds=1))
+    exchange, _ = await picker(limits=RequestLimits(body_bytes=100, client_seconds=1))
     assert (await exchange().ask(b"{")).immediate_response.status.code == 400
     assert (await exchange().ask(b" " * 101)).immediate_response.status.code == 413
     stream = exchange()
@@ -195,15 +195,16 @@ async def test_a_servers_controls_are_refused_under_any_prefix(picker):
 
 
 async def test_all_streams_together_can_have_only_so_much_held(dock, picker, marked_bodies):
-    exchange, _ = await picker(limits=Limits(body_bytes=10_000, held_bytes=0))
+    exchange, _ = await picker(limits=RequestLimits(body_bytes=10_000, held_bytes=0))
     service, body = dock.router.service, json.dumps(chat(MARK + "x" * 9000)).encode()
     room, streams = service.room, [exchange() for _ in range(4)]
-    for stream in streams:
+    for count, stream in enumerate(streams, 1):
         await stream.headers("request", {":path": CHAT})
         await stream.body("request", body, end=False)
-    await eventually(lambda: service.room < len(body))
-    assert (await exchange().ask(body)).immediate_response.status.code == 503
-    for stream in streams:
+        await eventually(lambda count=count: len(service.arriving) == count)
+    assert destination(await exchange().ask(body))
+    assert (await streams[0].call.read()).immediate_response.status.code == 503
+    for stream in streams[1:]:
         await stream.body("request", b"")
         assert destination(await stream.call.read())
     await eventually(lambda: service.room == room and not marked_bodies())
@@ -211,7 +212,7 @@ async def test_all_streams_together_can_have_only_so_much_held(dock, picker, mar
 
 
 async def test_a_silent_server_is_given_up_on(dock, picker):
-    stream = (await picker(limits=Limits(server_seconds=0.1)))[0]()
+    stream = (await picker(limits=RequestLimits(server_seconds=0.1)))[0]()
     await stream.ask()
     await stream.echoed("request")
     assert (await stream.call.read()).immediate_response.status.code == 504
@@ -219,7 +220,7 @@ async def test_a_silent_server_is_given_up_on(dock, picker):
 
 
 async def test_a_gateway_that_stops_reading_is_dropped(dock, picker):
-    stream = (await picker(limits=Limits(client_seconds=1)))[0]()
+    stream = (await picker(limits=RequestLimits(client_seconds=1)))[0]()
     await stream.ask()
     await stream.headers("response", {":status": "200"})
 

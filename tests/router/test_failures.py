@@ -8,7 +8,7 @@ from itertools import count, takewhile
 import aiohttp
 import pytest
 
-from moorage.router.options import Limits
+from moorage.router.options import RequestLimits
 from tests.support.router import MARK, STREAM_HEAD, chat, chunk, hang, raw_post, read_message, reply
 from tests.support.sandbox import eventually
 
@@ -118,14 +118,14 @@ async def test_a_reply_that_has_begun_is_cut_short_and_never_repeated(dock):
 
 
 async def test_a_silent_server_times_out(dock):
-    await dock.route(await dock.scripted(hang), limits=Limits(server_seconds=0.1))
+    await dock.route(await dock.scripted(hang), limits=RequestLimits(server_seconds=0.1))
     assert (await dock.post()).status == 504
     await dock.settled()
 
 
 async def test_but_only_after_others_have_been_tried(dock):
     silent, good = await dock.scripted(hang), await dock.scripted()
-    await dock.route(silent, good, preset="random", limits=Limits(server_seconds=0.5))
+    await dock.route(silent, good, preset="random", limits=RequestLimits(server_seconds=0.5))
     for number in takewhile(lambda _: not silent.seen, count()):
         assert (await dock.post(chat(f"{number}."))).status == 200
 

@@ -30,8 +30,8 @@ def test_an_unseen_prompt_has_one_home_whatever_the_order_of_the_pool():
 def test_a_next_turn_finds_its_server_past_a_system_prompt_that_all_share(question_tokens):
     first, second = Rig(count=4), Rig(count=4)
     for number in range(20):
-        for rig in (first, second):
-            rig.send(**turns(f"warm {id(rig)} {number}", 1, 300)).finish()
+        for name, rig in (("first", first), ("second", second)):
+            rig.send(**turns(f"{number} at the {name}", 1, 300)).finish()
     homes = [first.send(**turns(topic, 1, question_tokens)).finish().to for topic in range(40)]
     later = [second.send(**turns(topic, 2, question_tokens)).finish().to for topic in range(40)]
     assert later == homes and len(set(homes)) == 4

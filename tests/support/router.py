@@ -11,7 +11,7 @@ import pytest
 
 from moorage.lifetime import Lifetime
 from moorage.offline.simulation.serving.batching import Hardware
-from moorage.router.options import Options
+from moorage.router.options import RouterOptions
 from moorage.router.program import start_router
 from moorage.sandbox.model_server import PretendServer
 from moorage.sandbox.processes import ProcessGroup
@@ -129,7 +129,7 @@ class Dock:
             "drain_seconds": 0,
         }
         self.router_lifetime = self.lifetime.child("router")
-        self.router = await start_router(self.router_lifetime, Options(**defaults | options))
+        self.router = await start_router(self.router_lifetime, RouterOptions(**defaults | options))
         self.url = f"http://{self.router.proxy}"
         self.dispatcher = self.router.service.dispatcher
         return self.router

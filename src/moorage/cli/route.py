@@ -14,7 +14,7 @@ from moorage.cli._output import Format, LoggingFormat, Verbosity, start_logging
 from moorage.objects.errors import InputError
 
 if TYPE_CHECKING:
-    from moorage.router.options import ClusterPool, Grpc, Options
+    from moorage.router.options import ClusterPool, Grpc, RouterOptions
 
 _SWITCHES = (
     *("secure-serving", "enable-cert-reload", "emit-endpoint-scores"),
@@ -169,8 +169,8 @@ def command(
     run_router(_options(flags))
 
 
-def _options(flags: SimpleNamespace) -> "Options":
-    from moorage.router.options import Limits, Options
+def _options(flags: SimpleNamespace) -> "RouterOptions":
+    from moorage.router.options import RequestLimits, RouterOptions
     from moorage.web.server import Address
 
     configs = {"--config": flags.config, "--config-text": flags.config_text}
@@ -190,7 +190,7 @@ def _options(flags: SimpleNamespace) -> "Options":
         from moorage.sandbox.model_server import start_pretend_servers
 
         start_servers = partial(start_pretend_servers, count=flags.pretend)
-    return Options(
+    return RouterOptions(
         listen=None if listen is None else Address.parse(listen),
         grpc=None if grpc_port is None else _grpc(flags, grpc_port),
         metrics=None if metrics_port is None else Address(flags.bind_address, metrics_port),
@@ -212,7 +212,7 @@ def _options(flags: SimpleNamespace) -> "Options":
         preset=flags.policy,
         plugin_files=tuple(flags.plugins or ()),
         metric_specs=tuple(flags.ctx.meta["metric_specs"]),
-        limits=Limits(
+        limits=RequestLimits(
             _size(flags, "max_body_size", least=1),
             _seconds(flags, "client_timeout", least=0.01),
             _seconds(flags, "server_timeout", least=0.01),

@@ -27,14 +27,14 @@ _CHUNK_SIZES = {
 
 
 class Receiver(Protocol):
-    def received(self, connection: "Connection", piece: bytes, done: bool) -> None:
+    def received(self, connection: "ServerConnection", piece: bytes, done: bool) -> None:
         """More of the body. The connection's `status` and `headers` are complete."""
 
-    def broken(self, connection: "Connection", cause: str) -> None:
+    def broken(self, connection: "ServerConnection", cause: str) -> None:
         """The reply will never be finished."""
 
 
-class Connection(asyncio.Protocol):
+class ServerConnection(asyncio.Protocol):
     """Carries one request at a time. The `on_` methods are called by the parser."""
 
     transport: asyncio.Transport
@@ -167,23 +167,23 @@ class Backend:
     def __init__(self, host: str, port: int, tls: ssl.SSLContext | None = None) -> None:
         self._host_line = b"host: %b\r\n" % join_address(host, port).encode()
         self._host, self._port, self._tls = host, port, tls
-        self._idle: dict[Connection, None] = {}
+        self._idle: dict[ServerConnection, None] = {}
         self._closed = False
 
-    def take_idle(self) -> Connection | None:
+    def take_idle(self) -> ServerConnection | None:
         while self._idle:
             connection, _ = self._idle.popitem()
             if not connection.transport.is_closing():
                 return connection
         return None
 
-    async def connect(self) -> Connection:
+    async def connect(self) -> ServerConnection:
         """Raises OSError."""
         loop = asyncio.get_running_loop()
         try:
             async with asyncio.timeout(CONNECT_SECONDS):
                 _, connection = await loop.create_connection(
-                    lambda: Connection(self), self._host, self._port, ssl=self._tls
+                    lambda: ServerConnection(self), self._host, self._port, ssl=self._tls
                 )
         except TimeoutError:
             raise ConnectionError(f"no connection within {CONNECT_SECONDS:g} s") from None
@@ -208,13 +208,13 @@ class Backend:
                         raise
             return await _Gatherer().exchange(await self.connect(), head, body)
 
-    def keep(self, connection: Connection) -> None:
+    def keep(self, connection: ServerConnection) -> None:
         if self._closed or len(self._idle) >= _MAX_IDLE:
             connection.transport.close()
         else:
             self._idle[connection] = None
 
-    def forget(self, connection: Connection) -> None:
+    def forget(self, connection: ServerConnection) -> None:
         self._idle.pop(connection, None)
 
     def close(self) -> None:
@@ -230,7 +230,7 @@ class _Gatherer:
         self._failure = ""
         self._ended = asyncio.Event()
 
-    async def exchange(self, connection: Connection, head: bytes, body: bytes) -> Fetched:
+    async def exchange(self, connection: ServerConnection, head: bytes, body: bytes) -> Fetched:
         connection.send(head, body, self)
         try:
             await self._ended.wait()
@@ -241,7 +241,7 @@ class _Gatherer:
             raise ConnectionError(self._failure)
         return Fetched(self._status, bytes(self._body))
 
-    def received(self, connection: Connection, piece: bytes, done: bool) -> None:
+    def received(self, connection: ServerConnection, piece: bytes, done: bool) -> None:
         self._body += piece
         if done:
             self._status = connection.status
@@ -250,7 +250,7 @@ class _Gatherer:
             connection.abandon()
             self.broken(connection, "its reply is too large")
 
-    def broken(self, connection: Connection, cause: str) -> None:
+    def broken(self, connection: ServerConnection, cause: str) -> None:
         self._failure = cause
         self._ended.set()
 

@@ -11,8 +11,8 @@ from envoy.extensions.filters.http.ext_proc.v3.processing_mode_pb2 import Proces
 from envoy.service.ext_proc.v3.external_processor_pb2 import ProcessingResponse
 
 from moorage.router.framing import new_request_id, safe_headers
-from moorage.router.options import Options
-from moorage.router.service import Claim, Service, out_of_room
+from moorage.router.options import RouterOptions
+from moorage.router.service import MemoryClaim, Service, out_of_room
 from moorage.routing import apis
 from moorage.routing.catalog import DESTINATION, NOT_FOR_SERVERS
 from moorage.routing.pool import join_address
@@ -40,13 +40,13 @@ Context = grpc.aio.ServicerContext[Any, Any]
 class Stream:
     """The conversation about one request. The `_on_` methods return the answers to one message."""
 
-    def __init__(self, service: Service, options: Options, context: Context) -> None:
+    def __init__(self, service: Service, options: RouterOptions, context: Context) -> None:
         assert options.grpc is not None
         self._service = service
         self._options = options.grpc
         self._allowed_paths = options.allowed_paths
         self._limits = service.limits
-        self._claim = Claim(service)
+        self._claim = MemoryClaim(service)
         self._deadline: asyncio.Timeout | None = None
         self._context = context
         self._request_mode = self._response_mode = _DUPLEX
@@ -91,7 +91,7 @@ class Stream:
                 await (self._interruption or self._send_refusal(self._refusal))
         finally:
             self._listening = False
-            self._claim.resize(0)
+            self._claim.shrink_to(0)
             if self._ticket is not None:
                 self._service.dispatcher.end(self._ticket, monotonic(), error=error)
             self._ticket, self._body = None, bytearray()  # gRPC leaves this frame in a cycle
@@ -123,7 +123,7 @@ class Stream:
 
     def refused(self, refusal: Refusal) -> None:
         self._refusal, self._body = refusal.bare(), bytearray()
-        self._claim.resize(0)
+        self._claim.shrink_to(0)
         self._heard = monotonic()
         self._wake()
         if self._listening:  # the gateway may have nothing to say for a long time
@@ -155,7 +155,7 @@ class Stream:
         """The gateway has the body back, and any resending is its own affair."""
         ticket = self._ticket
         if self._claim.size and ticket is not None and ticket.shares and ticket.free_body():
-            self._claim.resize(0)
+            self._claim.shrink_to(0)
 
     async def _handle(self, message: Any) -> list[Any]:
         part = message.WhichOneof("request")
@@ -207,11 +207,13 @@ class Stream:
         if len(self._body) > (limit := self._limits.body_bytes):
             self.give_up(Refusal(413, f"the body is larger than the limit of {limit:,} bytes"))
             return []
-        if not self._claim.resize(len(self._body)):
+        if not self._claim.grow(len(part.body)):
             self.give_up(out_of_room())
             return []
         if self._request_mode == _DUPLEX and not (part.end_of_stream or trailers):
+            self._claim.awaits_more(lambda: self.give_up(out_of_room()))
             return []
+        self._claim.has_arrived()
         ticket = await self._decide("POST", read=True)
         if ticket is None:
             return []

@@ -16,7 +16,7 @@ from moorage.lifetime import Lifetime
 from moorage.objects.documents import read_file
 from moorage.objects.errors import InputError, MoorageError
 from moorage.router.ext_proc import Context, Stream
-from moorage.router.options import Grpc, Options
+from moorage.router.options import Grpc, RouterOptions
 from moorage.router.service import Service
 from moorage.routing.refusal import SHUTTING_DOWN, Refusal
 from moorage.web.server import Address
@@ -32,7 +32,7 @@ _STOP_SECONDS = 1.0
 
 
 class ExtProcServer:
-    def __init__(self, service: Service, options: Options) -> None:
+    def __init__(self, service: Service, options: RouterOptions) -> None:
         assert options.grpc is not None
         self._service = service
         self._all_options = options

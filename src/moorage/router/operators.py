@@ -13,7 +13,7 @@ from moorage.kube.client import Client, connect
 from moorage.kube.credentials import load_credentials
 from moorage.kube.errors import KubeError
 from moorage.lifetime import Lifetime
-from moorage.router.options import Options
+from moorage.router.options import RouterOptions
 from moorage.router.pages import Gate
 from moorage.routing.refusal import Refusal
 
@@ -26,7 +26,7 @@ _MAX_UNDER_REVIEW = 8
 _REVIEWS_PER_SECOND = 20
 
 
-async def operators_gate(lifetime: Lifetime, options: Options) -> Gate:
+async def operators_gate(lifetime: Lifetime, options: RouterOptions) -> Gate:
     reviewer = None
     if options.metrics_auth or (options.metrics_auth is None and options.cluster is not None):
         credentials = load_credentials(options.kubeconfig)

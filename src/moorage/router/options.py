@@ -12,7 +12,7 @@ _SLOWEST_BYTES_PER_SECOND = 4096
 
 
 @dataclass(frozen=True)
-class Limits:
+class RequestLimits:
     body_bytes: int = 32 * 2**20
     client_seconds: float = 30.0
     """How long a client may stall, sending or receiving."""
@@ -58,7 +58,7 @@ class Grpc:
 
 
 @dataclass(frozen=True)
-class Options:
+class RouterOptions:
     listen: Address | None = None
     grpc: Grpc | None = None
     metrics: Address | None = None
@@ -86,9 +86,9 @@ class Options:
     preset: str = "default"
     plugin_files: tuple[Path, ...] = ()
     metric_specs: tuple[tuple[str, str], ...] = ()
-    """From the deprecated flags: a field of vLLM's `Engine`, and the metric to read for it."""
+    """From the deprecated flags: a field of `EngineMetrics`, and what to read for it from vLLM."""
 
-    limits: Limits = Limits()
+    limits: RequestLimits = RequestLimits()
     scrape_seconds: float = 0.05
     staleness_seconds: float = 2.0
     drain_seconds: float = 30.0

@@ -31,7 +31,7 @@ _READY = "/health", "/readyz"
 _MODELS_SECONDS = 5.0
 
 
-class Page(NamedTuple):
+class LocalReply(NamedTuple):
     status: int
     content_type: str
     body: bytes
@@ -56,7 +56,9 @@ class Pages:
         # These are never passed on: one server's metrics or models would mislead.
         return path in (MODELS_PATH, "/metrics", *_LIVE, *_READY) or path.startswith("/debug/")
 
-    async def get(self, path: str, headers: Mapping[str, str], *, operator: bool = False) -> Page:
+    async def get(
+        self, path: str, headers: Mapping[str, str], *, operator: bool = False
+    ) -> LocalReply:
         try:
             if path in _LIVE or path in _READY:
                 return self._health(path)
@@ -68,7 +70,7 @@ class Pages:
                 return self._debug(path)
             raise Refusal(404, "such pages are for operators, on the router's --metrics-port")
         except Refusal as refusal:
-            return Page(refusal.status, JSON, refusal.as_json())
+            return LocalReply(refusal.status, JSON, refusal.as_json())
 
     def routes(self, gate: Gate) -> list[web.RouteDef]:
         """For the metrics port."""
@@ -81,25 +83,25 @@ class Pages:
                 operator = path not in (*_LIVE, *_READY) and await gate(request)
                 page = await self.get(path, request.headers, operator=operator)
             except Refusal as refusal:
-                page = Page(refusal.status, JSON, refusal.as_json())
+                page = LocalReply(refusal.status, JSON, refusal.as_json())
             headers = {"Content-Type": page.content_type}
             return web.Response(status=page.status, body=page.body, headers=headers)
 
         return [web.get("/{path:.*}", answer)]
 
-    def _health(self, path: str) -> Page:
+    def _health(self, path: str) -> LocalReply:
         if path in _READY and not self._service.ready:
             raise Refusal(503, "the router is starting, draining or not the leader")
-        return Page(200, _TEXT, b"ok")
+        return LocalReply(200, _TEXT, b"ok")
 
-    async def _metrics(self, headers: Mapping[str, str], *, operator: bool) -> Page:
+    async def _metrics(self, headers: Mapping[str, str], *, operator: bool) -> LocalReply:
         encode, content_type = choose_encoder(headers.get("accept", ""))
         async with self._rendering:  # thousands of series take long enough to stall streams
-            return Page(
+            return LocalReply(
                 200, content_type, await asyncio.to_thread(encode, self._registries[operator])
             )
 
-    def _debug(self, path: str) -> Page:
+    def _debug(self, path: str) -> LocalReply:
         if path == _ENDPOINTS:
             return _json({"endpoints": [_describe(each) for each in self._service.pool.servers]})
         if path != _DECISIONS and not path.startswith(f"{_DECISIONS}/"):
@@ -110,7 +112,7 @@ class Pages:
             raise Refusal(404, f"that request is not among the last {KEPT_DECISIONS} decisions")
         return _json({"decisions": decisions})
 
-    async def _models(self, headers: Mapping[str, str]) -> Page:
+    async def _models(self, headers: Mapping[str, str]) -> LocalReply:
         pool, lines = self._service.pool, header_lines(credentials(headers))
 
         async def ask(server: ModelServer) -> Fetched | None:
@@ -128,7 +130,7 @@ class Pages:
             return _json({"object": "list", "data": list(models.values())})
         for answer in answers:
             if answer.status in (401, 403):
-                return Page(answer.status, JSON, answer.body)
+                return LocalReply(answer.status, JSON, answer.body)
         raise Refusal(502, "no model server gave its list of models")
 
 
@@ -142,5 +144,5 @@ def _describe(server: ModelServer) -> dict[str, Any]:
     }
 
 
-def _json(value: object) -> Page:
-    return Page(200, JSON, msgspec.json.encode(value))
+def _json(value: object) -> LocalReply:
+    return LocalReply(200, JSON, msgspec.json.encode(value))

@@ -22,7 +22,7 @@ from moorage.objects.errors import InputError, MoorageError
 from moorage.router.discovery_cluster import follow_cluster
 from moorage.router.discovery_files import parse_endpoint, read_catalog, read_endpoints
 from moorage.router.operators import operators_gate
-from moorage.router.options import Options
+from moorage.router.options import RouterOptions
 from moorage.router.pages import Pages
 from moorage.router.proxy import Proxy
 from moorage.router.scraper import Scraper, prepare_scraping
@@ -58,7 +58,7 @@ class Router:
     metrics: Address | None = None
 
 
-def run_router(options: Options) -> None:
+def run_router(options: RouterOptions) -> None:
     """Run until a signal."""
     # Each request in flight takes two sockets, and the usual soft limit is 1,024.
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -73,7 +73,7 @@ def run_router(options: Options) -> None:
     lifetimes.serve(start, deadline=options.drain_seconds + lifetimes.DEADLINE_SECONDS)
 
 
-async def start_router(lifetime: Lifetime, options: Options) -> Router:
+async def start_router(lifetime: Lifetime, options: RouterOptions) -> Router:
     """Start everything. Stopping `lifetime` first drains the requests in flight."""
     # Made first, so that plugins outlast every request, even plugins that a reload brings.
     policies = _Policies(lifetime.child("plugins"), options)
@@ -134,7 +134,7 @@ def _trace(lifetime: Lifetime, service: Service, wanted: bool | None) -> None:
         log.warning("no traces are exported: they need Moorage's extra `tracing`")
 
 
-def _metrics_tls(options: Options) -> ssl.SSLContext | None:
+def _metrics_tls(options: RouterOptions) -> ssl.SSLContext | None:
     folder, authority = options.metrics_cert_dir, options.metrics_client_ca
     if folder is not None:
         return server_tls(folder / "tls.crt", folder / "tls.key", client_authority=authority)
@@ -169,7 +169,9 @@ async def _drain(
         await asyncio.sleep(_DRAIN_POLL_SECONDS)
 
 
-async def _discover(lifetime: Lifetime, service: Service, options: Options) -> Lifetime | None:
+async def _discover(
+    lifetime: Lifetime, service: Service, options: RouterOptions
+) -> Lifetime | None:
     """Start whatever fills the pool and the catalog. Returns the lifetime of any lease."""
     if options.objects_file is not None:
 
@@ -222,7 +224,7 @@ def _read_and_follow(
 class _Policies:
     """Builds each version of the configuration beside the one in use."""
 
-    def __init__(self, lifetime: Lifetime, options: Options) -> None:
+    def __init__(self, lifetime: Lifetime, options: RouterOptions) -> None:
         self._lifetime = lifetime
         self._options = options
         self._classes = load_plugins(options.plugin_files)

@@ -8,9 +8,9 @@ from typing import cast
 from moorage.lifetime import Lifetime
 from moorage.objects.errors import MoorageError
 from moorage.router.framing import Incoming, RequestReader, header_lines, status_line
-from moorage.router.pages import JSON, Page, Pages
+from moorage.router.pages import JSON, LocalReply, Pages
 from moorage.router.relay import Relay
-from moorage.router.service import Claim, Service, out_of_room
+from moorage.router.service import MemoryClaim, Service, out_of_room
 from moorage.routing import apis
 from moorage.routing.refusal import REASON_HEADER, SHUTTING_DOWN, Refusal
 from moorage.web.server import Address
@@ -73,7 +73,7 @@ class _Client(asyncio.Protocol):
         self._current: Incoming | None = None
         self._relay: Relay | None = None
         self._page: asyncio.Task[None] | None = None
-        self._claim = Claim(proxy.service)
+        self._claim = MemoryClaim(proxy.service)
         self._fresh = True
         self._reading = True
         self._since = self._heard = monotonic()  # when the request began to arrive; its last byte
@@ -90,7 +90,7 @@ class _Client(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._proxy.clients.discard(self)
-        self._claim.resize(0)
+        self._claim.shrink_to(0)
         self._reader.close()
         if self._relay is not None:
             self._relay.cancel()
@@ -109,9 +109,14 @@ class _Client(asyncio.Protocol):
         self._heard = monotonic()
         if reader.partial is None:
             self._since = self._heard
-        if not self._claim.resize(self._claim.size + len(data)):
-            reader.fail(out_of_room())
+        if not self._claim.grow(len(data)):
+            self._give_way()
+            return
         reader.feed(data)
+        if reader.ready:
+            self._claim.has_arrived()
+        elif self._current is None:
+            self._claim.awaits_more(self._give_way)
         self._advance()
 
     def pause_writing(self) -> None:
@@ -132,11 +137,11 @@ class _Client(asyncio.Protocol):
     def refuse(self, refusal: Refusal, request_id: str = "") -> None:
         headers = {REASON_HEADER: refusal.reason, "x-request-id": request_id}
         lines = header_lines({name: value for name, value in headers.items() if value})
-        self._answer(Page(refusal.status, JSON, refusal.as_json()), lines)
+        self._answer(LocalReply(refusal.status, JSON, refusal.as_json()), lines)
 
     def body_freed(self) -> None:
         if not self._reader.ready:  # otherwise a request that was sent ahead is held too
-            self._claim.resize(self._reader.body_bytes)
+            self._claim.shrink_to(self._reader.body_bytes)
 
     def finished(self) -> None:
         stays_open, reader = self._stays_open(), self._reader
@@ -174,6 +179,10 @@ class _Client(asyncio.Protocol):
         if self._relay is not None:
             self._relay.give_up(Refusal(503, "the router is shutting down", SHUTTING_DOWN))
         self.transport.abort()
+
+    def _give_way(self) -> None:
+        self._reader.fail(out_of_room())
+        self._advance()
 
     def _advance(self) -> None:
         reader, transport = self._reader, self.transport
@@ -213,7 +222,7 @@ class _Client(asyncio.Protocol):
     async def _serve_page(self, request: Incoming) -> None:
         self._answer(await self._proxy.pages.get(request.path, request.headers))
 
-    def _answer(self, page: Page, more_lines: bytes = b"") -> None:
+    def _answer(self, page: LocalReply, more_lines: bytes = b"") -> None:
         assert self._current is not None
         lines = header_lines(
             {"content-type": page.content_type, "content-length": str(len(page.body))}
@@ -230,7 +239,7 @@ class _Client(asyncio.Protocol):
     def _linger(self) -> None:
         """End our side, and discard whatever still comes until the client ends its own."""
         self._reader.close()
-        self._claim.resize(0)
+        self._claim.shrink_to(0)
         unsent = self.transport.get_write_buffer_size()
         extra = self._proxy.limits.client_seconds if unsent else 0
         self._lingers_until = monotonic() + _LINGER_SECONDS + extra

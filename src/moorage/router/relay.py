@@ -12,7 +12,7 @@ from time import monotonic
 from typing import Protocol
 
 from moorage.router import handover
-from moorage.router.backend import Backend, Connection, describe_failure
+from moorage.router.backend import Backend, ServerConnection, describe_failure
 from moorage.router.framing import (
     HOP_BY_HOP,
     Incoming,
@@ -36,7 +36,7 @@ _NOT_SENT = HOP_BY_HOP | NOT_FOR_SERVERS | {"host", "content-length", "expect", 
 _NOT_RETURNED = frozenset(name.encode() for name in (*HOP_BY_HOP, "content-length"))
 
 
-class Client(Protocol):
+class ClientSide(Protocol):
     transport: asyncio.Transport
 
     def closing_line(self) -> bytes:
@@ -50,8 +50,8 @@ class Client(Protocol):
 
 
 class Relay:
-    def __init__(self, service: Service, client: Client, incoming: Incoming) -> None:
-        self.connection: Connection | None = None
+    def __init__(self, service: Service, client: ClientSide, incoming: Incoming) -> None:
+        self.connection: ServerConnection | None = None
         self._service = service
         self._dispatcher = service.dispatcher
         self._client = client
@@ -125,7 +125,7 @@ class Relay:
         else:
             self._client.refuse(refusal, self._ticket.request.id)
 
-    def received(self, connection: Connection, piece: bytes, done: bool) -> None:
+    def received(self, connection: ServerConnection, piece: bytes, done: bool) -> None:
         ticket, now = self._ticket, monotonic()
         self._heard = now
         if done:
@@ -158,7 +158,7 @@ class Relay:
         if self._chunked and not connection.skim and reply.skims:
             connection.skim = self._skimmer(reply)
 
-    def broken(self, connection: Connection, cause: str) -> None:
+    def broken(self, connection: ServerConnection, cause: str) -> None:
         self.connection = None
         if connection.uses > 1 and not connection.status:
             # Most likely the server closed an idle connection just as we took it.
@@ -209,7 +209,7 @@ class Relay:
             self._task = None
             self._write(backend, connection)
 
-    def _write(self, backend: Backend, connection: Connection) -> None:
+    def _write(self, backend: Backend, connection: ServerConnection) -> None:
         incoming, body = self._incoming, self._body
         self.connection, self._heard = connection, monotonic()
         head = backend.head(incoming.method, incoming.target, self._header_lines(), len(body))
@@ -262,7 +262,7 @@ class Relay:
         self._dispatcher.prefilled(ticket, reader, cause, monotonic())
         return None if cause else answer
 
-    def _begin(self, connection: Connection, known: dict[bytes, bytes]) -> bytes:
+    def _begin(self, connection: ServerConnection, known: dict[bytes, bytes]) -> bytes:
         ticket, status, incoming = self._ticket, connection.status, self._incoming
         self._begun, self._body, ticket.resendable = True, b"", False
         reply = ticket.reply

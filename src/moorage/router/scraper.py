@@ -10,7 +10,7 @@ from time import monotonic
 
 from moorage.objects.errors import InputError
 from moorage.router.backend import Backend, describe_failure
-from moorage.router.options import Options
+from moorage.router.options import RouterOptions
 from moorage.router.service import Service
 from moorage.routing.gauges import Metric
 from moorage.routing.plugins.saturation import UtilizationDetector
@@ -38,7 +38,7 @@ class _Target:
     problem: str = ""
 
 
-def prepare_scraping(policy: RoutingPolicy, options: Options) -> None:
+def prepare_scraping(policy: RoutingPolicy, options: RouterOptions) -> None:
     """Apply the deprecated flags that name metrics, and check the source's files."""
     engines = policy.extractor.engines
     try:
@@ -59,7 +59,7 @@ def _tls_context(source: MetricsSource) -> ssl.SSLContext:
 
 
 class Scraper:
-    def __init__(self, service: Service, options: Options) -> None:
+    def __init__(self, service: Service, options: RouterOptions) -> None:
         self._service = service
         self._options = options
         self._targets: dict[ModelServer, _Target] = {}

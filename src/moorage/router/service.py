@@ -11,13 +11,14 @@ from typing import Any
 from moorage.lifetime import Lifetime, cancel_all
 from moorage.router.backend import Backend
 from moorage.router.model_lists import ModelLists
-from moorage.router.options import Limits
+from moorage.router.options import RequestLimits
 from moorage.router.tokenizer import Tokenizer
 from moorage.routing.dispatcher import Dispatcher
 from moorage.routing.policy import RoutingPolicy
 from moorage.routing.pool import EndpointPool, Location, ModelServer
 from moorage.routing.refusal import Refusal
 from moorage.routing.ticket import Ticket
+from moorage.tls import client_context
 
 log = logging.getLogger("moorage.route")
 
@@ -30,7 +31,7 @@ _LIST_WAIT_SECONDS = 1.0
 _COPIES = 2
 
 
-class Claim:
+class MemoryClaim:
     """One client's part of the memory that all requests together may take."""
 
     __slots__ = ("_service", "size")
@@ -39,11 +40,30 @@ class Claim:
         self.size = 0
         self._service = service
 
-    def resize(self, size: int) -> bool:
-        """False if all the claims together are now too large."""
-        self._service.room -= _COPIES * (size - self.size)
+    def grow(self, size: int) -> bool:
+        """False if there is no room, even without the requests that began to arrive earlier.
+
+        Those go first, so that clients which stall cannot keep out those which do not.
+        """
+        service = self._service
+        service.room -= _COPIES * size
+        self.size += size
+        while service.room < 0 and (oldest := next(iter(service.arriving), self)) is not self:
+            service.arriving.pop(oldest)()
+        return service.room >= 0
+
+    def awaits_more(self, refuse: Callable[[], None]) -> None:
+        """The request is still arriving. `refuse` ends it, and must shrink the claim."""
+        self._service.arriving.setdefault(self, refuse)
+
+    def has_arrived(self) -> None:
+        self._service.arriving.pop(self, None)
+
+    def shrink_to(self, size: int) -> None:
+        self._service.room += _COPIES * (self.size - size)
         self.size = size
-        return self._service.room >= 0
+        if not size:
+            self.has_arrived()
 
 
 def out_of_room() -> Refusal:
@@ -52,10 +72,16 @@ def out_of_room() -> Refusal:
 
 class Service:
     def __init__(
-        self, lifetime: Lifetime, policy: RoutingPolicy, policy_lifetime: Lifetime, limits: Limits
+        self,
+        lifetime: Lifetime,
+        policy: RoutingPolicy,
+        policy_lifetime: Lifetime,
+        limits: RequestLimits,
     ) -> None:
         self.limits = limits
         self.room = max(limits.held_bytes, 4 * _COPIES * limits.body_bytes)
+        self.arriving: dict[MemoryClaim, Callable[[], None]] = {}
+        """How to refuse each request that is incomplete, the oldest first."""
         self.pool = EndpointPool()
         self.dispatcher = Dispatcher(policy, self.pool)
         self.model_lists = ModelLists(self.pool, self.backend)
@@ -135,7 +161,7 @@ class Service:
 
     @cached_property
     def _tls(self) -> ssl.SSLContext:
-        return ssl.create_default_context()
+        return client_context("", "", "", verify=True)
 
     def _awaits_introductions(self, ticket: Ticket) -> bool:
         """Whether only a server that has yet to say what it is might have the request's model."""

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import ssl
 from time import monotonic
 from typing import Self
 from urllib.parse import urlsplit
@@ -17,6 +16,7 @@ from moorage.routing.plugins.sources import TokenProducer
 from moorage.routing.policy import RoutingPolicy
 from moorage.routing.request import Request
 from moorage.routing.ticket import Ticket
+from moorage.tls import client_context
 
 log = logging.getLogger("moorage.route")
 
@@ -38,7 +38,7 @@ _decode = msgspec.json.Decoder(_Tokens | list[_Tokens]).decode
 class Tokenizer:
     def __init__(self, plugin: TokenProducer) -> None:
         url = urlsplit(plugin.url)
-        tls = ssl.create_default_context() if url.scheme == "https" else None
+        tls = client_context("", "", "", verify=True) if url.scheme == "https" else None
         self._backend = Backend(url.hostname or "", url.port or (443 if tls else 80), tls)
         self._base = url.path
         self._plugin = plugin

@@ -1,6 +1,9 @@
 """OpenTelemetry traces: a span for each request, with an event for each server that it went to.
 
 A span names the model and the servers. It never holds a prompt, a key or a tenant.
+
+Spans go as JSON. The protobuf exporters need `opentelemetry.proto`, and xds-protos, which ext_proc
+needs, installs an older copy over it.
 """
 
 import asyncio
@@ -10,9 +13,10 @@ from time import monotonic, time_ns
 from urllib.parse import urlsplit
 
 from opentelemetry import propagate, trace
+from opentelemetry.exporter.otlp.json.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
-from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.sdk.trace.sampling import ParentBasedTraceIdRatio
 
 from moorage.lifetime import Lifetime
@@ -32,6 +36,9 @@ def export_traces(lifetime: Lifetime, dispatcher: Dispatcher, collector: str) ->
     if not collector:
         log.warning("no traces are exported: OTEL_EXPORTER_OTLP_ENDPOINT names no collector")
         return
+    if _wants_grpc(collector):
+        log.warning("no traces are exported by gRPC: name the collector's HTTP port, usually 4318")
+        return
     sampler = None
     if "OTEL_TRACES_SAMPLER" not in os.environ:
         share = os.environ.get("OTEL_TRACES_SAMPLER_ARG", "")
@@ -40,22 +47,16 @@ def export_traces(lifetime: Lifetime, dispatcher: Dispatcher, collector: str) ->
     name = os.environ.get("OTEL_SERVICE_NAME") or "moorage-router"
     resource = Resource.create({"service.name": name})
     provider = TracerProvider(sampler, resource, shutdown_on_exit=False)
-    provider.add_span_processor(BatchSpanProcessor(_exporter(collector)))
+    provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(timeout=_EXPORT_SECONDS)))
     lifetime.defer("traces", lambda: asyncio.to_thread(provider.shutdown))
     dispatcher.observers.append(_Spans(provider.get_tracer("moorage.route")))
 
 
-def _exporter(collector: str) -> SpanExporter:
+def _wants_grpc(collector: str) -> bool:
     """The endpoint picker always speaks gRPC, so its users' settings name only the port."""
     names = "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL"
     protocol = next(filter(None, map(os.environ.get, names)), "")
-    if protocol == "grpc" or (not protocol and urlsplit(collector).netloc.endswith(":4317")):
-        from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as by_grpc
-
-        return by_grpc.OTLPSpanExporter(timeout=_EXPORT_SECONDS)
-    from opentelemetry.exporter.otlp.proto.http import trace_exporter as by_http
-
-    return by_http.OTLPSpanExporter(timeout=_EXPORT_SECONDS)
+    return protocol == "grpc" or (not protocol and urlsplit(collector).netloc.endswith(":4317"))
 
 
 class _Spans:

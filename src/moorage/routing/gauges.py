@@ -106,7 +106,7 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class Engine:
+class EngineMetrics:
     """Where one kind of model server reports its load."""
 
     waiting: Metric | None = None
@@ -183,8 +183,8 @@ _NOTHING = Reading()
 _STARTED = Metric("process_start_time_seconds")
 _TRITON_REQUESTS = "nv_trt_llm_request_metrics{request_type=%s}"
 _TRITON_BLOCKS = "nv_trt_llm_kv_cache_block_metrics{kv_cache_block_type=%s}"
-ENGINES: Mapping[str, Engine] = {
-    "vllm": Engine(
+ENGINES: Mapping[str, EngineMetrics] = {
+    "vllm": EngineMetrics(
         waiting=Metric("vllm:num_requests_waiting"),
         running=Metric("vllm:num_requests_running"),
         kv_usage=Metric("vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"),
@@ -192,7 +192,7 @@ ENGINES: Mapping[str, Engine] = {
         cache_info=Metric("vllm:cache_config_info"),
         tokens=(Metric("vllm:prompt_tokens_total"), Metric("vllm:generation_tokens_total")),
     ),
-    "sglang": Engine(
+    "sglang": EngineMetrics(
         waiting=Metric("sglang:num_queue_reqs"),
         running=Metric("sglang:num_running_reqs"),
         kv_usage=Metric("sglang:token_usage"),
@@ -202,14 +202,14 @@ ENGINES: Mapping[str, Engine] = {
         block_size=Metric("sglang:page_size"),
         blocks=Metric("sglang:num_pages"),
     ),
-    "trtllm-serve": Engine(
+    "trtllm-serve": EngineMetrics(
         waiting=Metric("trtllm_num_requests_waiting"),
         running=Metric("trtllm_num_requests_running"),
         kv_usage=Metric("trtllm_kv_cache_utilization"),
         block_size=Metric("trtllm_kv_cache_tokens_per_block"),
         blocks=Metric("trtllm_kv_cache_max_blocks"),
     ),
-    "triton-tensorrt-llm": Engine(
+    "triton-tensorrt-llm": EngineMetrics(
         waiting=Metric(_TRITON_REQUESTS % "waiting"),
         running=Metric(_TRITON_REQUESTS % "scheduled"),
         kv_usage=Metric(_TRITON_BLOCKS % "fraction"),
@@ -217,8 +217,8 @@ ENGINES: Mapping[str, Engine] = {
         blocks=Metric(_TRITON_BLOCKS % "max"),
     ),
     # The endpoint picker takes nv_inference_exec_count for `running`, but that only ever grows.
-    "triton": Engine(waiting=Metric("nv_inference_pending_request_count")),
-    "llama.cpp": Engine(
+    "triton": EngineMetrics(waiting=Metric("nv_inference_pending_request_count")),
+    "llama.cpp": EngineMetrics(
         waiting=Metric("llamacpp:requests_deferred"),
         running=Metric("llamacpp:requests_processing"),
         kv_usage=Metric("llamacpp:kv_cache_usage_ratio"),

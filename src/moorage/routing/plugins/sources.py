@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from moorage.objects.errors import InputError
 from moorage.routing import bodies
 from moorage.routing.config import Seconds, Section
-from moorage.routing.gauges import ENGINES, Engine, Metric, Reading
+from moorage.routing.gauges import ENGINES, EngineMetrics, Metric, Reading
 from moorage.routing.plugins.base import BuiltIn, Siblings
 
 _ENGINE_LABELS = "llm-d.ai/engine-type", "inference.networking.k8s.io/engine-type"
@@ -50,11 +50,11 @@ class _EngineConfig(Section, frozen=True):
     cache_num_blocks_spec: str = ""
     custom_metrics: tuple[_CustomMetric, ...] = ()
 
-    def build(self) -> Engine:
+    def build(self) -> EngineMetrics:
         def metric(spec: str) -> Metric | None:
             return Metric(spec) if spec else None
 
-        return Engine(
+        return EngineMetrics(
             waiting=metric(self.queued_requests_spec),
             running=metric(self.running_requests_spec),
             kv_usage=metric(self.kv_usage_spec),
