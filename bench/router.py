@@ -34,7 +34,7 @@ import psutil
 from envoy.service.ext_proc.v3 import external_processor_pb2 as pb
 from envoy.service.ext_proc.v3.external_processor_pb2_grpc import ExternalProcessorStub
 
-from bench.router_stand_ins import LONG_EVENTS, WHOLE
+from bench.router_stand_ins import EVENT, LONG_EVENTS, WHOLE
 from moorage.lifetime import Lifetime, run
 from moorage.objects.errors import MoorageError
 from moorage.offline.simulation.serving.batching import Hardware
@@ -134,6 +134,8 @@ async def post(router: Backend, body: bytes) -> bytes:
     status, answer = await router.fetch(PATH, HEADERS, body, timeout=60)
     if status != 200:
         raise MoorageError(f"a request got {status}: {answer[:200]!r}")
+    if b'"max_tokens":%d' % LONG_EVENTS in body[-50:] and answer.count(EVENT) != LONG_EVENTS:
+        raise MoorageError(f"a long stream had {answer.count(EVENT)} events")
     return answer
 
 

@@ -16,7 +16,7 @@ from envoy.service.ext_proc.v3 import external_processor_pb2_grpc as stubs
 
 EVENTS = 32
 EVENT_SECONDS = 0.005
-# For a request that sets `max_tokens`.
+# For a request that has a limit of output. sglang-router renames `max_tokens` on the way.
 LONG_EVENTS = 200
 LONG_EVENT_SECONDS = 0.02
 EVENT = b'data: {"id":"c","model":"m","choices":[{"index":0,"delta":{"content":"word "}}]}\n\n'
@@ -52,7 +52,7 @@ class _Server(asyncio.Protocol):
         if b'"stream":true' in self.body:
             framing = b"transfer-encoding: chunked"
             self.transport.write(_HEAD % (b"200 OK", b"text/event-stream", framing))
-            long = b'"max_tokens"' in self.body
+            long = b'_tokens":%d' % LONG_EVENTS in self.body
             self.stream(*((LONG_EVENTS, LONG_EVENT_SECONDS) if long else (EVENTS, EVENT_SECONDS)))
             return
         body = WHOLE if self.body else {b"/metrics": _METRICS, b"/health": b"{}"}.get(self.url, b"")

@@ -21,7 +21,7 @@ from tests.support.sandbox import eventually
 pytestmark = [pytest.mark.peers, pytest.mark.timeout(1800)]
 LAUNCHER = Path(routing_peers.__file__).with_name("vllm_launcher.py")
 KEY = {"authorization": "Bearer one", "content-type": "application/json"}
-# The router looks for every server's events on one port, so each has an address of its own.
+# The router asks every server for a replay on one port, so each has an address of its own.
 HOSTS = "127.0.0.2", "127.0.0.3"
 
 
@@ -30,17 +30,20 @@ def start(stack, folder, host, events, flags):
     publishing = {
         "enable_kv_cache_events": True,
         "publisher": "zmq",
-        "endpoint": f"tcp://{host}:{events['socketPort']}",
-        "replay_endpoint": f"tcp://{host}:{events['replaySocketPort']}",
+        "endpoint": events.address,
+        "topic": f"kv@{host}:{port}@m",
+        "replay_endpoint": f"tcp://{host}:{events.replay_port}",
     }
     flags += (
         f" --served-model-name m --host {host} --port {port} --api-key one two --enforce-eager"
         " --block-size 16 --max-model-len 8192 --enable-prompt-tokens-details"
     )
     command = [routing_peers.vllm_python(), "-P", LAUNCHER, "serve", routing_peers.SMALL_MODEL]
+    settings = {"HANG_WHILE": str(hang), "VLLM_PORT": str(free_port())}
+    settings["VLLM_ENABLE_RESPONSES_API_STORE"] = "1"
     process = subprocess.Popen(
         [*command, *flags.split(), "--kv-events-config", json.dumps(publishing)],
-        env=os.environ | {"HANG_WHILE": str(hang), "VLLM_ENABLE_RESPONSES_API_STORE": "1"},
+        env=os.environ | settings,
         stdout=stack.enter_context(log.open("w")),
         stderr=subprocess.STDOUT,
         start_new_session=True,
@@ -65,7 +68,7 @@ def is_healthy(server):
 @pytest.fixture(scope="module")
 def vllm(tmp_path_factory):
     """The first server renders prompts. The second, like a default `vllm serve`, does not."""
-    events = {"socketPort": free_port(), "replaySocketPort": free_port()}
+    events = SimpleNamespace(address=f"tcp://127.0.0.1:{free_port()}", replay_port=free_port())
     folder = tmp_path_factory.mktemp("vllm")
     with ExitStack() as stack:
         servers = [
@@ -78,12 +81,13 @@ def vllm(tmp_path_factory):
 
 
 async def route_precisely(dock, vllm, renderer, *, replay=True):
-    events = vllm.events if replay else {"socketPort": vllm.events["socketPort"]}
+    ports = {"replaySocketPort": vllm.events.replay_port} if replay else {}
+    events = {"zmqEndpoint": vllm.events.address, "podDiscoveryConfig": ports}
     plugins = [
         {"type": "token-producer", "parameters": {"vllm": {"url": renderer, "timeout": "1m"}}},
         {
             "type": "precise-prefix-cache-producer",
-            "parameters": {"kvEventsConfig": {"podDiscoveryConfig": events}},
+            "parameters": {"kvEventsConfig": events},
         },
         {"type": "time-to-first-token-scorer"},
     ]
@@ -96,6 +100,18 @@ def about(topic, question="Hello."):
 
 def indexed(dock):
     return sum(map(dock.dispatcher.policy.prefixes.size, dock.router.service.pool.servers))
+
+
+async def replayed(dock):
+    """Wait until the index has had each server's events, and has stopped growing."""
+    sizes = [0]
+
+    def steady():
+        sizes.append(indexed(dock))
+        servers = dock.router.service.pool.servers
+        return all(map(dock.dispatcher.policy.prefixes.size, servers)) and sizes[-1] == sizes[-2]
+
+    await eventually(steady, pause=0.5)
 
 
 async def ask(dock, body, path="/v1/chat/completions", headers=KEY):
@@ -115,16 +131,15 @@ def cached(answer):
 async def test_precise_hits_survive_a_restart_of_the_router(dock, vllm, renderer):
     url = f"http://{vllm.servers[renderer].address}"
     topics = [f"harbour {renderer}{number}" for number in range(6)]
-    # Sent past the router, so that neither its memory nor a prompt's home could find them.
+    # Placed in turn, so that neither a router's memory nor a prompt's home could find them.
     for number, topic in enumerate(topics):
         await dock.route(vllm.servers[number % 2])
         await ask(dock, about(topic))
         await dock.router_lifetime.stop()
     for question in ("Why?", "When?"):
         await route_precisely(dock, vllm, url)
-        await eventually(lambda: indexed(dock) >= 30 * len(topics))
+        await replayed(dock)
         for number, topic in enumerate(topics):
-            await eventually(lambda: not any(s.stale for s in dock.router.service.pool.servers))
             answer, server, expected = await ask(dock, about(topic, question))
             assert server == vllm.servers[number % 2].address
             assert expected == cached(answer) > 0.9 * answer["usage"]["prompt_tokens"]
@@ -154,7 +169,6 @@ async def test_a_coding_agents_turns_hit_and_are_counted(dock, vllm):
         texts = f"x-anthropic-billing-header: cch={stamp};", "Mind the moorings. " * 100
         return chat(max_tokens=4, system=[{"type": "text", "text": text} for text in texts])
 
-    await eventually(lambda: indexed(dock))
     _, first, _ = await ask(dock, turn(0), "/v1/messages")
     stamps = iter(range(1, 100))
 
