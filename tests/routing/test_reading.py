@@ -7,12 +7,12 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
-from moorage.routing.bodies import Call, add_fields, edit_body, read_body
+from moorage.routing.bodies import Call, edit_body, read_body
 from moorage.routing.gauges import ENGINES, Metric, Reading
 from moorage.routing.refusal import Refusal
 from moorage.routing.replies import ReplyReader
 from moorage.routing.request import Request
-from tests.support.routing import policy
+from tests.support.routing import Rig, Sent, policy
 
 BILLING = "x-anthropic-billing-header:"
 
@@ -44,7 +44,7 @@ def test_the_prompt_is_read_in_the_models_order(fields, prompt):
 
 
 def test_token_ids_are_counted_and_pictures_stand_for_their_content():
-    assert read({"model": "m", "prompt": [[5, 6, 7]]}).token_ids == [5, 6, 7]
+    assert read({"model": "m", "prompt": [[5, 6], [7]]}).token_ids == [5, 6, 7]
 
     def picture(url):
         part = {"type": "image_url", "image_url": {"url": url}}
@@ -80,9 +80,13 @@ def test_a_byte_order_mark_and_half_an_emoji_are_read_as_servers_read_them():
 
 @pytest.mark.parametrize("rest", ["", ', "cache_salt": null', ', "x": {"cache_salt": "}"} '])
 def test_a_field_is_added_once(rest):
-    body = b'{"model": "m"%b}\r\n' % rest.encode()
-    fields = json.loads(add_fields(body, {"cache_salt": "s"}), object_pairs_hook=list)
-    assert [value for name, value in fields if name == "cache_salt"] == ["s"]
+    rig, body = Rig(count=1), b'{"model": "m"%b}\r\n' % rest.encode()
+    request = Request(body=body, headers={"x-api-key": "k"})
+    ticket = rig.dispatcher.open(request, Sent(rig), 0)
+    rig.dispatcher.submit(ticket, 0)
+    ticket.endpoint.engine = "vllm"
+    fields = json.loads(ticket.body_to_send(), object_pairs_hook=list)
+    assert [value for name, value in fields if name == "cache_salt"] == [request.cache_salt] != [""]
     assert dict(fields)["model"] == "m"
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from moorage.routing.bodies import add_fields, edit_body
+from moorage.routing.bodies import edit_body
 from moorage.routing.pool import ModelServer
 
 _PREFILL_ONLY = {
@@ -45,4 +45,4 @@ def for_sglang(body: bytes, prefill: ModelServer) -> bytes:
         "bootstrap_port": int(port if port.isdecimal() else _BOOTSTRAP_PORT),
         "bootstrap_room": random.getrandbits(63),
     }
-    return add_fields(body, meeting)
+    return edit_body(body, meeting)

@@ -9,6 +9,7 @@ from array import array
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from hashlib import sha256
 from itertools import chain
 from typing import Any, Generic, TypeVar
@@ -48,7 +49,8 @@ T = TypeVar("T")
 
 class _Body(msgspec.Struct, Generic[T], gc=False):
     model: str | None = None
-    cache_salt: str | list[str] | None = None
+    cache_salt: str | list[str] | msgspec.UnsetType | None = msgspec.UNSET
+    priority: Raw = Raw()
     stream: Raw = Raw()
     store: Raw = Raw()
     background: Raw = Raw()
@@ -81,6 +83,8 @@ class Call(msgspec.Struct, gc=False):
     """The client's API key."""
     salted: bool = False
     """Whether `request.cache_salt` is ours, and so not yet in the body."""
+    has_our_fields: bool = False
+    """Whether the body already has a field that the router may set."""
     streamed: bool = False
     creates: bool = False
     refers_to: str = ""
@@ -120,6 +124,7 @@ def read_call(request: Request, method: str, *, parse: bool, isolate: bool) -> C
     return call
 
 
+@lru_cache(maxsize=256)
 def _salt(key: str) -> str:
     bare = key[7:] if key[:7].lower() == "bearer " else key
     return sha256(b"moorage cache salt " + bare.encode()).hexdigest()[:32]
@@ -156,6 +161,7 @@ def read_body(request: Request, call: Call) -> None:
     elif not request.path.rstrip("/").endswith((CONVERSATION_PATH, GENERATE_PATH)):
         raise Refusal(400, "the body has no `model`")
     request.cache_salt = "".join(body.cache_salt or "")
+    call.has_our_fields = body.cache_salt is not msgspec.UNSET or bool(body.priority)
     call.streamed = body.stream == _TRUE
     if call.creates and request.model:
         _read_state(call, body)
@@ -253,7 +259,5 @@ def edit_body(body: bytes, changes: Mapping[str, Any], without: Sequence[str] = 
 
 
 def add_fields(body: bytes, fields: Mapping[str, Any]) -> bytes:
-    """As `edit_body`, for a body that has a field. New ones go at its end, without parsing it."""
-    if any(b'"%b"' % name.encode() in body for name in fields):
-        return edit_body(body, fields)
+    """As `edit_body`, for a body that has some field but none of these. It is not parsed."""
     return b"".join((memoryview(body)[: body.rindex(b"}")], b",", msgspec.json.encode(fields)[1:]))

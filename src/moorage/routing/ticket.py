@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from moorage.routing.bodies import Call, add_fields
+from moorage.routing.bodies import Call, add_fields, edit_body
 from moorage.routing.health import Doubt, Likeness
 from moorage.routing.policy import RoutingPolicy
 from moorage.routing.pool import LoadShare, ModelServer
@@ -75,7 +75,9 @@ class Ticket:
         if request.model and self.policy.config.request_handler.propagate_priority:
             # vLLM serves the lowest number first.
             fields["priority"] = request.priority if engine == "sglang" else -request.priority
-        return add_fields(request.body, fields) if fields else request.body
+        if not fields:
+            return request.body
+        return (edit_body if self.call.has_our_fields else add_fields)(request.body, fields)
 
     def open_reply(self, status: int, content_type: str) -> ReplyReader:
         self.reply = ReplyReader(self.request, status, content_type, wants_id=self.call.creates)
