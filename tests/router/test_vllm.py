@@ -184,7 +184,7 @@ async def test_keys_models_and_controls_are_kept_apart(dock, vllm):
     await dock.route(*vllm.servers)
     other = KEY | {"authorization": "Bearer two"}
     hits = [cached((await ask(dock, about("knots"), headers=h))[0]) for h in (KEY, KEY, other)]
-    assert hits[0] == hits[2] == 0 < hits[1]
+    assert hits[2] == 0 and hits[0] < hits[1]  # the first key may have the chat template cached
     unknown = await dock.post(chat(model="n"), headers=KEY)
     assert unknown.status == 404 and b"no server has" in unknown.body
     assert (await dock.post({"level": 1}, "/sleep", headers=KEY)).status == 404
