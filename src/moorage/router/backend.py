@@ -2,7 +2,7 @@
 
 Replies are handed on by callback, with no task and no buffer for each, and whatever arrives in
 one read goes on in one piece. A call of 1 KB takes 19 µs of CPU here, and 71 µs with aiohttp's
-client. The connections of `moorage.kube` gather whole answers, so they cannot relay a stream.
+client. The connections of `moorage.kube` need a task for each call, and pass on no headers.
 """
 
 import asyncio
