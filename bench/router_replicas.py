@@ -6,6 +6,9 @@ The routers and Valkey are real processes, and each request goes to a router dra
 eight servers are pretend ones, so hits and times are simulated. Time runs `--speed` times as fast:
 arrivals and prefill are that much quicker, and replies that much shorter. The times printed are
 scaled back.
+
+Mooncake's timestamps come in steps of 3 s, so about ten requests arrive at the same instant.
+`--spread` draws each one's time within its step instead.
 """
 
 import argparse
@@ -19,6 +22,7 @@ from pathlib import Path
 from statistics import quantiles
 
 import aiohttp
+from msgspec import structs
 
 from bench.router import HOST, PATH, Bench, chat, until_logged
 from moorage.lifetime import Lifetime, run
@@ -80,6 +84,15 @@ async def play(trace: Trace, urls: list[str], speed: float) -> tuple[float, floa
     return totals["hit"] / totals["all"], quantiles(waits, n=10)[-1]
 
 
+def spread(trace: Trace) -> Trace:
+    draw = random.Random(2)
+    moved = [
+        structs.replace(each, timestamp=each.timestamp + draw.uniform(0, 3000))
+        for each in trace.arrivals
+    ]
+    return Trace(sorted(moved, key=lambda each: each.timestamp))
+
+
 async def main(lifetime: Lifetime) -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -89,8 +102,10 @@ async def main(lifetime: Lifetime) -> None:
     parser.add_argument("--speed", type=float, default=10)
     # Large enough to keep a conversation until its next turn, so that there are hits to lose.
     parser.add_argument("--cache-tokens", type=int, default=2_000_000, help="of each server")
+    parser.add_argument("--spread", action="store_true")
     args = parser.parse_args()
     trace = Trace(read_trace(read_file(args.trace), str(args.trace)).arrivals[: args.requests])
+    trace = spread(trace) if args.spread else trace
     usual = Hardware(args.cache_tokens)
     hardware = replace(
         usual,

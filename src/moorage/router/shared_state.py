@@ -59,7 +59,8 @@ class _SharedState:
     def __init__(self, client: Redis, service: Service, pool_name: str) -> None:
         self._client = client
         self._service = service
-        self._sharing = Sharing(service.dispatcher)
+        self._picked = asyncio.Event()
+        self._sharing = Sharing(service.dispatcher, self._picked.set)
         self._name = os.urandom(8)
         # The braces keep both streams on one node of a sharded server.
         self._placements = f"moorage:route:1:{{{pool_name}}}:placements".encode()
@@ -81,6 +82,7 @@ class _SharedState:
     async def send(self) -> None:
         sharing, told, told_at = self._sharing, b"", 0.0
         while True:
+            self._picked.clear()
             load, now = sharing.own_load(), monotonic()
             if sharing.unsent or load != told or now - told_at > _REPEAT_SECONDS:
                 pipeline = self._client.pipeline(transaction=False)
@@ -97,7 +99,10 @@ class _SharedState:
                 if not self._connected:
                     log.info("sharing prefixes and load through --state")
                 self._connected = True
-            await asyncio.sleep(_SEND_SECONDS)
+            # Until they hear of a pick, other routers will choose the same quiet server.
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_SEND_SECONDS):
+                    await self._picked.wait()
 
     async def receive(self) -> None:
         service = self._service

@@ -6,6 +6,7 @@ choice worse. Prompts travel as the keys of their blocks, never as text.
 
 from array import array
 from collections import deque
+from collections.abc import Callable
 from typing import Annotated
 
 import msgspec
@@ -43,12 +44,15 @@ _decode = msgspec.msgpack.Decoder(_Placed | _Stored | _Loads).decode
 class Sharing:
     """An observer of the dispatcher. Whoever drives it carries the messages."""
 
-    def __init__(self, dispatcher: Dispatcher) -> None:
+    def __init__(self, dispatcher: Dispatcher, wake: Callable[[], None] = lambda: None) -> None:
+        """`wake` is called at each pick, which others should hear of at once."""
+        self._wake = wake
         self.unsent: deque[bytes] = deque(maxlen=_MAX_UNSENT)
         self._dispatcher = dispatcher
         self._loads: dict[bytes, tuple[float, dict[str, Load]]] = {}
 
     def picked(self, ticket: Ticket) -> None:
+        self._wake()
         request = ticket.request
         for producer in ticket.policy.estimators:
             lookup: Lookup = request.state[producer.name]
