@@ -112,6 +112,11 @@ async def finish(awaitable: Awaitable[T], *, timeout: float, block_timeout: floa
     return task.result()
 
 
+async def cancel_all(tasks: Iterable[asyncio.Task[Any]]) -> None:
+    """Cancel the tasks and wait them out, so that none still runs when what it uses is closed."""
+    await asyncio.gather(*[task for task in list(tasks) if task.cancel()], return_exceptions=True)
+
+
 async def call(function: Callable[..., Any], *args: Any, timeout: float) -> Any:
     """Call a plain or async function that we do not trust to return, within `timeout` seconds."""
     result = interruptible(function, *args, timeout=timeout)
@@ -284,12 +289,6 @@ def serve(
         log.info("stopped: %s", interrupted)
     except asyncio.CancelledError:
         log.info("stopped")
-
-
-async def cancel_all(tasks: Iterable[asyncio.Task[None]]) -> None:
-    """Waits them out, so that no hook is still running when its plugin closes."""
-    if cancelled := [task for task in tasks if task.cancel()]:
-        await asyncio.wait(cancelled)
 
 
 async def in_thread(work: Callable[[], T]) -> T:

@@ -124,7 +124,7 @@ class History:
     def wait(self):
         self.world.wait(self.rng.choice([1, 31]))
         self.tree.quota_preemptions(self.world.now)
-        assert (self.tree.next_time() or float("inf")) > self.world.now
+        assert self.tree.next_time() > self.world.now
 
     def change_nodes(self):
         self.tree.set_capacity({"cpu": self.rng.randint(1, 50) * 1000, "pods": 50, GPU: 4})
@@ -193,7 +193,7 @@ def play(seed):
         history.remove()
     history.world.wait(31)
     tree = history.tree
-    assert not (tree.applications or tree.ready or tree.next_time())
+    assert not (tree.applications or tree.ready) and tree.next_time() == float("inf")
     assert set(tree.queues) == {each.path for each in tree.config.partition.root.walk()}
     assert not any(each.limited or each.account.waiting for each in tree.queues.values())
 

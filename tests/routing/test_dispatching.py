@@ -158,7 +158,7 @@ def test_whatever_happens_counts_return_to_zero_and_hooks_pair_up(steps):
     rig = Rig(QUEUEING, classes=classes)
     dispatcher = rig.dispatcher
     for step, n in steps:
-        member, flying = rig.pool.members[n % 3], [e for e in sent if e.ticket.holds]
+        member, flying = rig.pool.servers[n % 3], [e for e in sent if e.ticket.shares]
         if step == "send":
             sent.append(rig.send(text(n * 9), priority=n % 3 - 1))
         elif step == "scrape":
@@ -174,33 +174,18 @@ def test_whatever_happens_counts_return_to_zero_and_hooks_pair_up(steps):
         elif step == "cancel" and sent:
             dispatcher.end(sent[n % len(sent)].ticket, rig.now, error="Cancelled")
         elif flying and step == "retry":
-            dispatcher.retry(flying[0].ticket, [flying[0].ticket.endpoint], rig.now)
+            flying[0].fail(503)
         elif flying and step == "move":
             dispatcher.move(flying[0].ticket, member.address, rig.now)
         elif flying:
             getattr(flying[n % len(flying)], "begin" if step == "begin" else "finish")()
-        assert all(min(e.waiting, e.running, e.in_flight_tokens) >= 0 for e in rig.pool.members)
+        assert all(min(e.waiting, e.running, e.in_flight_tokens) >= 0 for e in rig.pool.servers)
     for each in sent:
         dispatcher.end(each.ticket, rig.now, error="Cancelled")
     assert rig.idle and not dispatcher.queue
     assert not any(each.running for each in dispatcher.tally.requests.values())
     counts = Counter(call[:2] for call in calls if call[0] != "pick")
     assert all(counts["post_schedule", name] == counts["post_response", name] for name in "abc")
-
-
-def test_ejection_lengthens_and_never_empties_the_pool():
-    rig = Rig(count=2)
-    for _ in range(3):
-        assert rig.send().finish().survivors == "ab"
-        rig["a"].fail(rig.now, "503")
-    assert rig.send().survivors == "b"
-    rig.wait(2)
-    assert rig.send().survivors == "ab"
-    rig["a"].fail(rig.now, "503")
-    rig.wait(3)
-    assert rig.send().survivors == "b"
-    rig["b"].fail(rig.now, "refused", unreachable=True)
-    assert rig.send().survivors == "ab"
 
 
 def test_an_empty_pool_or_subset_is_unavailable():

@@ -89,6 +89,18 @@ def test_a_wait_runs_out():
     assert sent.outcome == (429, "rejected-ttl-expired")
 
 
+def test_a_band_may_have_a_wait_of_its_own():
+    config = """
+    apiVersion: llm-d.ai/v1
+    featureGates: [flowControl]
+    flowControl: {defaultRequestTTL: 60s, priorityBands: [{priority: 1, defaultRequestTTL: 1s}]}
+    """
+    rig = Rig(config, waiting=[9])
+    patient, hasty = rig.send(), rig.send(priority=1)
+    rig.wait(2)
+    assert (patient.outcome, hasty.outcome) == (None, (429, "rejected-ttl-expired"))
+
+
 def test_requests_wait_for_a_pool_that_is_scaling_from_zero():
     rig = Rig(config("defaultRequestTTL: 1s, noEndpointRequestTTL: 1m"), count=0)
     early = rig.send()
@@ -97,7 +109,7 @@ def test_requests_wait_for_a_pool_that_is_scaling_from_zero():
     assert early.outcome is None
     rig.wait(0.6)
     assert early.outcome == (503, "rejected-no-endpoints")
-    rig.pool.members = Rig().pool.members[:1]
+    rig.pool.servers = Rig().pool.servers[:1]
     rig.wait()
     assert late.outcome == "a"
 
@@ -106,7 +118,7 @@ def test_a_long_wait_for_an_empty_pool_is_not_held_against_a_request():
     rig = Rig(config("defaultRequestTTL: 1s, noEndpointRequestTTL: 1m"), count=0)
     sent = rig.send()
     rig.wait(30)
-    rig.pool.members = Rig().pool.members[:1]
+    rig.pool.servers = Rig().pool.servers[:1]
     rig.wait()
     assert sent.outcome == "a"
 

@@ -10,18 +10,20 @@ from time import monotonic
 
 from moorage.objects.errors import InputError
 from moorage.router.backend import Backend, describe_failure
-from moorage.router.options import Options
+from moorage.router.options import RouterOptions
 from moorage.router.service import Service
 from moorage.routing.gauges import Metric
 from moorage.routing.plugins.saturation import UtilizationDetector
 from moorage.routing.plugins.sources import MetricsSource
-from moorage.routing.policy import Policy
-from moorage.routing.pool import Member
+from moorage.routing.policy import RoutingPolicy
+from moorage.routing.pool import ModelServer
+from moorage.tls import client_context, pem_text
 
 log = logging.getLogger("moorage.route")
 
 _IDLE_SECONDS = 1.0
 _TIMEOUT_SECONDS = 2.0
+_INTRODUCTION_SECONDS = 0.01
 # In a large busy pool the interval stretches, to keep scraping to about a tenth of a core.
 _MOST_PER_SECOND = 400
 
@@ -32,11 +34,11 @@ class _Target:
     last: float = -math.inf
     busy: bool = False
     pending: bool = False
-    engine: str = ""
+    scraped: bool = False
     problem: str = ""
 
 
-def prepare_scraping(policy: Policy, options: Options) -> None:
+def prepare_scraping(policy: RoutingPolicy, options: RouterOptions) -> None:
     """Apply the deprecated flags that name metrics, and check the source's files."""
     engines = policy.extractor.engines
     try:
@@ -51,21 +53,16 @@ def prepare_scraping(policy: Policy, options: Options) -> None:
 @lru_cache(maxsize=16)
 def _tls_context(source: MetricsSource) -> ssl.SSLContext:
     given = source.parameters
-    if given.insecure_skip_verify:
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    else:
-        context = ssl.create_default_context(cafile=given.ca_cert_path or None)
-    if given.client_cert_path:
-        context.load_cert_chain(given.client_cert_path, given.client_key_path or None, password="")
-    return context
+    key_path = given.client_key_path or given.client_cert_path
+    pems = [pem_text(b"", path) for path in (given.ca_cert_path, given.client_cert_path, key_path)]
+    return client_context(*pems, verify=not given.insecure_skip_verify)
 
 
 class Scraper:
-    def __init__(self, service: Service, options: Options) -> None:
+    def __init__(self, service: Service, options: RouterOptions) -> None:
         self._service = service
         self._options = options
-        self._targets: dict[Member, _Target] = {}
+        self._targets: dict[ModelServer, _Target] = {}
         self._source: MetricsSource | None = None
 
     async def run(self) -> None:
@@ -81,67 +78,81 @@ class Scraper:
                 if source is not None:
                     self._start_due(source, interval)
                 else:
-                    for member in self._service.pool.members:
-                        member.miss_report(monotonic(), 0)
-                await asyncio.sleep(interval)
+                    for server in self._service.pool.servers:
+                        server.miss_report(monotonic(), 0)
+                self._service.model_lists.read_due(monotonic())
+                await asyncio.sleep(interval if self._introduce() else _INTRODUCTION_SECONDS)
         finally:
             self._keep([])
 
-    def _keep(self, members: list[Member]) -> None:
-        for member in self._targets.keys() - members:
-            self._targets.pop(member).backend.close()
+    def _introduce(self) -> bool:
+        """Let in those that have been asked for their metrics and models. True if all have."""
+        newcomers = [each for each in self._service.pool.servers if not each.introduced]
+        for server in newcomers:
+            scraped = server not in self._targets or self._targets[server].scraped
+            server.introduced = scraped and server not in self._service.model_lists.pending
+        return not newcomers
+
+    def _keep(self, servers: list[ModelServer]) -> None:
+        for server in self._targets.keys() - servers:
+            self._targets.pop(server).backend.close()
 
     def _start_due(self, source: MetricsSource, interval: float) -> None:
-        members, now = self._service.pool.members, monotonic()
-        self._keep(members)
-        working = {each for each in members if each.in_flight or each.waiting or each.running}
+        servers, now = self._service.pool.servers, monotonic()
+        self._keep(servers)
+        working = {each for each in servers if each.in_flight or each.waiting or each.running}
         often = max(interval, len(working) / _MOST_PER_SECOND) - interval / 2
-        seldom = max(_IDLE_SECONDS, len(members) / _MOST_PER_SECOND)
-        for member in members:
-            target = self._targets.get(member) or self._add(member, source)
-            eager = (target.busy or member in working) and not target.problem
+        seldom = max(_IDLE_SECONDS, len(servers) / _MOST_PER_SECOND)
+        for server in servers:
+            target = self._targets.get(server) or self._add(server, source)
+            eager = (target.busy or server in working) and not target.problem
             if not target.pending and now - target.last >= (often if eager else seldom):
-                target.pending, target.last, target.busy = True, now, member in working
-                self._service.in_background(self._scrape(member, target, source))
+                target.pending, target.last, target.busy = True, now, server in working
+                self._service.in_background(self._scrape(server, target, source))
 
-    def _add(self, member: Member, source: MetricsSource) -> _Target:
-        place, scheme = member.location, source.parameters.scheme
+    def _add(self, server: ModelServer, source: MetricsSource) -> _Target:
+        place, scheme = server.location, source.parameters.scheme
         secure = place.tls if scheme is None else scheme == "https"
         backend = Backend(place.host, place.port, _tls_context(source) if secure else None)
-        self._targets[member] = _Target(backend)
-        return self._targets[member]
+        self._targets[server] = _Target(backend)
+        return self._targets[server]
 
-    async def _scrape(self, member: Member, target: _Target, source: MetricsSource) -> None:
+    async def _scrape(self, server: ModelServer, target: _Target, source: MetricsSource) -> None:
         dispatcher = self._service.dispatcher
         try:
-            problem = await self._read(member, target, source.parameters.path)
+            problem = await self._read(server, target, source.parameters.path)
         except OSError as error:
-            problem = describe_failure(error)
+            problem, now = describe_failure(error), monotonic()
             if isinstance(error, ConnectionRefusedError):
-                member.fail(monotonic(), problem, unreachable=True)
+                server.health.lose(problem, now)
+                server.restarted()
+            elif (
+                isinstance(error, TimeoutError) and server.engine and server.heard_at < target.last
+            ):
+                server.health.lose("it has stopped answering", now)
         finally:
-            target.pending = False
+            target.pending, target.scraped = False, True
         if problem:
             dispatcher.tally.poll_errors += 1
-            member.miss_report(monotonic(), self._staleness(dispatcher.policy))
+            server.miss_report(monotonic(), self._staleness(dispatcher.policy))
             if not target.problem:
-                log.warning("no metrics from %s, so counting locally: %s", member.name, problem)
+                log.warning("no metrics from %s, so counting locally: %s", server.name, problem)
         target.problem = problem
 
-    async def _read(self, member: Member, target: _Target, path: str) -> str:
+    async def _read(self, server: ModelServer, target: _Target, path: str) -> str:
         """Returns what went wrong, if anything."""
         status, page = await target.backend.fetch(path.encode(), timeout=_TIMEOUT_SECONDS)
-        member.reach()
+        server.health.reach()
         if status != 200:
             return f"{path} answered {status}"
-        found = self._service.dispatcher.policy.extractor.read(page, member.labels, target.engine)
+        found = self._service.dispatcher.policy.extractor.read(page, server.labels, server.engine)
         if found is None:
             return f"{path} has no metric of any engine that we know"
-        target.engine, reading = found
-        member.observe(reading, monotonic())
+        server.engine, reading = found
+        server.observe(reading, monotonic())
         return ""
 
-    def _staleness(self, policy: Policy) -> float:
+    def _staleness(self, policy: RoutingPolicy) -> float:
         detector = policy.detector
         if isinstance(detector, UtilizationDetector):
             return (

@@ -41,6 +41,8 @@ KEYS = frozenset(
         "katalyst.kubewharf.io/qos_level",
         "katalyst.kubewharf.io/cpu_enhancement",
         "katalyst.kubewharf.io/memory_enhancement",
+        "kubernetes.io/main-container-name",
+        "pod.kubernetes.io/pod-aggregated-requests",
         "kubernetes.io/config.mirror",
         # Storage
         "pv.kubernetes.io/bind-completed",

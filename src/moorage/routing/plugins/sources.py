@@ -1,13 +1,13 @@
 """Plugins that say where data comes from. They hold settings; the router does the fetching."""
 
 from collections.abc import Mapping
-from typing import Literal
+from typing import Any, Literal
 from urllib.parse import urlsplit
 
 from moorage.objects.errors import InputError
 from moorage.routing import bodies
 from moorage.routing.config import Seconds, Section
-from moorage.routing.gauges import ENGINES, Engine, Metric, Reading
+from moorage.routing.gauges import ENGINES, EngineMetrics, Metric, Reading
 from moorage.routing.plugins.base import BuiltIn, Siblings
 
 _ENGINE_LABELS = "llm-d.ai/engine-type", "inference.networking.k8s.io/engine-type"
@@ -50,11 +50,11 @@ class _EngineConfig(Section, frozen=True):
     cache_num_blocks_spec: str = ""
     custom_metrics: tuple[_CustomMetric, ...] = ()
 
-    def build(self) -> Engine:
+    def build(self) -> EngineMetrics:
         def metric(spec: str) -> Metric | None:
             return Metric(spec) if spec else None
 
-        return Engine(
+        return EngineMetrics(
             waiting=metric(self.queued_requests_spec),
             running=metric(self.running_requests_spec),
             kv_usage=metric(self.kv_usage_spec),
@@ -131,7 +131,7 @@ class _Renderer(Section, frozen=True):
 class _Tokens(Section, frozen=True):
     model_name: str = ""
     vllm: _Renderer = _Renderer()
-    estimate: Section | None = None
+    estimate: dict[str, Any] = {}
 
 
 class TokenProducer(BuiltIn):
@@ -139,6 +139,10 @@ class TokenProducer(BuiltIn):
 
     name = "token-producer"
     parameters: _Tokens
+
+    def link(self, siblings: Siblings) -> None:
+        if self.parameters.estimate:
+            siblings.warn(f"estimate of {self.name} is ignored: a picture counts as 256 tokens")
 
     @property
     def url(self) -> str:

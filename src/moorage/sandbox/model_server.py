@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from itertools import cycle, islice
 from typing import Any
@@ -12,8 +12,9 @@ import msgspec
 from aiohttp import web
 
 from moorage.lifetime import Lifetime
-from moorage.routing.batching import Hardware, Job, ModelServer
-from moorage.routing.bodies import edit_body, read_body
+from moorage.offline.simulation.serving.batching import Generation, Hardware, SimulatedServer
+from moorage.routing.bodies import Call, edit_body, read_body
+from moorage.routing.pool import Location
 from moorage.routing.refusal import Refusal
 from moorage.routing.request import Request
 from moorage.web.connections import Limits
@@ -34,10 +35,11 @@ class _Wishes(msgspec.Struct):
 
 
 class PretendServer:
-    """Answers for any model, with as many words as `max_tokens` asks for."""
+    """Answers for the models that it is given, with as many words as `max_tokens` asks for."""
 
-    def __init__(self, hardware: Hardware) -> None:
-        self.model = ModelServer(hardware)
+    def __init__(self, hardware: Hardware, names: Sequence[str] = (MODEL,)) -> None:
+        self._names = names
+        self.model = SimulatedServer(hardware)
         self._started = time.time()
         self._work = asyncio.Event()
         self._stepped = asyncio.Event()
@@ -64,7 +66,7 @@ class PretendServer:
                 self._stepped.clear()
             self._work.clear()
 
-    async def _generate(self, job: Job, http: web.Request) -> AsyncGenerator[str, None]:
+    async def _generate(self, job: Generation, http: web.Request) -> AsyncGenerator[str, None]:
         self.model.submit(job, time.monotonic())
         self._work.set()
         words, sent = cycle(_WORDS), 0
@@ -84,14 +86,17 @@ class PretendServer:
     async def _complete(self, http: web.Request) -> web.StreamResponse:
         request = Request(path=http.path, body=await http.read())
         try:
-            read_body(request)
+            read_body(request, Call())
+            if request.model not in self._names:
+                raise Refusal(404, f"the model {request.model!r} does not exist")
             wishes = msgspec.json.decode(edit_body(request.body, {}), type=_Wishes)
-            job = Job(request.prompt, request.max_tokens or _OUTPUT_TOKENS, request.model)
+            output_tokens = request.max_tokens or _OUTPUT_TOKENS
+            job = Generation(request.prompt, output_tokens, f"{request.model} {request.cache_salt}")
             if not self.model.fits(request.prompt_tokens, job.output_tokens):
                 raise ValueError("the prompt and the output do not fit in the cache")
         except (Refusal, ValueError) as error:
-            body = Refusal(400, str(error)).as_json()
-            return web.Response(status=400, body=body, content_type="application/json")
+            refusal = error if isinstance(error, Refusal) else Refusal(400, str(error))
+            return web.json_response(body=refusal.as_json(), status=refusal.status)
         writer = _Writer(request, stream=bool(wishes.stream))
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         try:
@@ -111,13 +116,9 @@ class PretendServer:
         return response
 
     async def _models(self, _: web.Request) -> web.Response:
-        model = {
-            "id": MODEL,
-            "object": "model",
-            "created": int(self._started),
-            "owned_by": "moorage",
-        }
-        return web.json_response({"object": "list", "data": [model]})
+        card = {"object": "model", "created": int(self._started), "owned_by": "moorage"}
+        cards = [{"id": name, **card} for name in self._names]
+        return web.json_response({"object": "list", "data": cards})
 
     async def _health(self, _: web.Request) -> web.Response:
         return web.Response()
@@ -131,9 +132,18 @@ class PretendServer:
             ("vllm:num_requests_waiting", labels, now.waiting),
             ("vllm:kv_cache_usage_perc", labels, now.kv_usage),
             ("vllm:cache_config_info", cache, 1),
+            ("vllm:generation_tokens_total", labels, self.model.steps),
         )
         lines = [f"# TYPE {name} gauge\n{name}{{{tags}}} {value}\n" for name, tags, value in series]
         return web.Response(text="".join(lines))
+
+
+async def start_pretend_servers(lifetime: Lifetime, count: int) -> list[Location]:
+    anywhere = Address("127.0.0.1", 0)
+    return [
+        Location(f"pretend-{number}", *await PretendServer(Hardware()).start(lifetime, anywhere))
+        for number in range(count)
+    ]
 
 
 class _Writer:
@@ -157,7 +167,7 @@ class _Writer:
         return self.common | {"choices": [choice]}
 
 
-def _usage(job: Job) -> dict[str, Any]:
+def _usage(job: Generation) -> dict[str, Any]:
     return {
         "prompt_tokens": job.prompt_tokens,
         "completion_tokens": job.output_tokens,
