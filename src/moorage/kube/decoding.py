@@ -12,6 +12,7 @@ import msgspec
 from moorage.kube.errors import TransportError, api_error
 from moorage.objects.conversion import without_nulls
 from moorage.objects.meta import Object
+from moorage.objects.text import without_half_pairs
 
 T = TypeVar("T", bound=Object)
 _Item = TypeVar("_Item")
@@ -21,8 +22,6 @@ _GZIP = b"\x1f\x8b"  # no JSON begins so
 _LARGEST_ANSWER_BYTES = 4 << 30  # a full page of the largest objects that etcd takes
 _FAILURES = (msgspec.DecodeError, UnicodeError, RecursionError)
 _DEEPEST = 100  # far below any field that we read
-# An escaped backslash or a surrogate pair, else half a pair, which Go replaces and so do we.
-_ESCAPE = re.compile(r"(?i)(\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w)|\\ud[89a-f]\w\w")
 _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"|([\[{])|([\]}])')
 
 
@@ -156,7 +155,7 @@ def _parse_slowly(data: bytes, type_: type[_Item]) -> _Item:
 
     Any tenant can store those in a field that the server does not look into.
     """
-    text = _ESCAPE.sub(lambda match: match[1] or "\ufffd", data.decode(errors="replace"))
+    text = without_half_pairs(data.decode(errors="replace"))
     try:
         try:
             value = without_nulls(json.loads(text, parse_int=_integer))

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO, NamedTuple
 import yaml
 
 from moorage.objects.errors import InputError
-from moorage.objects.text import decode_text
+from moorage.objects.text import decode_text, without_half_pairs
 
 MAX_FILE_BYTES = 64 * 2**20
 MAX_DEPTH = 100
@@ -36,7 +36,6 @@ _NUMBER = re.compile(
 )
 _MAX_NUMBER_LENGTH = 40
 _JSON_START = re.compile(r"\s*[{\[]")
-_ESCAPES = re.compile(r"(?i)\\\\|\\ud[89ab]..\\ud[c-f]..|(?P<half>\\ud[89a-f][0-9a-f]{2})")
 _SPACE = re.compile(r"\s*")
 _TYPED_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("int", "float", "bool", "null")}
 _Parser = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
@@ -134,8 +133,7 @@ def _load_json(text: str, source: str, strict: bool) -> list[Any]:
             mapping[key] = value
         return mapping
 
-    # As in Go, half of a surrogate pair becomes U+FFFD. It could not be written out again.
-    text = _ESCAPES.sub(lambda match: r"\ufffd" if match["half"] else match[0], text)
+    text = without_half_pairs(text)
     decoder = json.JSONDecoder(
         object_pairs_hook=without_repeats if strict else None, parse_int=plain_scalar
     )

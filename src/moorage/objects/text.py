@@ -1,6 +1,7 @@
 """Turning the bytes of users' files into text."""
 
 import codecs
+import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
@@ -9,6 +10,7 @@ from moorage.objects.errors import InputError
 # What editors, PowerShell and Excel write. Given every code page, a short file is often misjudged.
 _UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 _ENCODINGS = ("ascii", *_UNICODE, "utf-32-le", "utf-32-be", "cp1252", "latin-1")
+_ESCAPES = re.compile(r"(?i)\\\\|\\ud[89ab]..\\ud[c-f]..|(?P<half>\\ud[89a-f][0-9a-f]{2})")
 
 
 def decode_text(data: bytes | str, source: str) -> str:
@@ -32,3 +34,8 @@ def decode_blocks(blocks: Iterable[bytes], source: str) -> Iterator[str]:
         yield from codecs.iterdecode(chain([first], rest), encoding)
     except UnicodeError:
         raise InputError(f"{source}: not all {encoding.upper()} text; save it as UTF-8") from None
+
+
+def without_half_pairs(json: str) -> str:
+    """As in Go, an escape for half a surrogate pair becomes U+FFFD. It could not be written out."""
+    return _ESCAPES.sub(lambda match: r"\ufffd" if match["half"] else match[0], json)
