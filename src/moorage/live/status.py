@@ -1,16 +1,17 @@
 """The metrics that are read off the scheduler's state at each scrape."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 from urllib.parse import urlsplit
 
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from moorage.engine.engine import Engine
 from moorage.engine.view import Stage, Task
 from moorage.live.scheduler import Scheduler
+from moorage.web.metric_lines import metric_family
 
 _QUEUES = {
     Stage.ACTIVE: "active",
@@ -18,15 +19,6 @@ _QUEUES = {
     Stage.CONSULTING: "backoff",
     Stage.GATED: "gated",
 }
-
-
-def _family(name: str, text: str, labels: str, values: Mapping[Any, float]) -> Metric:
-    """`values` is keyed by the value of the one label, or by a tuple for each of several."""
-    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-    family = kind(name, text, labels=labels.split())
-    for key, value in values.items():
-        family.add_metric(key if isinstance(key, tuple) else [key], value)
-    return family
 
 
 class StatusCollector(Collector):
@@ -59,31 +51,33 @@ def _of_engine(engine: Engine) -> Iterator[Metric]:
         "assumed_pods": len(engine.view.assumed),
     }
     attempts = {(result, name): 0 for name in engine.profiles.by_name for result in results}
-    yield _family("scheduler_pending_pods", "Pods that wait, by where.", "queue", pending)
-    yield _family(
+    yield metric_family("scheduler_pending_pods", "Pods that wait, by where.", "queue", pending)
+    yield metric_family(
         "scheduler_unschedulable_pods", "Pods that a plugin rejected.", "plugin profile", by_plugin
     )
-    yield _family("scheduler_cache_size", "Nodes, and pods on nodes.", "type", sizes)
-    yield _family(
+    yield metric_family("scheduler_cache_size", "Nodes, and pods on nodes.", "type", sizes)
+    yield metric_family(
         "scheduler_schedule_attempts_total",
         "Attempts to place a pod.",
         "result profile",
         attempts | engine.view.attempts,
     )
     preemptions = {(): engine.view.preemption_attempts}
-    yield _family("scheduler_preemption_attempts_total", "Searches for victims.", "", preemptions)
+    yield metric_family(
+        "scheduler_preemption_attempts_total", "Searches for victims.", "", preemptions
+    )
 
 
 def _of_reads(scheduler: Scheduler) -> Iterator[Metric]:
     if (leadership := scheduler.leadership) is not None:
         leading = {leadership.election.name: leadership.leading}
-        yield _family("leader_election_master_status", "1 on the leader.", "name", leading)
+        yield metric_family("leader_election_master_status", "1 on the leader.", "name", leading)
     host = urlsplit(scheduler.credentials.server).netloc
     requests: Counter[tuple[str, str, str]] = Counter()
     for client in scheduler.clients:
         for (method, status), count in client.answers.copy().items():  # one has its own thread
             requests[str(status or "<error>"), method, host] += count
-    yield _family(
+    yield metric_family(
         "rest_client_requests_total", "Requests to the API server.", "code method host", requests
     )
     up: dict[tuple[str, str], bool] = {}
@@ -94,7 +88,7 @@ def _of_reads(scheduler: Scheduler) -> Iterator[Metric]:
     for each in informers:
         key = each.kind.API_VERSION, each.kind.PLURAL
         up[key] = up.get(key, True) and each.synced.is_set() and each.error is None
-    yield _family("moorage_watch_up", "0 while a watch fails.", "api_version resource", up)
+    yield metric_family("moorage_watch_up", "0 while a watch fails.", "api_version resource", up)
 
 
 def _of_writes(scheduler: Scheduler) -> Iterator[Metric]:
@@ -102,6 +96,8 @@ def _of_writes(scheduler: Scheduler) -> Iterator[Metric]:
     if (dispatcher := scheduler.dispatcher) is not None:
         backlog |= dispatcher.backlog
         doubts, dropped = {(): dispatcher.binder.doubts}, {(): dispatcher.recorder.dropped}
-        yield _family("moorage_ambiguous_binds_total", "Binds with no clear answer.", "", doubts)
-        yield _family("moorage_events_dropped_total", "Events never written.", "", dropped)
-    yield _family("moorage_backlog", "Work that is queued or under way.", "of", backlog)
+        yield metric_family(
+            "moorage_ambiguous_binds_total", "Binds with no clear answer.", "", doubts
+        )
+        yield metric_family("moorage_events_dropped_total", "Events never written.", "", dropped)
+    yield metric_family("moorage_backlog", "Work that is queued or under way.", "of", backlog)

@@ -7,13 +7,14 @@ from itertools import accumulate, chain
 from statistics import fmean, pstdev
 from time import monotonic
 
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.core import HistogramMetricFamily
 from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 from prometheus_client.samples import Sample
 
 from moorage.routing.dispatcher import Dispatcher
 from moorage.routing.tally import Histogram
+from moorage.web.metric_lines import metric_family
 
 _PREFIX = "llm_d_epp_"
 _REQUEST = "model_name", "target_model_name", "fairness_id", "priority"
@@ -62,12 +63,12 @@ class RouterCollector(Collector):
 
         tallies = list(self._dispatcher.tally.requests.values())
         rows: Rows = [(each.labels, each.total) for each in tallies]
-        yield from _counters(names("request_total", "request_total"), _REQUEST, rows)
+        yield from _numbers(names("request_total", "request_total"), _REQUEST, rows)
         rows = [((*t.labels, code), n) for t in tallies for code, n in list(t.errors.items())]
         both = names("request_error_total", "request_error_total")
-        yield from _counters(both, (*_REQUEST, "error_code"), rows)
+        yield from _numbers(both, (*_REQUEST, "error_code"), rows)
         rows = [(each.labels, each.running) for each in tallies]
-        yield from _gauges(names("request_running", "running_requests"), _REQUEST, rows)
+        yield from _numbers(names("request_running", "running_requests"), _REQUEST, rows)
         for attribute, name, older in _REQUEST_HISTOGRAMS:
             series = [(each.labels, getattr(each, attribute)) for each in tallies]
             yield from _histograms(names(name, older), _REQUEST, series)
@@ -77,20 +78,20 @@ class RouterCollector(Collector):
         for attribute, name in _LOADS:
             values = [getattr(each, attribute) for each in servers] or [0]
             both = f"{_PREFIX}average_{name}", f"inference_pool_average_{name}"
-            yield from _gauges(both, ["name"], [(pool, fmean(values))])
-            yield from _gauges([f"{_PREFIX}std_dev_{name}"], ["name"], [(pool, pstdev(values))])
+            yield from _numbers(both, ["name"], [(pool, fmean(values))])
+            yield from _numbers([f"{_PREFIX}std_dev_{name}"], ["name"], [(pool, pstdev(values))])
         ready = sum(each.health.ejected_until <= monotonic() for each in servers)
         both = f"{_PREFIX}ready_endpoints", "inference_pool_ready_pods"
-        yield from _gauges(both, ["name"], [(pool, ready)])
+        yield from _numbers(both, ["name"], [(pool, ready)])
         rows = [((self._pool, each.name), each.waiting) for each in servers]
         name = f"{_PREFIX}per_endpoint_queue_size"
-        yield from _gauges([name], ["name", "model_server_endpoint"], rows)
-        yield from _gauges(
+        yield from _numbers([name], ["name", "model_server_endpoint"], rows)
+        yield from _numbers(
             ["inference_pool_per_pod_queue_size"], ["name", "model_server_pod"], rows
         )
         for attribute, name in (("in_flight", "requests"), ("in_flight_tokens", "tokens")):
             rows = [((each.name, each.namespace), getattr(each, attribute)) for each in servers]
-            yield from _gauges([f"{_PREFIX}inflight_{name}"], ["endpoint_name", "namespace"], rows)
+            yield from _numbers([f"{_PREFIX}inflight_{name}"], ["endpoint_name", "namespace"], rows)
 
     def _scheduler(self) -> Iterator[Metric]:
         tally, prefixes = self._dispatcher.tally, self._dispatcher.policy.prefixes
@@ -105,35 +106,35 @@ class RouterCollector(Collector):
             _extension("plugin_duration_seconds"), labels, list(tally.hooks.items())
         )
         labels = ["status", "target_model_name", "endpoint_name", "namespace", "port"]
-        yield from _counters(
+        yield from _numbers(
             _extension("scheduler_attempts_total"), labels, list(tally.attempts.items())
         )
         labels = ["model_rewrite_name", "model_name", "target_model"]
         rows: Rows = list(tally.rewrites.items())
-        yield from _counters(_extension("model_rewrite_decisions_total"), labels, rows)
+        yield from _numbers(_extension("model_rewrite_decisions_total"), labels, rows)
         labels, rows = ["model_name", "decision_type"], list(tally.stages.items())
-        yield from _counters([f"{_PREFIX}disagg_decision_total"], labels, rows)
+        yield from _numbers([f"{_PREFIX}disagg_decision_total"], labels, rows)
         size = sum(map(prefixes.size, self._dispatcher.pool.servers))
-        yield from _gauges(_extension("prefix_indexer_size"), (), [((), size)])
-        yield from _counters(
+        yield from _numbers(_extension("prefix_indexer_size"), (), [((), size)])
+        yield from _numbers(
             _extension("datalayer_poll_errors_total"), (), [((), tally.poll_errors)]
         )
-        yield from _gauges(_extension("info"), ["build_ref"], [([self._version], 1)])
-        yield from _counters(["moorage_route_retries_total"], (), [((), tally.retries)])
+        yield from _numbers(_extension("info"), ["build_ref"], [([self._version], 1)])
+        yield from _numbers(["moorage_route_retries_total"], (), [((), tally.retries)])
         rows = [([result], tally.reloads[result]) for result in ("applied", "refused")]
-        yield from _counters(["moorage_route_reloads_total"], ["result"], rows)
+        yield from _numbers(["moorage_route_reloads_total"], ["result"], rows)
 
     def _flow_control(self) -> Iterator[Metric]:
         dispatcher, pool = self._dispatcher, (self._pool,)
         bands = [([str(priority)], band) for priority, band in list(dispatcher.queue.bands.items())]
         rows: Rows = [(labels, len(band.waiters)) for labels, band in bands]
-        yield from _gauges(_extension("flow_control_queue_size"), ["priority"], rows)
+        yield from _numbers(_extension("flow_control_queue_size"), ["priority"], rows)
         rows = [(labels, band.bytes) for labels, band in bands]
-        yield from _gauges(_extension("flow_control_queue_bytes"), ["priority"], rows)
+        yield from _numbers(_extension("flow_control_queue_bytes"), ["priority"], rows)
         rows = [(pool, dispatcher.saturation(monotonic()))]
-        yield from _gauges(_extension("flow_control_pool_saturation"), ["inference_pool"], rows)
+        yield from _numbers(_extension("flow_control_pool_saturation"), ["inference_pool"], rows)
         rows = [(pool, sum(each.stale for each in dispatcher.pool.servers))]
-        yield from _gauges(_extension("flow_control_stale_endpoints"), ["inference_pool"], rows)
+        yield from _numbers(_extension("flow_control_stale_endpoints"), ["inference_pool"], rows)
         labels = *_REQUEST, "outcome"
         waits = [
             ((*tally.labels, outcome), histogram)
@@ -144,7 +145,7 @@ class RouterCollector(Collector):
             _extension("flow_control_request_queue_duration_seconds"), labels, waits
         )
         rows = [(values, sum(histogram.counts)) for values, histogram in waits]
-        yield from _counters(_extension("flow_control_requests_total"), labels, rows)
+        yield from _numbers(_extension("flow_control_requests_total"), labels, rows)
 
 
 def _without_tenants(family: Metric) -> Metric:
@@ -165,25 +166,9 @@ def _help(names: Sequence[str]) -> str:
     return names[0].removeprefix(_PREFIX).replace("_", " ").capitalize()
 
 
-def _counters(names: Sequence[str], labels: Sequence[str], rows: Rows) -> Iterator[Metric]:
-    return _numbers(CounterMetricFamily, names, labels, rows)
-
-
-def _gauges(names: Sequence[str], labels: Sequence[str], rows: Rows) -> Iterator[Metric]:
-    return _numbers(GaugeMetricFamily, names, labels, rows)
-
-
-def _numbers(
-    kind: type[CounterMetricFamily | GaugeMetricFamily],
-    names: Sequence[str],
-    labels: Sequence[str],
-    rows: Rows,
-) -> Iterator[Metric]:
-    for name in names:
-        family = kind(name, _help(names), labels=labels)
-        for values, number in rows:
-            family.add_metric(values, number)
-        yield family
+def _numbers(names: Sequence[str], labels: Sequence[str], rows: Rows) -> Iterator[Metric]:
+    values = {tuple(key): number for key, number in rows}
+    return (metric_family(name, _help(names), " ".join(labels), values) for name in names)
 
 
 def _histograms(

@@ -1,6 +1,21 @@
-"""Prometheus' text format, line by line, for pages so long that scheduling must go on meanwhile."""
+"""Metrics read at each scrape: as families, or as text for pages too long to write in one go."""
 
 from collections.abc import Mapping
+from typing import Any
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+
+def metric_family(name: str, text: str, labels: str, values: Mapping[Any, float]) -> Metric:
+    """A counter if the name ends in `_total`, else a gauge.
+
+    `values` is keyed by the value of the one label, or by a tuple for each of several.
+    """
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    family = kind(name, text, labels=labels.split())
+    for key, value in values.items():
+        family.add_metric(key if isinstance(key, tuple) else [key], value)
+    return family
 
 
 def metric_head(name: str, type_: str, help_: str) -> str:

@@ -43,9 +43,9 @@ def _check_routes(probe: str, checks: Mapping[str, Check]) -> list[web.RouteDef]
     return [web.get(f"/{probe}", answer), web.get(f"/{probe}/{{check}}", answer)]
 
 
-def metrics_route(registry: CollectorRegistry, path: str = "/metrics") -> web.RouteDef:
+def metrics_route(registry: CollectorRegistry) -> web.RouteDef:
     async def answer(request: web.Request) -> web.Response:
         encode, content_type = choose_encoder(request.headers.get("Accept", ""))
         return web.Response(body=encode(registry), headers={"Content-Type": content_type})
 
-    return web.get(path, answer)
+    return web.get("/metrics", answer)
