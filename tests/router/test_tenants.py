@@ -7,6 +7,7 @@ import pytest
 
 from moorage.router import operators
 from moorage.router.options import ClusterPool
+from moorage.web.guard import is_loopback
 from moorage.web.tls import self_signed_pem
 from tests.support.router import chat, read_message, reply
 from tests.support.sandbox import eventually
@@ -88,8 +89,8 @@ async def test_a_clients_own_salt_stands_and_an_unknown_engine_gets_none(dock):
 async def test_with_nobody_to_vouch_for_it_another_machine_is_no_operator(
     dock, monkeypatch, auth, status
 ):
-    assert operators._is_local("::ffff:127.0.0.1") and not operators._is_local("10.0.0.1")
-    monkeypatch.setattr(operators, "_is_local", lambda _: False)
+    assert is_loopback("::ffff:127.0.0.1") and not is_loopback("10.0.0.1") and not is_loopback("")
+    monkeypatch.setattr(operators, "is_loopback", lambda _: False)
     await dock.route(await dock.scripted(), metrics_auth=auth)
     assert (await dock.operators_page("/debug/decisions")).status == status
 

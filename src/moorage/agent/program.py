@@ -7,7 +7,6 @@ import socket
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
-from ipaddress import ip_address
 from typing import Any
 
 import msgspec
@@ -50,6 +49,7 @@ from moorage.kube.client import Client, connect
 from moorage.kube.credentials import load_credentials
 from moorage.lifetime import Lifetime
 from moorage.objects.errors import InputError, MoorageError
+from moorage.web.guard import is_loopback
 from moorage.web.probes import Check, health_routes, metrics_route
 from moorage.web.server import Address, serve
 
@@ -249,8 +249,7 @@ class Agent:
 
     async def _serve_map(self, request: web.Request) -> web.Response:
         """The map names every tenant's pods, and the port is open to the cluster for its probes."""
-        peer = ip_address(request.remote or "::")
-        if not (getattr(peer, "ipv4_mapped", None) or peer).is_loopback:
+        if not is_loopback(request.remote or ""):
             raise web.HTTPForbidden(reason="The map is served on loopback only")
         allocator = self.allocator
         borrowed = {uid: known.borrowed["cpu"] for uid, known in self.pods.known.items()}

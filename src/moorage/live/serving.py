@@ -8,10 +8,9 @@ import msgspec
 from aiohttp import web
 
 from moorage.file_watch import follow
-from moorage.kube.client import Client, connect
+from moorage.kube.client import connect
 from moorage.kube.credentials import load_credentials
 from moorage.lifetime import Lifetime
-from moorage.live.access import delegated_access
 from moorage.live.options import Options, SecureServing
 from moorage.live.readers import Readers
 from moorage.live.resource_metrics import write_resource_metrics
@@ -19,6 +18,7 @@ from moorage.live.scheduler import Scheduler
 from moorage.objects.documents import read_file
 from moorage.objects.errors import InputError
 from moorage.objects.pod import Pod
+from moorage.web.access import Reviewer, Send, delegated_access
 from moorage.web.guard import Guard, is_loopback, read_token
 from moorage.web.probes import health_routes, metrics_route
 from moorage.web.server import Address, serve
@@ -63,9 +63,9 @@ def routes(scheduler: Scheduler, readers: Readers) -> list[web.AbstractRouteDef]
 
 
 async def start_serving(lifetime: Lifetime, scheduler: Scheduler) -> None:
-    async def reviewer(kubeconfig: Path | None) -> Client:
+    async def through(kubeconfig: Path | None) -> Send:
         credentials = load_credentials(kubeconfig) if kubeconfig else scheduler.credentials
-        return await connect(lifetime, credentials)
+        return (await connect(lifetime, credentials)).request
 
     options, readers = scheduler.options, Readers(lifetime, scheduler)
     served = routes(scheduler, readers)
@@ -77,11 +77,13 @@ async def start_serving(lifetime: Lifetime, scheduler: Scheduler) -> None:
         )
         log.info("serving the dashboard, the API and metrics at http://%s", address)
     if (secure := options.secure) is not None:
-        access = delegated_access(
-            await reviewer(secure.authentication_kubeconfig),
-            await reviewer(secure.authorization_kubeconfig),
-            [path.strip() for path in secure.authorization_always_allow_paths.split(",")],
+        reviewer = Reviewer(
+            await through(secure.authentication_kubeconfig),
+            await through(secure.authorization_kubeconfig),
+            remember_seconds=10,
         )
+        open_paths = [path.strip() for path in secure.authorization_always_allow_paths.split(",")]
+        access = delegated_access(reviewer, open_paths)
         address = Address(secure.bind_address, secure.secure_port)
         tls, headers = _tls(secure), Guard().add_headers
         await serve(lifetime, address, served, tls=tls, middlewares=[access], add_headers=headers)
