@@ -1,12 +1,15 @@
 """Following a configuration file as it is edited."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 from pathlib import Path
 
-from moorage.lifetime import in_thread
+from moorage.lifetime import Lifetime, in_thread
 from moorage.objects.documents import read_file
 from moorage.objects.errors import InputError
+
+log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.5
 
@@ -35,3 +38,22 @@ async def follow(path: Path, known: bytes, changed: Callable[[bytes | InputError
             reported = now
             changed(now if isinstance(now, bytes) else InputError(now))
         before = now
+
+
+def read_and_follow(
+    lifetime: Lifetime, path: Path, apply: Callable[[bytes, str], None], *, watch: bool = True
+) -> None:
+    """A file that is wrong at the start is an error; later, its last good content stays."""
+
+    def changed(data: bytes | InputError) -> None:
+        try:
+            if isinstance(data, InputError):
+                raise data
+            apply(data, str(path))
+        except InputError as error:
+            log.error("keeping what the file said before: %s", error)
+
+    data = read_file(path)
+    apply(data, str(path))
+    if watch and path.is_file():
+        lifetime.spawn(f"watch of {path}", follow(path, data, changed))

@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 from aiohttp import web
 
-from moorage.file_watch import follow
+from moorage.file_watch import read_and_follow
 from moorage.kube.client import connect
 from moorage.kube.credentials import load_credentials
 from moorage.lifetime import Lifetime
@@ -15,7 +15,6 @@ from moorage.live.options import Options, SecureServing
 from moorage.live.readers import Readers
 from moorage.live.resource_metrics import write_resource_metrics
 from moorage.live.scheduler import Scheduler
-from moorage.objects.documents import read_file
 from moorage.objects.errors import InputError
 from moorage.objects.pod import Pod
 from moorage.web.access import Reviewer, Send, delegated_access
@@ -103,18 +102,10 @@ def _guard(lifetime: Lifetime, options: Options, address: Address) -> Guard:
             )
         return guard
 
-    def changed(content: bytes | InputError) -> None:
-        try:
-            if isinstance(content, InputError):
-                raise content
-            guard.token = read_token(content, str(path))
-        except InputError as error:
-            log.warning("keeping the old token: %s", error)
+    def set_token(content: bytes, source: str) -> None:
+        guard.token = read_token(content, source)
 
-    content = read_file(path)
-    guard.token = read_token(content, str(path))
-    if path.is_file():
-        lifetime.spawn(f"watch of {path}", follow(path, content, changed))
+    read_and_follow(lifetime, path, set_token)
     return guard
 
 

@@ -6,7 +6,6 @@ import logging
 import os
 import resource
 import ssl
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -15,7 +14,7 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from moorage import lifetime as lifetimes
-from moorage.file_watch import follow
+from moorage.file_watch import follow, read_and_follow
 from moorage.lifetime import Lifetime
 from moorage.objects.documents import read_file
 from moorage.objects.errors import InputError, MoorageError
@@ -178,7 +177,7 @@ async def _discover(
         def set_catalog(data: bytes, source: str) -> None:
             service.dispatcher.catalog = read_catalog(data, source)
 
-        _read_and_follow(lifetime, options.objects_file, set_catalog)
+        read_and_follow(lifetime, options.objects_file, set_catalog)
     if options.cluster is not None:
         return await follow_cluster(lifetime, service, options.cluster, options.kubeconfig)
 
@@ -191,34 +190,15 @@ async def _discover(
 
     plugin = service.dispatcher.policy.discovery
     if options.endpoints_file is not None:
-        _read_and_follow(lifetime, options.endpoints_file, set_endpoints)
+        read_and_follow(lifetime, options.endpoints_file, set_endpoints)
     elif fixed:
         service.set_endpoints(fixed)
     elif plugin is not None:
         given = plugin.parameters
-        _read_and_follow(lifetime, Path(given.path), set_endpoints, watch=given.watch_file)
+        read_and_follow(lifetime, Path(given.path), set_endpoints, watch=given.watch_file)
     else:
         raise InputError(_NO_ENDPOINTS)
     return None
-
-
-def _read_and_follow(
-    lifetime: Lifetime, path: Path, apply: Callable[[bytes, str], None], *, watch: bool = True
-) -> None:
-    """A file that is wrong at the start is an error; later, its last good content stays."""
-
-    def changed(data: bytes | InputError) -> None:
-        try:
-            if isinstance(data, InputError):
-                raise data
-            apply(data, str(path))
-        except InputError as error:
-            log.error("keeping what the file said before: %s", error)
-
-    data = read_file(path)
-    apply(data, str(path))
-    if watch and path.is_file():
-        lifetime.spawn(f"watch of {path}", follow(path, data, changed))
 
 
 class _Policies:
