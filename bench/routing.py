@@ -10,11 +10,12 @@ and our prefix index, so they may do better here than in the picker itself.
 
 import argparse
 from pathlib import Path
+from random import Random
 from statistics import fmean
 
 from moorage.objects.documents import read_file
 from moorage.offline.simulation.serving.replay import replay
-from moorage.offline.simulation.serving.traces import Trace, read_trace, shared_prefix_trace
+from moorage.offline.simulation.serving.traces import Arrival, Trace, read_trace
 from moorage.routing.policy import RoutingPolicy
 from moorage.routing.presets import preset
 
@@ -22,6 +23,19 @@ RATES = "3,10,13,15,20,30,60"
 SPEEDS = "0.5,1,1.5,2,2.5"
 REQUESTS = 4000
 POLICIES = "default", "llm-d", "upstream"
+
+
+def shared_prefix_trace(
+    per_second: float, count: int, *, output_tokens: int = 1000, seed: int = 0
+) -> Trace:
+    """llm-d's benchmark: 150 groups share 6,000 tokens each, and ask five questions of 1,200."""
+    random, now, arrivals = Random(seed), 0.0, []
+    for _ in range(count):
+        now += 1000 * random.expovariate(per_second)
+        group, question = random.randrange(150), random.randrange(5)
+        ids = *range(10 * group, 10 * group + 5), 10 * group + 5 + question
+        arrivals.append(Arrival(now, 7200, output_tokens, ids))
+    return Trace(arrivals, block_tokens=1200)
 
 
 def compare(label: str, traces: list[Trace], speed: float = 1) -> None:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from bench.routing import shared_prefix_trace
 from moorage.objects.errors import InputError, MoorageError
 from moorage.offline.simulation.serving.batching import Generation, Hardware, SimulatedServer
 from moorage.offline.simulation.serving.replay import replay
@@ -11,7 +12,6 @@ from moorage.offline.simulation.serving.traces import (
     Arrival,
     Trace,
     read_trace,
-    shared_prefix_trace,
 )
 from moorage.routing.plugin import RequestPlugin
 from moorage.routing.plugins.first_token import FirstTokenScorer

@@ -22,7 +22,7 @@ from moorage.cpus.pressure import LoadSettings, SuppressionSettings
 from moorage.cpus.reclaim import ReclaimSettings
 from moorage.cpus.request import BORROWED
 from moorage.cpus.topology import Topology
-from moorage.objects.duration import parse_duration
+from moorage.objects.duration import parse_duration, parse_positive_duration
 from moorage.objects.errors import InputError
 from moorage.objects.quantity import parse_amount
 
@@ -80,7 +80,7 @@ def build_settings(flags: Flags) -> Settings:
     try:
         native = general.cpu_resource_plugin_policy == NativePolicy.NAME
         policy = (_native_policy if native else _dynamic_policy)(flags, kubelet, topology)
-        period = _parsed(general, "reconcile_period", _positive_duration)
+        period = _parsed(general, "reconcile_period", parse_positive_duration)
         settings = Settings(policy, period, kubelet.cgroup_root or "", folders)
         return settings if native else _with_dynamic_features(settings, flags.dynamic)
     except ValueError as error:
@@ -160,7 +160,7 @@ def _with_dynamic_features(settings: Settings, flags: DynamicFlags) -> Settings:
             "and also --eviction-load-enable or --eviction-suppression-enable"
         )
     load = LoadSettings(
-        _parsed(flags, "eviction_load_sync_period", _positive_duration),
+        _parsed(flags, "eviction_load_sync_period", parse_positive_duration),
         int(_within(flags, "eviction_load_metric_ring_size", most=10_000)),
         _parsed(flags, "eviction_load_cool_down_time", parse_duration),
         _within(flags, "eviction_load_upper_bound_ratio"),
@@ -185,7 +185,7 @@ def _with_dynamic_features(settings: Settings, flags: DynamicFlags) -> Settings:
 
 def _lending(flags: DynamicFlags) -> LendingSettings:
     reclaim = ReclaimSettings(
-        _parsed(flags, "cpu_resource_plugin_advisor_interval", _positive_duration),
+        _parsed(flags, "cpu_resource_plugin_advisor_interval", parse_positive_duration),
         _parsed(flags, "reserved_resource_for_allocate", _amounts),
         _parsed(flags, "reserved_resource_for_report", _amounts),
         _parsed(flags, "min_reclaimed_resource_for_report", _amounts),
@@ -224,12 +224,6 @@ def _choice(what: str, text: str, choices: type[E]) -> E:
     if text not in list(choices):
         raise ValueError(f"there is no {what} {text[:40]!r}; use one of {', '.join(choices)}")
     return choices(text)
-
-
-def _positive_duration(text: str) -> float:
-    if (seconds := parse_duration(text)) <= 0:
-        raise ValueError(f"{text} is not above zero")
-    return seconds
 
 
 def _amounts(text: str) -> dict[str, int]:

@@ -4,8 +4,6 @@ A request for pinning is honoured or refused. So a setting that we do not know i
 be a misspelling of one that pins.
 """
 
-import contextlib
-import json
 from collections.abc import Collection, Mapping
 from difflib import get_close_matches
 from enum import StrEnum
@@ -16,6 +14,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from moorage.cpus.request import PodRequest, Refusal, bounded_amount
+from moorage.objects.text import json_object
 
 _KATALYST = "katalyst.kubewharf.io/"
 QOS_LEVEL = _KATALYST + "qos_level"
@@ -175,10 +174,7 @@ def _check_spelling(key: str) -> None:
 
 
 def _json_object(text: str) -> dict[str, Any] | None:
-    with contextlib.suppress(ValueError, RecursionError):
-        if len(text) <= MAX_ANNOTATION_LENGTH and isinstance(value := json.loads(text), dict):
-            return value
-    return None
+    return json_object(text) if len(text) <= MAX_ANNOTATION_LENGTH else None
 
 
 def _settings(annotations: Mapping[str, str], key: str, known: Collection[str]) -> dict[str, str]:

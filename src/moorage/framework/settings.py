@@ -12,7 +12,7 @@ from moorage.framework.args import Strict
 from moorage.objects.conversion import convert
 from moorage.objects.documents import load_documents
 from moorage.objects.duration import parse_duration
-from moorage.objects.errors import InputError
+from moorage.objects.errors import InputError, located
 
 API_VERSION = "kubescheduler.config.k8s.io/v1"
 KIND = "KubeSchedulerConfiguration"
@@ -144,10 +144,8 @@ def parse_settings(document: Any, source: str) -> Settings:
         raise InputError(f"{source}: is not a {KIND}; it needs `kind: {KIND}`")
     if (version := document.get("apiVersion")) != API_VERSION:
         raise InputError(f"{source}: apiVersion is {version!r}; change it to {API_VERSION}")
-    try:
+    with located(source):
         settings = convert(document, Settings)
-    except InputError as error:
-        raise InputError(f"{source}: {error}") from None
     problems = [
         *_profile_problems(settings),
         *election_problems(settings.leader_election),

@@ -18,6 +18,12 @@ def parse_duration(text: str) -> float:
     return -seconds if text.startswith("-") else seconds
 
 
+def parse_positive_duration(text: str) -> float:
+    if (seconds := parse_duration(text)) <= 0:
+        raise ValueError(f"{text!r} is not above zero")
+    return seconds
+
+
 def format_duration(seconds: float) -> str:
     """Write `seconds` as Go would: `1h0m0s`, `1m30s`, `500ms`."""
     nanos = round(abs(seconds) * 1e9)

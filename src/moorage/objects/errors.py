@@ -1,5 +1,8 @@
 """Errors that are shown to a person as one message, without a traceback."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class MoorageError(Exception):
     """Something failed for a reason that the message explains. Commands exit with 1."""
@@ -14,6 +17,15 @@ class InputError(MoorageError):
     def __init__(self, *problems: str) -> None:
         super().__init__("\n".join(problems))
         self.problems = list(problems)
+
+
+@contextmanager
+def located(where: object) -> Iterator[None]:
+    """Put `where`, such as a file, before each problem of an InputError."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(*(f"{where}: {each}" for each in error.problems)) from None
 
 
 def printable(text: str) -> str:

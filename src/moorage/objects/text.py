@@ -1,9 +1,11 @@
 """Turning the bytes of users' files into text."""
 
 import codecs
+import json
 import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
+from typing import Any
 
 from moorage.objects.errors import InputError
 
@@ -36,6 +38,15 @@ def decode_blocks(blocks: Iterable[bytes], source: str) -> Iterator[str]:
         raise InputError(f"{source}: not all {encoding.upper()} text; save it as UTF-8") from None
 
 
-def without_half_pairs(json: str) -> str:
+def without_half_pairs(json_text: str) -> str:
     """As in Go, an escape for half a surrogate pair becomes U+FFFD. It could not be written out."""
-    return _ESCAPES.sub(lambda match: r"\ufffd" if match["half"] else match[0], json)
+    return _ESCAPES.sub(lambda match: r"\ufffd" if match["half"] else match[0], json_text)
+
+
+def json_object(text: str) -> dict[str, Any] | None:
+    """What an annotation holds, if that is a JSON object."""
+    try:
+        found = json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    return found if isinstance(found, dict) else None

@@ -1,6 +1,7 @@
 """Everything that steers decisions: profiles, plugins, queues and the seed."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from moorage.framework.settings import Settings, read_settings
 from moorage.lifetime import Lifetime
 from moorage.objects.conversion import FieldError
 from moorage.objects.documents import load_documents, read_file
-from moorage.objects.errors import InputError
+from moorage.objects.errors import InputError, located
 from moorage.objects.kinds import ConfigMap
 from moorage.objects.text import decode_text
 from moorage.offline.reading.decoding import decode
@@ -55,12 +56,8 @@ class Setup:
 
     async def start_profiles(self, lifetime: Lifetime) -> Profiles:
         """Plugins hold state, so each engine needs a set of its own."""
-        try:
+        with located(self.config) if self.config else nullcontext():
             return await build_profiles(lifetime, self.settings, self.registry)
-        except InputError as error:
-            if self.config is None:
-                raise
-            raise InputError(*(f"{self.config}: {each}" for each in error.problems)) from None
 
     def queues_for(self, dump: Dump) -> QueueConfig | None:
         """The queue configuration in force, or None for kube-scheduler's single queue."""
@@ -93,12 +90,15 @@ def _read_queue_file(path: Path) -> QueueConfig:
         if len(holders) != 1:
             raise InputError(f"{source}: {len(holders)} ConfigMaps hold a {QUEUES_KEY}; give one")
         configs = holders[0]
-    return _merged(defaults, configs, source)
+    with located(source):
+        return merge_config_maps(defaults, configs)
 
 
 def read_queue_map(manifest: dict[str, object], source: str) -> QueueConfig:
     """From a ConfigMap, or from just its `data`, as Helm's values hold it."""
-    return _merged(None, _as_config_map(manifest, source), source)
+    config_map = _as_config_map(manifest, source)
+    with located(source):
+        return merge_config_maps(None, config_map)
 
 
 def _as_config_map(manifest: dict[str, object], source: str) -> ConfigMap:
@@ -108,13 +108,6 @@ def _as_config_map(manifest: dict[str, object], source: str) -> ConfigMap:
         return decode(manifest, ConfigMap, source)
     except FieldError as error:
         raise InputError(f"{source}: ConfigMap: {error}") from None
-
-
-def _merged(defaults: ConfigMap | None, configs: ConfigMap | None, source: str) -> QueueConfig:
-    try:
-        return merge_config_maps(defaults, configs)
-    except InputError as error:
-        raise InputError(*(f"{source}: {each}" for each in error.problems)) from None
 
 
 def _config_map(maps: Iterable[ConfigMap], name: str) -> ConfigMap | None:

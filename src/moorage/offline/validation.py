@@ -13,7 +13,7 @@ from moorage.framework.registry import Registry
 from moorage.framework.settings import Settings, read_settings
 from moorage.lifetime import Lifetime
 from moorage.objects.documents import load_documents
-from moorage.objects.errors import InputError
+from moorage.objects.errors import InputError, located
 from moorage.objects.text import decode_text
 from moorage.offline.policy import QUEUES_KEY, read_queue_map
 from moorage.offline.reading.creation import create_all
@@ -134,14 +134,12 @@ class _Validator:
 
             return check_config(text, source, self._plugins)
         settings = read_settings(text, source)
-        try:
+        with located(source):
             create_profiles(
                 settings,
                 Registry(BUILT_IN, self._plugins),
                 constructed=lambda _, plugin: close_with(self._lifetime, plugin, plugin.name),
             )
-        except InputError as error:
-            raise InputError(*(f"{source}: {each}" for each in error.problems)) from None
         return []
 
     def _check_config_map(self, manifest: dict[str, Any], source: str) -> None:

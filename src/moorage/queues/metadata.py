@@ -1,12 +1,11 @@
 """What YuniKorn's labels and annotations on pods say."""
 
-import json
 from functools import lru_cache
-from typing import Any
 
 from moorage.jobs.yunikorn_labels import APP_ID, OLD_APP_ID, QUEUE, USER_INFO, USERNAME
 from moorage.objects.kinds import PriorityClass
 from moorage.objects.pod import Pod
+from moorage.objects.text import json_object
 from moorage.queues.access import User
 
 ALLOW_PREEMPTION = "yunikorn.apache.org/allow-preemption"
@@ -30,14 +29,6 @@ def conflicts_in(pod: Pod) -> list[str]:
         if len(set(given)) > 1:
             warnings.append(f"labels and annotations disagree on the {what}; using {given[0]!r}")
     return warnings
-
-
-def json_object(text: str) -> dict[str, Any] | None:
-    try:
-        found = json.loads(text)
-    except (ValueError, RecursionError):
-        return None
-    return found if isinstance(found, dict) else None
 
 
 @lru_cache(maxsize=256)

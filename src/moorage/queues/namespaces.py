@@ -6,8 +6,9 @@ from moorage.objects.errors import printable
 from moorage.objects.kinds import Namespace
 from moorage.objects.quantity import parse_amount, parse_integer
 from moorage.objects.resources import MAX_AMOUNT, Resources
+from moorage.objects.text import json_object
 from moorage.queues.config import Quota
-from moorage.queues.metadata import NAMESPACE_PREFIX, json_object
+from moorage.queues.metadata import NAMESPACE_PREFIX
 from moorage.queues.resources import as_maximum, unless_zero
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from moorage.objects.duration import parse_duration
+from moorage.objects.duration import parse_duration, parse_positive_duration
 from moorage.objects.quantity import parse_integer
 
 _BOOLEANS = {
@@ -58,13 +58,6 @@ def _duration(text: str) -> float:
     return seconds
 
 
-def _positive_duration(text: str) -> float:
-    seconds = _duration(text)
-    if not seconds:
-        raise ValueError(f"{text!r} is not above zero")
-    return seconds
-
-
 def _weight(text: str) -> float:
     if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,9})?", text) or not float(text):
         raise ValueError(f"{text[:40]!r} is not a number above zero")
@@ -80,7 +73,7 @@ _KNOWN: dict[str, tuple[str, Callable[[str], Any]]] = {
         "preemption_policy",
         _one_of(default="default", fence="fence", disabled="disabled"),
     ),
-    "preemption.delay": ("preemption_delay", _positive_duration),
+    "preemption.delay": ("preemption_delay", parse_positive_duration),
     "quota.preemption.delay": ("quota_preemption_delay", _duration),
     "moorage.dev/weight": ("weight", _weight),
     "moorage.dev/strict-fifo": ("strict_fifo", parse_bool),

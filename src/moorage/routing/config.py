@@ -7,7 +7,7 @@ import msgspec
 from moorage.objects import conversion
 from moorage.objects.documents import load_documents
 from moorage.objects.duration import parse_duration
-from moorage.objects.errors import InputError
+from moorage.objects.errors import InputError, located
 from moorage.objects.quantity import parse_amount
 
 KIND = "EndpointPickerConfig"
@@ -143,10 +143,8 @@ def read_config(data: bytes | str, source: str) -> Config:
     documents = load_documents(data, source, strict=True)
     if len(documents) != 1:
         raise InputError(f"{source}: expected one {KIND}, and found {len(documents)} documents")
-    try:
+    with located(source):
         return convert(documents[0], Config)
-    except InputError as error:
-        raise InputError(f"{source}: {error}") from None
 
 
 def convert(value: Any, kind: type[T]) -> T:

@@ -1,7 +1,6 @@
-"""Request traces: Mooncake's format, and a synthetic workload of shared prefixes."""
+"""Request traces, in Mooncake's format."""
 
 from collections.abc import Sequence
-from random import Random
 from typing import Annotated
 
 import msgspec
@@ -55,16 +54,3 @@ def read_trace(data: bytes | str, source: str) -> Trace:
     if not arrivals:
         raise InputError(f"{source}: there are no requests in it")
     return Trace(sorted(arrivals, key=lambda each: each.timestamp))
-
-
-def shared_prefix_trace(
-    per_second: float, count: int, *, output_tokens: int = 1000, seed: int = 0
-) -> Trace:
-    """llm-d's benchmark: 150 groups share 6,000 tokens each, and ask five questions of 1,200."""
-    random, now, arrivals = Random(seed), 0.0, []
-    for _ in range(count):
-        now += 1000 * random.expovariate(per_second)
-        group, question = random.randrange(150), random.randrange(5)
-        ids = *range(10 * group, 10 * group + 5), 10 * group + 5 + question
-        arrivals.append(Arrival(now, 7200, output_tokens, ids))
-    return Trace(arrivals, block_tokens=1200)
