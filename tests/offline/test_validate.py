@@ -44,6 +44,8 @@ def inside_config_map(document):
         [{"endpoints": [{"address": "10.0.0.1", "port": 8000}]}],
         [manifest("InferenceObjective", "o", spec={"priority": 1})],
         [{"kind": "KubeletConfiguration", "kubeReserved": {"cpu": "500m"}}],
+        [{"kind": "KubeletConfiguration", "kubeReserved": {"cpu": None}}],
+        [manifest("InferenceObjective", "o", meta={"labels": None}, spec={"poolRef": None})],
     ],
 )
 def test_valid(moorage, tmp_path, documents):
@@ -67,7 +69,10 @@ def test_valid(moorage, tmp_path, documents):
         (["words"], "not a Kubernetes object"),
         ([], "empty"),
         ([{"endpoints": [{"address": "10.0.0.1", "port": 0}]}], "endpoints[0]: port"),
-        ([manifest("InferenceObjective", "o", spec={"priority": "high"})], "priority"),
+        ([manifest("InferenceObjective", "o", spec={"priority": "high"})], "priority: must be a"),
+        ([{"endpoints": [{"address": "a", "port": 1}, {"address": "b"}]}], "endpoints[1]: lacks"),
+        ([{"kind": "KubeletConfiguration", "featureGates": {"A": 1}}], "featureGates[A]: must be"),
+        ([{"kind": "KubeletConfiguration", "reservedSystemCPUs": "3-1"}], "runs backwards"),
         ([{"kind": "KubeletConfiguration", "kubeReserved": {"cpu": "lots"}}], "not a quantity"),
         ([{"apiVersion": "v1", "metadata": {"name": "p"}}], "kind: is missing"),
     ],

@@ -2,12 +2,15 @@
 
 import contextlib
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from msgspec import field
 
+from moorage.cpus.cpulist import parse_cpus
+from moorage.objects.conversion import convert
 from moorage.objects.documents import load_documents, read_file
-from moorage.objects.errors import InputError, MoorageError
+from moorage.objects.errors import InputError, MoorageError, located
 from moorage.objects.meta import Part
 from moorage.objects.quantity import NANO, Quantity, parse_nanos
 
@@ -22,6 +25,10 @@ class KubeletConfig(Part, frozen=True):
     system_reserved: dict[str, Quantity] | None = None
     cgroup_root: str | None = None
     feature_gates: dict[str, bool] | None = None
+
+    def __post_init__(self) -> None:
+        self.reserved_count  # noqa: B018 - raises for a malformed quantity
+        parse_cpus(str(self.reserved_system_cpus or ""))
 
     @property
     def has_qrm(self) -> bool:
@@ -68,8 +75,10 @@ def _has_content(path: Path) -> bool:
 def _parse(path: Path) -> KubeletConfig:
     for document in load_documents(read_file(path), str(path)):
         if isinstance(document, dict) and document.get("kind") == "KubeletConfiguration":
-            try:
-                return msgspec.convert(document, KubeletConfig)
-            except msgspec.ValidationError as error:
-                raise InputError(f"{path}: {error}") from None
+            return convert_config(document, str(path))
     raise InputError(f"{path}: holds no document of kind KubeletConfiguration")
+
+
+def convert_config(document: dict[str, Any], source: str) -> KubeletConfig:
+    with located(source):
+        return convert(document, KubeletConfig)

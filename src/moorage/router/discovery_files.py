@@ -8,8 +8,9 @@ from urllib.parse import urlsplit
 
 import msgspec
 
+from moorage.objects.conversion import without_nulls
 from moorage.objects.documents import load_documents
-from moorage.objects.errors import InputError
+from moorage.objects.errors import InputError, located
 from moorage.objects.inference import InferenceModel, InferenceModelRewrite, InferenceObjective
 from moorage.routing.catalog import Catalog
 from moorage.routing.config import Section, convert
@@ -62,8 +63,8 @@ class _Entry(Section, frozen=True):
         return Location(name, host, int(port), self.namespace, labels)
 
 
-def read_endpoints(data: bytes, source: str) -> list[Location]:
-    """A bad entry is logged and skipped, unless all are bad: a slip must not empty the pool."""
+def read_endpoints(data: bytes, source: str, *, strict: bool = False) -> list[Location]:
+    """Unless `strict`, a bad entry is logged and skipped. But a slip must not empty the pool."""
     if len(data) > MAX_ENDPOINTS_FILE_BYTES:
         raise InputError(f"{source}: larger than the limit of 1 MiB")
     documents = load_documents(data, source, strict=True)
@@ -79,7 +80,7 @@ def read_endpoints(data: bytes, source: str) -> list[Location]:
                 raise InputError(f"the name {location.name!r} is repeated")
         except InputError as error:
             problems.append(f"endpoints[{index}]: {error}")
-    if problems and not found:
+    if problems and (strict or not found):
         raise InputError(*[f"{source}: {problem}" for problem in problems])
     for problem in problems:
         log.warning("%s: skipping %s", source, problem)
@@ -95,11 +96,9 @@ def read_catalog(data: bytes, source: str) -> Catalog:
             name = str(manifest.get("kind")) if isinstance(manifest, dict) else None
             if name is None or name not in _RULES:
                 raise InputError(f"{source}: found kind {name}; expected {', '.join(_RULES)}")
-            try:
-                rule: Any = msgspec.convert(manifest, _RULES[name])
-                _check_fields(manifest.get("spec"), rule.spec, "spec")
-            except ValueError as error:
-                raise InputError(f"{source}: {name} {len(rules) + 1}: {error}") from None
+            with located(f"{source}: {name} {len(rules) + 1}"):
+                rule: Any = convert(manifest, _RULES[name])
+                _check_fields(without_nulls(manifest.get("spec")), rule.spec, "spec")
             rules.append(rule)
     return Catalog(rules)
 
@@ -113,5 +112,5 @@ def _check_fields(given: Any, read: Any, path: str) -> None:
         names = {field.encode_name: field.name for field in msgspec.structs.fields(read)}
         for key, value in given.items():
             if key not in names:
-                raise ValueError(f"{path} has no field {key!r}; it has {', '.join(names)}")
+                raise InputError(f"{path} has no field {key!r}; it has {', '.join(names)}")
             _check_fields(value, getattr(read, names[key]), f"{path}.{key}")
