@@ -53,6 +53,8 @@ def filtered(pattern, times):
         (document([{"name": "a", "properties": dict.fromkeys(range(201), "")}]), "200 different"),
         (filtered("a" * 1000 + "*", 20), "20,000 characters"),
         (filtered("[a-\uffee]" * 200, 1), "20,000 characters"),
+        (filtered(r"\pL+", 200), "20,000 characters"),
+        (filtered(r"[a-\x{ffee}]", 200), "20,000 characters"),
         (json.dumps({"partitions": [{}] * 101}), "100 partitions"),
     ],
     ids=lambda each: each if len(each) < 30 else "",

@@ -51,7 +51,7 @@ _START = re.compile(r"""(?:\s|#.*|---)*+\{?\s*["']?(?:partitions|checksum)["']?\
 _RULES = ("provided", "user", "tag", "fixed")
 _TAGS = ("namespace", "namespace.parentqueue")
 _REGEX_CHARACTERS = frozenset("^$*+?()[{}|")
-_BEYOND_ASCII = re.compile(r"[^\0-\x7f]|\\[uUN]")
+_BEYOND_ASCII = re.compile(r"[^\0-\x7f]|\\[pP]|\\x\{")
 _CHECKSUM_ENTRY = re.compile(r"checksum: .{64}\n?")
 _MISTAKEN_NAMES = {
     "cpu": "vcore",
@@ -366,7 +366,7 @@ def _read_filter_names(names: Field, valid: re.Pattern[str]) -> Names:
     entries = names.items()
     texts = tuple(entry.text() for entry in entries)
     if len(texts) == 1 and not _REGEX_CHARACTERS.isdisjoint(texts[0]):
-        # Compiling a range of characters beyond ASCII takes milliseconds.
+        # Compiling a range or a Unicode class beyond ASCII takes milliseconds.
         size = len(texts[0]) + 100 * len(_BEYOND_ASCII.findall(texts[0]))
         names.problems.spend("characters of regular expressions", size)
         try:
