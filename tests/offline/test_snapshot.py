@@ -11,8 +11,10 @@ from pkgutil import walk_packages
 import pytest
 
 import moorage as package
+from moorage.cpus.qos import read_qos
+from moorage.cpus.request import request_of
 from moorage.offline.reading.allow_list import AllowList
-from tests.support import sandbox
+from tests.support import builders, sandbox
 from tests.support.manifests import manifest, node, pod, pod_spec, workload, write
 
 EXAMPLE = files("moorage") / "examples/cluster.yaml"
@@ -116,6 +118,16 @@ def test_every_annotation_that_the_engine_names_is_kept():
                 named.add(key.strip('"') if key[0] == '"' else getattr(code, key))
     assert len(named) > 10
     assert named - AllowList().annotations(dict.fromkeys(named, "")).keys() == set()
+
+
+def test_a_pod_asks_for_the_same_cpus_in_a_snapshot():
+    annotations = {
+        "scheduling.koordinator.sh/resource-spec": '{"requiredCPUBindPolicy": "FullPCPUs"}',
+        "scheduling.koordinator.sh/numa-topology-spec": '{"numaTopologyPolicy": "SingleNUMANode"}',
+    }
+    given = builders.pod("p", labels={"koordinator.sh/qosClass": "LSR"}, annotations=annotations)
+    asked = read_qos(request_of(AllowList().copy(given)))
+    assert (asked.level, asked.cores, asked.numa_binding) == ("dedicated_cores", "FullPCPUs", True)
 
 
 POLICY = """

@@ -25,11 +25,13 @@ AGGREGATED_REQUESTS = "pod.kubernetes.io/pod-aggregated-requests"
 KOORDINATOR_CLASS = "koordinator.sh/qosClass"
 KOORDINATOR_CPUS = "scheduling.koordinator.sh/resource-spec"
 KOORDINATOR_NUMA = "scheduling.koordinator.sh/numa-topology-spec"
-PREFIXES = (_KATALYST, MAIN_CONTAINER, AGGREGATED_REQUESTS, KOORDINATOR_CPUS, KOORDINATOR_NUMA)
-"""Every annotation that is read here starts with one of these."""
+_KATALYST_KEYS = (QOS_LEVEL, MEMORY_ENHANCEMENT, CPU_ENHANCEMENT)
+_OTHER_KEYS = (MAIN_CONTAINER, AGGREGATED_REQUESTS, KOORDINATOR_CPUS, KOORDINATOR_NUMA)
+ANNOTATIONS = (*_KATALYST_KEYS, *_OTHER_KEYS)
+PREFIXES = (_KATALYST, *_OTHER_KEYS)
+"""Every annotation that is read here, or that may be a misspelling, starts with one of these."""
 MAX_ANNOTATION_LENGTH = 4096
 
-_KATALYST_KEYS = (QOS_LEVEL, MEMORY_ENHANCEMENT, CPU_ENHANCEMENT)
 # Each of Katalyst's settings that we cannot honour, and the value that turns it off.
 _UNSUPPORTED = {
     "numa_share": "true",

@@ -15,6 +15,7 @@ import msgspec
 from msgspec import inspect
 from msgspec.structs import replace
 
+from moorage.cpus import qos
 from moorage.jobs.conventions.yunikorn_placeholders import TASK_GROUPS
 from moorage.objects.conversion import FieldError, convert
 from moorage.objects.kinds import ConfigMap
@@ -38,11 +39,8 @@ KEYS = frozenset(
         "pod-group-name",
         "kai.scheduler/subgroup-name",
         # CPUs
-        "katalyst.kubewharf.io/qos_level",
-        "katalyst.kubewharf.io/cpu_enhancement",
-        "katalyst.kubewharf.io/memory_enhancement",
-        "kubernetes.io/main-container-name",
-        "pod.kubernetes.io/pod-aggregated-requests",
+        *qos.ANNOTATIONS,
+        qos.KOORDINATOR_CLASS,
         "kubernetes.io/config.mirror",
         # Storage
         "pv.kubernetes.io/bind-completed",
