@@ -5,8 +5,8 @@ import ssl
 
 import pytest
 
-from moorage.router import operators
 from moorage.router.options import ClusterPool
+from moorage.web import guard
 from moorage.web.guard import is_loopback
 from moorage.web.tls import self_signed_pem
 from tests.support.router import chat, read_message, reply
@@ -90,9 +90,16 @@ async def test_with_nobody_to_vouch_for_it_another_machine_is_no_operator(
     dock, monkeypatch, auth, status
 ):
     assert is_loopback("::ffff:127.0.0.1") and not is_loopback("10.0.0.1") and not is_loopback("")
-    monkeypatch.setattr(operators, "is_loopback", lambda _: False)
+    monkeypatch.setattr(guard, "is_loopback", lambda _: False)
     await dock.route(await dock.scripted(), metrics_auth=auth)
     assert (await dock.operators_page("/debug/decisions")).status == status
+
+
+async def test_nor_is_a_web_page_that_points_its_name_at_this_machine(dock):
+    await dock.route(await dock.scripted())
+    for host, status in (("site.example", 404), ("localhost:9090", 200), ("[::1]:9090", 200)):
+        page = await dock.operators_page("/debug/decisions", headers={"host": host})
+        assert page.status == status
 
 
 async def test_a_client_certificate_can_be_required(dock, tmp_path):

@@ -49,7 +49,7 @@ from moorage.kube.client import Client, connect
 from moorage.kube.credentials import load_credentials
 from moorage.lifetime import Lifetime
 from moorage.objects.errors import InputError, MoorageError
-from moorage.web.guard import is_loopback
+from moorage.web.guard import is_local
 from moorage.web.probes import Check, health_routes, metrics_route
 from moorage.web.server import Address, serve
 
@@ -249,8 +249,8 @@ class Agent:
 
     async def _serve_map(self, request: web.Request) -> web.Response:
         """The map names every tenant's pods, and the port is open to the cluster for its probes."""
-        if not is_loopback(request.remote or ""):
-            raise web.HTTPForbidden(reason="The map is served on loopback only")
+        if not is_local(request):
+            raise web.HTTPForbidden(reason="The map is served only at localhost")
         allocator = self.allocator
         borrowed = {uid: known.borrowed["cpu"] for uid, known in self.pods.known.items()}
         described = cpu_map.describe(allocator.policy, allocator.state, allocator.lent(), borrowed)

@@ -9,7 +9,7 @@ from moorage.router.options import RouterOptions
 from moorage.router.pages import Gate
 from moorage.routing.refusal import Refusal
 from moorage.web.access import Reviewer
-from moorage.web.guard import is_loopback
+from moorage.web.guard import is_local
 
 # Anyone can make us ask the API server, with one invented token after another.
 _REVIEWS_PER_SECOND = 20
@@ -29,7 +29,7 @@ async def operators_gate(lifetime: Lifetime, options: RouterOptions) -> Gate:
         if reviewer is not None:
             await reviewer.check(request)
         elif options.metrics_auth is None and not options.metrics_client_ca:
-            return is_loopback(request.remote or "")  # nobody else can vouch for the caller
+            return is_local(request)  # nobody else can vouch for the caller
         return True
 
     return gate

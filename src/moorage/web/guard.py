@@ -31,6 +31,12 @@ def is_loopback(host: str) -> bool:
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
+def is_local(request: web.Request) -> bool:
+    """From this machine, and not from a web page that has pointed its own name at it."""
+    name = _name(request.headers.get("Host", "localhost"))
+    return is_loopback(request.remote or "") and _is_nobodys(name)
+
+
 class Guard:
     """`hosts` are the names, beyond localhost and addresses, that we answer to. None is any.
 
@@ -84,13 +90,9 @@ class Guard:
 
     def _check_host(self, request: web.Request) -> None:
         name = _name(request.headers.get("Host", "localhost"))
-        if self._hosts is None or name in self._hosts or f".{name}".endswith(".localhost"):
-            return
-        try:
-            ip_address(name)
-        except ValueError:
+        if not (self._hosts is None or name in self._hosts or _is_nobodys(name)):
             hint = "use localhost, or give moorage run that name in --allow-host"
-            raise refusal(403, f"This port does not answer to {name[:100]!r}; {hint}") from None
+            raise refusal(403, f"This port does not answer to {name[:100]!r}; {hint}")
 
     def _check_token(self, request: web.Request) -> None:
         scheme, _, token = request.headers.get("Authorization", "").partition(" ")
@@ -111,3 +113,12 @@ def _name(host: str) -> str:
     """A Host header without its port."""
     host = host.lower()
     return host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+
+
+def _is_nobodys(name: str) -> bool:
+    """Whether no web site can have this name: it is an address, or localhost."""
+    try:
+        ip_address(name)
+    except ValueError:
+        return f".{name}".endswith(".localhost")
+    return True
