@@ -1,8 +1,11 @@
+import compileall
 import os
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+import moorage
 
 pytest_plugins = ["tests.support.sandbox"]
 
@@ -14,6 +17,11 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_sessionstart():
+    """Hundreds of tests start `moorage`. Where Python writes no bytecode, each would compile it."""
+    compileall.compile_dir(Path(moorage.__file__).parent, quiet=1)
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """A request goes only to a server that has its model."""
 
+import io
 import json
 
 import aiohttp
@@ -39,7 +40,7 @@ async def test_each_model_and_adapter_goes_to_its_servers_from_the_first_request
     assert await reached(dock, servers, "sql") == await reached(dock, servers, "a:sql") == [2]
     assert await reached(dock, servers, "b", path="/v1/rerank") == [1]
     for _ in range(9):
-        form = aiohttp.FormData({"file": b"sound", "model": "b"})
+        form = aiohttp.FormData({"file": io.BytesIO(b"sound"), "model": "b"})
         await dock.request("POST", "/v1/audio/transcriptions", data=form)
     assert [len(each.seen) for each in servers] == [0, 49, 0]
 

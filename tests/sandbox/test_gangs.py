@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import signal
 from collections import Counter
 
 import pytest
@@ -126,7 +125,7 @@ async def test_a_driver_that_creates_its_executors_later_gets_their_room(cluster
     await cluster.wait_bound("default/driver")
     await wait_placeholders(cluster, "spark", 3)
     if kill:
-        await moorage.stop(signal.SIGKILL)
+        await cluster.kill(moorage)
     await cluster.apply(gpu_pod("intruder"))
     if kill:
         await cluster.run_moorage()
@@ -155,7 +154,7 @@ async def kill_with_half_the_gang_bound(cluster):
         return len(placements) == 3 and placements
 
     before = await eventually(half_bound)
-    await moorage.stop(signal.SIGKILL)
+    await cluster.kill(moorage)
     return before
 
 
@@ -195,7 +194,7 @@ async def test_a_kill_between_eviction_and_binding_evicts_nobody_more(cluster):
         return terminating
 
     chosen = await eventually(victims)
-    await moorage.stop(signal.SIGKILL)
+    await cluster.kill(moorage)
     await cluster.run_moorage()
     # Binding a later, lesser pod shows that the restarted scheduler has judged the gang.
     await cluster.apply(pod("fence"))

@@ -25,6 +25,7 @@ import pytest_asyncio
 
 from moorage.kube.client import Patch
 from moorage.kube.errors import NotFound
+from moorage.kube.lease import Lease
 from moorage.lifetime import Lifetime
 from moorage.objects.documents import load_documents
 from moorage.objects.paths import group_path
@@ -231,6 +232,14 @@ class Cluster:
         if wait:
             await moorage.wait_ready()
         return moorage
+
+    async def kill(self, moorage):
+        """End it with no goodbye, and spare its successor most of the wait for its Leases."""
+        await moorage.stop(signal.SIGKILL)
+        for lease in await self.client.list(Lease):
+            if not lease.name.startswith("apiserver-"):
+                shortly = {"spec": {"leaseDurationSeconds": 1}}
+                await self.client.patch(Lease, lease.name, lease.namespace, shortly)
 
     async def _scheduler_token(self, namespace):
         rbac = _SCHEDULER_RBAC.read_text().replace("namespace: moorage", f"namespace: {namespace}")

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import signal
 
 import pytest
 
@@ -156,7 +155,7 @@ async def test_after_a_kill_between_pre_bind_and_bind_the_gang_keeps_what_it_was
     rig.proxy.inject(BINDINGS, hold(asyncio.Event()))
     first = await rig.start()
     await eventually(lambda: len(rig.proxy.seen(BINDINGS)) >= 3)
-    await first.stop(signal.SIGKILL)
+    await rig.cluster.kill(first)
     rig.proxy.heal()
     # Each would now choose n1, and another pod wants the device.
     await rig.put(m.volume("better", "n1"), m.devices("n1", "d0"))
@@ -174,7 +173,7 @@ async def test_after_a_kill_during_provisioning_the_selected_node_is_kept(rig):
     first = await rig.start()
     await rig.put(m.pod("p", "a"))
     assert await rig.selected_node("a") == "side-n2"
-    await first.stop(signal.SIGKILL)
+    await rig.cluster.kill(first)
     await rig.put(m.node("n1", "a") | {"spec": {"unschedulable": False}})
     polls = len(rig.proxy.seen("GET .*/persistentvolumeclaims/a"))
     await rig.start()
