@@ -3,7 +3,7 @@ import pytest
 from moorage.objects import documents
 from moorage.objects.documents import compose_documents, load_documents, read_file
 from moorage.objects.errors import InputError
-from moorage.objects.text import decode_blocks, decode_text
+from moorage.objects.text import decode_blocks, decode_sheet
 
 CLEAN = "# café\n---\n---\na: [1, 0.5, '2', yes, null, 0644, 1e3, 2024-01-01, 1:30]\n---\n80: x\n"
 VALUES = [{"a": [1, 0.5, "2", True, None, 420, 1000.0, "2024-01-01", "1:30"]}, {"80": "x"}]
@@ -13,7 +13,7 @@ TOWER = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in rang
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 @pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 )
 def test_a_file_reads_the_same_however_it_was_saved(encoding, newline):
     assert load_documents(CLEAN.replace("\n", newline).encode(encoding), "f") == VALUES
@@ -91,16 +91,21 @@ def test_missing_and_oversized_files(tmp_path):
 @pytest.mark.parametrize("before", [0, 300_000])
 def test_one_word_decides_the_encoding_wherever_it_stands(word, encoding, before):
     text = "a,1\n" * before + f"{word},1\n"
-    assert decode_text(text.encode(encoding), "f") == text
+    assert decode_sheet(text.encode(encoding), "f") == text
 
 
 @pytest.mark.parametrize("encoding", ["cp932", "cp1250", "cp1251"])
 def test_other_code_pages_keep_their_ascii(encoding):
     data = "name,cpu\n、Ťť ЃЌ,1\n".encode(encoding, "ignore")
-    assert decode_text(data, "f").endswith(",1\n")
+    assert decode_sheet(data, "f").endswith(",1\n")
 
 
 def test_a_file_may_leave_ascii_after_its_first_block():
     assert "".join(decode_blocks([b"a: 1\n" * 99, b"b: \xc3", b"\xa9"], "f")).endswith("b: é")
     with pytest.raises(InputError, match="f: not all UTF-8 text"):
         list(decode_blocks([b"a: 1\n" * 99, b"b: \xff\n"], "f"))
+
+
+def test_a_manifest_in_a_code_page_is_refused_and_the_place_shown():
+    with pytest.raises(InputError, match=r"as in 'owner: M.ller'; save it as UTF-8"):
+        load_documents("owner: Müller".encode("cp1252"), "f")

@@ -9,7 +9,7 @@ from functools import cached_property
 from itertools import islice
 
 from moorage.objects.errors import InputError
-from moorage.objects.text import decode_text
+from moorage.objects.text import decode_sheet
 
 _DELIMITERS = ",;\t|"
 _ARCHIVES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")
@@ -82,7 +82,7 @@ class Sheet:
         self._numeric = {*names.values()} - {*texts}
         if data.startswith(_ARCHIVES):
             raise InputError(f"{source}: is a workbook or an archive; save it as plain CSV")
-        self._text = decode_text(data, source)
+        self._text = decode_sheet(data, source)
         self._delimiter, self.line, self.header = self._find_header(names)
         self.columns: dict[str, int] = {}
         self.others: dict[str, int] = {}
