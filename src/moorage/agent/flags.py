@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from moorage.cpus.dynamic import SYSTEM_NAMESPACES
+from moorage.cpus.options import SYSTEM_NAMESPACES
 
 DEFAULT_NRI_SOCKET = Path("/var/run/nri/nri.sock")
 

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from moorage.cpus.cpulist import Cpus, union
 from moorage.cpus.dedicated import DedicatedSearch, exclusive_nodes
 from moorage.cpus.hints import Hint
+from moorage.cpus.options import SYSTEM_NAMESPACES
 from moorage.cpus.policy import SHARE, Alignment, Policy, Pool, check_reservable, new_entry
 from moorage.cpus.pools import DEDICATED, RECLAIM, RESERVE, TAKEN_NAMES, build_pools, take_to_lend
 from moorage.cpus.qos import CPU_ENHANCEMENT, Qos, QosLevel, read_qos
@@ -37,7 +38,6 @@ from moorage.cpus.state import (
 from moorage.cpus.take import take_balanced, take_packed
 from moorage.cpus.topology import Topology
 
-SYSTEM_NAMESPACES = ("kube-system", "katalyst-system", "koordinator-system")
 _POOL_NAME = re.compile(r"[A-Za-z0-9_.-]{1,63}")
 
 

@@ -14,10 +14,10 @@ import msgspec
 from msgspec import Meta, Struct
 
 from moorage.cpus.cpulist import MAX_CPUS, format_cpus, lowest, parse_cpus, union
-from moorage.cpus.dynamic import SYSTEM_NAMESPACES, DynamicPolicy
+from moorage.cpus.dynamic import DynamicPolicy
 from moorage.cpus.hints import TopologyPolicy, TopologyScope
 from moorage.cpus.native import NativePolicy
-from moorage.cpus.options import Option
+from moorage.cpus.options import SYSTEM_NAMESPACES, Option
 from moorage.cpus.policy import Alignment, Policy
 from moorage.cpus.qos import QosLevel
 from moorage.cpus.request import Kind, Nodes, NumaCounts, PodRequest

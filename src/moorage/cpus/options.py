@@ -1,10 +1,11 @@
-"""The options of kubelet's static policy and topology manager."""
+"""The policies' options. `moorage --help` loads this, so it imports little."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
 from enum import StrEnum
 
 PREFER_CLOSEST = "prefer-closest-numa-nodes"
+SYSTEM_NAMESPACES = ("kube-system", "katalyst-system", "koordinator-system")
 
 
 class Option(StrEnum):
