@@ -94,7 +94,9 @@ class Qos(Struct, frozen=True):
 
 def may_pin(annotations: Mapping[str, str], labels: Mapping[str, str]) -> bool:
     """A quick look, which rules out most pods."""
-    return KOORDINATOR_CLASS in labels or any(key.startswith(_KATALYST) for key in annotations)
+    if KOORDINATOR_CLASS in labels:
+        return True
+    return bool(annotations) and any(key.startswith(_KATALYST) for key in annotations)
 
 
 def read_qos(pod: PodRequest) -> Qos:

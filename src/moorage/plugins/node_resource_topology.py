@@ -82,7 +82,7 @@ class NodeResourceTopologyMatch(PodPlugin):
         self._forget()
 
     def applies_to(self, pod: Pod) -> bool:
-        return bool(self._ledgers) or may_pin(pod.annotations, pod.labels)
+        return bool(self._ledgers) or may_pin(pod.metadata.annotations, pod.metadata.labels)
 
     def filter(self, pod: Pod, nodes: Nodes) -> list[Reject]:
         try:

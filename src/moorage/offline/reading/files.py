@@ -18,7 +18,7 @@ from moorage.offline.reading.manifest import Manifest
 from moorage.offline.reading.yaml_stream import split_yaml
 
 MAX_DUMP_BYTES = 16 * 2**30
-BLOCK_BYTES = 4 * 2**20
+BLOCK_BYTES = 2**18  # small enough to stay in the CPU's cache while it is decoded and cut
 
 _SUFFIXES = tuple(f".{form}{packed}" for form in ("yaml", "yml", "json") for packed in ("", ".gz"))
 _JSON_START = re.compile(rb'\s*(?:\[\s*)?\{\s*"')

@@ -81,7 +81,7 @@ class _Stream:
         start = self._at - len(text)
         if start < 0:
             self._lines_dropped = self._line() - 1 - text.count(b"\n")
-            self._hold(text + self._data[self._at :])
+            self._hold(bytearray(text) + self._data[self._at :])
         else:
             self._lines_dropped += self._data.count(b"\n", start, self._at) - text.count(b"\n")
             self._view[start : self._at] = text
@@ -135,7 +135,7 @@ class _Stream:
 
     def take_rest(self) -> Iterator[Manifest]:
         rest, line = self._view[self._at :].tobytes(), self._line()
-        self._hold(b"")
+        self._hold(bytearray())
         return parse_rest(rest, self._blocks, self._source, line)
 
     def _line(self) -> int:
@@ -146,10 +146,16 @@ class _Stream:
         if block is None:
             return False
         self._lines_dropped = self._line() - 1
-        self._hold(self._data[self._at :] + block)
+        data = self._data[self._at :]
+        # A long value is searched again after each refill, so what is held must double.
+        enough = min(2 * len(data), MAX_FILE_BYTES)
+        data += block
+        while len(data) < enough and (block := next(self._blocks, None)) is not None:
+            data += block
+        self._hold(data)
         return True
 
-    def _hold(self, data: bytes | bytearray) -> None:
-        self._data = bytearray(data)
+    def _hold(self, data: bytearray) -> None:
+        self._data = data
         self._view = memoryview(self._data)
         self._at = 0
