@@ -73,7 +73,6 @@ def test_free_text_and_untyped_maps_are_left_out(moorage, tmp_path):
     group = {"name": "kept-4", "minMember": 1, "minResource": {}, "Annotations": {"a": SECRET}}
     ours = {"yunikorn.apache.org/task-groups": json.dumps([group])}
     condition = {"type": "Ready", "status": "False", "reason": "kept-5", "message": SECRET}
-    condition["lastTransitionTime"] = "2025-01-02T03:04:05Z"
     config = [{"opaque": {"driver": "d", "parameters": {"key": SECRET}}}]
     devices = {"devices": {"config": config}}
     dra = "resource.k8s.io/v1"
@@ -102,7 +101,6 @@ def test_free_text_and_untyped_maps_are_left_out(moorage, tmp_path):
     )
     text = moorage("snapshot", path).out
     assert SECRET not in text
-    assert condition["lastTransitionTime"] in text
     assert [n for n in range(1, 9) if f"kept-{n}" not in text] == []
 
 

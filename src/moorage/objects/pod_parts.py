@@ -50,13 +50,13 @@ class PodSpec(Part, frozen=True):
 
 
 class PodCondition(Part, frozen=True):
+    """Without its times, which nothing reads, and which would keep pods from sharing conditions."""
+
     type: str = ""
     status: str = ""
     reason: str = ""
     message: str = ""
     observed_generation: int = 0
-    last_transition_time: Time | None = None
-    last_probe_time: Time | None = None
 
 
 class PodStatus(Part, frozen=True):
