@@ -97,7 +97,7 @@ async def measure(bench: Bench, polled: bool, idle: dict[str, tuple[float, int]]
     ):
         watching = lifetime.spawn("watch", progress.watch(plane, version, opened))
         await asyncio.wait_for(opened.wait(), 30)
-        command = [sys.executable, "-m", "moorage", "run", *flags]
+        command = [sys.executable, "-m", "moorage", "run", "--leader-elect=false", *flags]
         process = plane.processes.start(lifetime, "moorage", command, environment=bench.environment)
         readers, polling = Readers(session), lifetime.child("readers")
         pollers = [polling.spawn(p, readers.poll(p)) for p in (*POLLED, STREAM) if polled]

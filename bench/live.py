@@ -259,7 +259,8 @@ class Bench:
             ]
             return start(lifetime, name, script, environment=self.environment)
         flags = ["--kubeconfig", kubeconfig, "--listen", f"127.0.0.1:{free_port()}"]
-        flags += ["--scheduler-name", "default-scheduler"]
+        # Each run is killed, so the next would wait for its Lease. kube-scheduler holds none here.
+        flags += ["--scheduler-name", "default-scheduler", "--leader-elect=false"]
         command = [sys.executable, "-m", "moorage", "run", *flags]
         process = start(lifetime, name, command, environment=self.environment)
         if profiled and self.options.profile:
