@@ -128,7 +128,7 @@ def command(machine, *args):
         ({"config.yaml": KUBELET + "kubeReserved: 3"}, [], 2, "kubeReserved"),
         ({}, [NATIVE], 2, "needs a reserved CPU"),
         ({}, [NATIVE, "--cpu-allocation-option=pakced"], 2, "pakced"),
-        ({}, ["--eviction-load-sync-period=0s"], 2, "--eviction-load-sync-period: 0s is not"),
+        ({}, ["--eviction-load-sync-period=0s"], 2, "--eviction-load-sync-period: '0s' is not"),
         ({}, ["--enable-reclaim=true"], 2, "give --node-name"),
         ({}, ["--enable-cpu-burst"], 2, "Katalyst's --enable-cpu-burst is not supported"),
         (
