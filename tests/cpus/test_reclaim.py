@@ -1,8 +1,11 @@
 """What a node lends, and which reclaimed pods go when it wants that back."""
 
+import random
+
 import msgspec
 import pytest
 
+from bench import reclaim as simulated
 from moorage.cpus.batch import (
     Borrower,
     Limits,
@@ -168,3 +171,12 @@ def test_who_goes_when_memory_is_short():
     assert relieve_memory(1, short, pods[2:], held) is None
     assert relieve_memory(1, short, [pods[0], borrower("small", leaving=True)], held) is None
     assert relieve_memory(1, Memory(64 * GIB, 2 * GIB), pods, held) is None
+
+
+def test_on_googles_trace_more_is_offered_than_by_either_peer_and_no_more_often_short(shared_data):
+    """Simulated, on two of the benchmark's nodes."""
+    series = simulated.read_series(shared_data / "usage-trace/google-2011-usage.csv.gz")
+    for cpus in (16, 64):
+        services = simulated.fill(random.Random(f"{cpus} 0"), cpus, series)
+        (offer, short), *peers = (simulated.replay(r, cpus, services) for r in simulated.RULES)
+        assert all(offer > theirs and short <= their_short for theirs, their_short in peers)

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 
 from moorage.objects import documents
@@ -109,3 +112,9 @@ def test_a_file_may_leave_ascii_after_its_first_block():
 def test_a_manifest_in_a_code_page_is_refused_and_the_place_shown():
     with pytest.raises(InputError, match=r"as in 'owner: M.ller'; save it as UTF-8"):
         load_documents("owner: Müller".encode("cp1252"), "f")
+
+
+def test_reading_a_manifest_loads_no_language_models():
+    code = "from moorage.objects.documents import *; load_documents(b'a: 1', 'f')"
+    code += "; import sys; sys.exit('chardet' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)

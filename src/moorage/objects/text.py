@@ -39,7 +39,7 @@ def decode_blocks(blocks: Iterable[bytes], source: str) -> Iterator[str]:
 
 def decode_sheet(data: bytes, source: str) -> str:
     """A spreadsheet's export, which may be in a code page."""
-    import chardet  # its models take 0.1 s and 40 MiB, which no other reader should pay
+    import chardet  # its models take 0.1 s and 30 MiB, which no other reader should pay
 
     found = chardet.detect(data, include_encodings=_OF_SHEETS, max_bytes=len(data) + 1)
     if found["encoding"] is None:
