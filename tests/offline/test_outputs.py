@@ -1,7 +1,9 @@
 """No output replaces an input or a file of another kind, and none is left half-written."""
 
+import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +12,7 @@ import pytest
 
 from moorage.objects.errors import MoorageError
 from moorage.objects.outputs import OutputKind
+from tests.support import manifests
 
 CASES = Path(__file__).parents[1] / "cases"
 FILES = CASES / "files"
@@ -82,3 +85,16 @@ def test_a_failed_write_leaves_the_earlier_file_and_nothing_else(tmp_path, error
         stream.write(b"ours, half")
         raise error
     assert [*tmp_path.iterdir()] == [path] and path.read_text() == "ours, whole"
+
+
+def test_a_result_is_whole_though_a_pipe_takes_it_in_parts(tmp_path):
+    pods = [manifests.pod(f"p{number}") for number in range(3000)]
+    (tmp_path / "in.json").write_text(json.dumps({"kind": "List", "items": pods}))
+    command = [sys.executable, "-m", "moorage", "plan", tmp_path / "in.json", "-o", "json"]
+    unbuffered = os.environ | {"PYTHONUNBUFFERED": "1"}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=unbuffered) as process:
+        first = process.stdout.read(1)
+        process.send_signal(signal.SIGSTOP)  # as Ctrl-Z does, which ends the write under way
+        os.waitid(os.P_PID, process.pid, os.WSTOPPED)
+        process.send_signal(signal.SIGCONT)
+        assert len(json.loads(first + process.stdout.read())["pending"]) == 3000

@@ -110,9 +110,11 @@ def _tune_process(command: str) -> None:
     # Our arrays are too small for BLAS threads, which spin while they wait.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(
-            errors="backslashreplace"
-        )  # for a locale that lacks a name's letters
+        if isinstance(raw := sys.stdout.buffer, io.FileIO):
+            # Under PYTHONUNBUFFERED, Python drops the rest of a write that a pipe takes in part.
+            encoding, _ = sys.stdout.encoding, sys.stdout.detach()
+            sys.stdout = io.TextIOWrapper(io.BufferedWriter(raw), encoding, line_buffering=True)
+        sys.stdout.reconfigure(errors="backslashreplace")  # a locale may lack a name's letters
     if command in _ON_FILES:
         # Nearly all that these import and read stays alive to the end, so collecting at the usual
         # pace, and taking it all apart on the way out, would only waste time.
