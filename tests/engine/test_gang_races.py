@@ -23,7 +23,7 @@ def test_an_older_gang_starts_on_a_node_that_both_have_reserved():
     ).run(5)
     world.add(*members("young", 2, cpu=4)).run(5)
     world.add(old[1]).run(5)
-    held = {hold.placed.node for t, hold in world.engine.view.holds() if "old" in t.pod.name}
+    held = world.reserved["gang default/old"]
     assert "idle" in held
     (other,) = held - {"idle"}
     world.finish(f"on-{other}").run()

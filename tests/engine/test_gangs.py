@@ -206,21 +206,36 @@ def test_a_member_larger_than_its_slot_is_placed_and_warned():
     assert "more than the minResource" in world.of(actions.Record)[0].note
 
 
-def test_a_hard_gang_fails_at_its_timeout():
+@pytest.mark.parametrize("style", ["Hard", "Soft"])
+def test_a_gang_that_waits_for_room_never_times_out(style):
+    policy = f"gangSchedulingStyle={style} placeholderTimeoutInSeconds=30"
+    world = World(*nodes(2), pod("busy", 4, on="n1"), driver(policy)).run(3600)
+    assert (list(world.placed), world.of(actions.FailPod)) == (["busy"], [])
+    assert len(world.finish("busy").run(25).placed) == 3
+
+
+class RefusingPlaceholders(World):
+    def carry_out(self, action):
+        if isinstance(action, actions.CreatePod):
+            self.engine.write_failed(action, "forbidden")
+        else:
+            super().carry_out(action)
+
+
+def test_a_hard_gang_that_cannot_have_its_placeholders_fails_at_its_timeout():
     policy = "gangSchedulingStyle=Hard placeholderTimeoutInSeconds=30"
-    world = World(*nodes(1), driver(policy)).run(25)
+    world = RefusingPlaceholders(*nodes(2), driver(policy)).run(25)
     assert not world.of(actions.FailPod)
     failed = world.run(10).of(actions.FailPod)
     assert [(each.pod.name, each.reason) for each in failed] == [
         ("driver", "ResourceReservationTimeout")
     ]
-    assert not world.placeholders
 
 
-def test_a_soft_gang_goes_on_pod_by_pod_at_its_timeout():
-    world = World(*nodes(1), driver("placeholderTimeoutInSeconds=30")).run(35)
-    assert list(world.placed) == ["driver"]
-    assert not world.placeholders
+def test_a_soft_one_goes_on_pod_by_pod():
+    world = RefusingPlaceholders(*nodes(2), driver("placeholderTimeoutInSeconds=30"))
+    assert not world.run(25).placed
+    assert list(world.run(10).placed) == ["driver"]
 
 
 def test_the_timeout_does_not_run_while_quota_keeps_the_gang_out():
@@ -305,9 +320,9 @@ def test_two_gangs_do_not_each_sit_on_half_of_what_either_needs(size):
     for name in ("old", "young"):
         world.add(pod_group(name, count), *members(name, count, cpu=size)).run(5)
     world.add(pod("small"))
-    reserved = {hold.placed.node: t.gang.name for t, hold in world.engine.view.holds()}
-    first_of_each = {gang: name for name, gang in reserved.items()}.values()
-    half = running[:4] if size == 2 else [p for p in running if p.spec.node_name in first_of_each]
+    olds = world.reserved["gang default/old"]
+    one_of_each = min(olds), min({"n0", "n1", "n2", "n3"} - olds, default="")
+    half = running[:4] if size == 2 else [p for p in running if p.spec.node_name in one_of_each]
 
     world.finish(*(each.name for each in half)).run(15)
     assert {name for name in world.placed if name[0] != "r"} == {f"old-{n}" for n in range(count)}

@@ -128,10 +128,11 @@ def test_an_attempt_that_fails_late_hands_its_quota_to_the_next_pod(failure):
     assert list(world.run().placed) == ["q"]
 
 
-def test_pods_that_no_departure_can_help_are_not_tried_again_at_each():
+def test_pods_that_a_departure_cannot_help_are_not_tried_again():
     volumes = [{"name": "data", "persistentVolumeClaim": {"claimName": "missing"}}]
     hopeless = pod("larger than the node", 5), pod("without its claim", volumes=volumes)
     world = World(node("a"), X, pod("y", on="a"), *hopeless, pod("hopeful", 4)).run()
     world.finish("x").run(20)
     tried = {task.pod.name: task.attempts for task in world.engine.view.tasks.values()}
-    assert tried == {"y": 0, "larger than the node": 1, "without its claim": 1, "hopeful": 2}
+    assert tried == {"y": 0, "larger than the node": 1, "without its claim": 1, "hopeful": 1}
+    assert "hopeful" in world.finish("y").run().placed

@@ -4,7 +4,9 @@ import json
 from collections import Counter
 
 from moorage.engine import actions
+from moorage.engine.causes import QuotaReserved
 from moorage.jobs.conventions.coscheduling import CoschedulingPodGroup
+from moorage.jobs.model import DISRUPTION, INTERRUPTIBLE
 from moorage.objects.node import ZONE, Node
 
 TASK_GROUPS = "yunikorn.apache.org/task-groups"
@@ -159,9 +161,11 @@ class NoPartialGang(Checker):
         super().__init__(history)
         self.whole = set()
         """Task groups that had every slot filled, and have lost no pod to an eviction since."""
+        self.evicted = set()
 
     def decided(self, batch):
-        self.whole -= {application(each.pod) for each in batch if isinstance(each, actions.Evict)}
+        evicted = {application(each.pod) for each in batch if isinstance(each, actions.Evict)}
+        self.whole, self.evicted = self.whole - evicted, self.evicted | evicted
 
     def bound(self, pod):
         name = application(pod)
@@ -177,6 +181,8 @@ class NoPartialGang(Checker):
         for name, pods in gangs.items():
             if group := history.objects.get((CoschedulingPodGroup, name)):
                 minimum = group.spec.min_member
+                if DISRUPTION in group.annotations and name in self.evicted:
+                    continue
             elif not any(worker(pod) for pod in history.ever if application(pod) == name):
                 continue  # a driver whose executors never came has lost its placeholders
             elif name in self.whole and name not in map(application, history.pods(bound=False)):
@@ -205,13 +211,19 @@ class NoUselessEviction(Checker):
             pod, hold = action.preemptor, tasks[action.preemptor.uid].hold
             if hold is None:
                 raise Broken(self, f"{action.pod.name} went, and nothing is kept for {pod.name}")
-            if not history.queues and action.pod.priority >= pod.priority:
+            if "another node" in action.why:
+                self.has_a_place(tasks[uid])
+            if (
+                not (history.queues or INTERRUPTIBLE in action.pod.annotations)
+                and action.pod.priority >= pod.priority
+            ):
                 raise Broken(self, f"{action.pod.name} went for {pod.name}, which is not above it")
             node = history.seen[Node, hold.placed.node]
             there = [p for p in self.on(node.name, history.seen) if not tasks[p.uid].leaving]
             if overfull(node, [*there, pod]) or self.objection(pod, node, there):
                 raise Broken(self, f"{action.pod.name} went, and {pod.name} still does not fit")
-            if not (history.queues or in_gang(pod) or in_gang(action.pod)):
+            reserved = any(node.name in r.claims for r in history.engine.view.reservations.values())
+            if not (history.queues or reserved or in_gang(pod) or in_gang(action.pod)):
                 everyone = [
                     each.pod
                     for each in tasks.values()
@@ -223,15 +235,33 @@ class NoUselessEviction(Checker):
                 if not (overfull(node, [*everyone, pod]) or self.objection(pod, node, everyone)):
                     raise Broken(self, f"{pod.name} would have fitted beside {action.pod.name}")
 
+    def at_rest(self):
+        now = self.history.now
+        late = [e[2] for e in self.history.log if e[1] == "Evict" and now - 360 < e[0] < now - 60]
+        if late:
+            raise Broken(self, f"{late} went long after the last event")
+
+    def has_a_place(self, task):
+        history, view = self.history, self.history.engine.view
+        (name,) = view.reservations[task].held
+        node, there = history.seen[Node, name], [t.pod for t, _ in view.on(name) if t.live]
+        if overfull(node, [*there, task.pod]) or self.objection(task.pod, node, there):
+            raise Broken(self, f"{task.pod.name} was moved, and has no room on {name}")
+
 
 class NoPodLeftBehind(Checker):
     def at_rest(self):
         history = self.history
-        reserved = {hold.placed.node for _, hold in history.engine.view.holds() if hold.reservation}
+        reserved = {
+            node for each in history.engine.view.reservations.values() for node in each.claims
+        }
         for pod in history.pods(bound=False):
             if in_gang(pod) or (
                 history.queues and over_quota(history.queues, pod, [*history.pods(True), pod])
             ):
+                continue
+            if isinstance(history.engine.view.tasks[pod.uid].cause, QuotaReserved):
+                assert any(each.accounts for each in history.engine.view.reservations.values())
                 continue
             for node in history.nodes():
                 there = self.on(node.name)

@@ -14,7 +14,7 @@ from moorage.engine.engine import Engine
 from moorage.framework.binding import Refused
 from moorage.framework.extenders.advice import Advice
 from moorage.framework.step import PluginError
-from moorage.jobs.model import STARTS_WITH
+from moorage.jobs.model import GOES_WHOLE, INTERRUPTIBLE, STARTS_WITH
 from moorage.objects.kinds import Namespace
 from moorage.objects.node import ZONE, Node
 from moorage.objects.pod import Pod
@@ -46,19 +46,24 @@ class History:
         self.faulty = True
         self.life = 0
         self.log = []
-        self.evicted = []
         self.ever = []
         """Every pod that users have created."""
         self.disturbed = set()
         """Applications that lost a placed pod by no doing of the scheduler's."""
-        self.queues = workload.queues(rng) if rng.random() < 0.5 else None
+        full = seed % 25 == 24
+        self.scale = 14 if full else 1
+        self.queues = workload.queues(rng, self.scale) if rng.random() < 0.5 else None
         self.plugins = [Waits] if rng.random() < 0.3 else []
         self.extenders = [EXTENDER] if rng.random() < 0.2 else []
         self.checkers = [each(self) for each in checkers]
-        for index in range(rng.randint(2, 5)):
+        for index in range(50 if full else rng.randint(2, 5)):
             self.store(workload.node(rng, f"n{index}"))
         self.store(make(Namespace, "default"))
         self.restart()
+        for index in range(110 * full):  # enough for a backlog that stands to the end
+            for obj in workload.arrival(rng, f"b{index}", 0):
+                self.ever += [obj] if type(obj) is Pod else []
+                self.store(obj)
 
     def run(self, events=30):
         for _ in range(events):
@@ -141,8 +146,6 @@ class History:
     def restart(self):
         """Requests that have not reached the server die with the process."""
         self.life += 1
-        # Once its first victims are gone, nothing shows that a gang was being evicted.
-        self.disturbed |= {application(pod) for pod in self.evicted if not self.current(pod)}
         self.engine = Engine(self.profiles(), self.queues, seed=self.seed, cached=self.cached)
         self.engine.set_time(self.now)
         self.seen = {}
@@ -174,6 +177,11 @@ class History:
             raise defect
         for checker in self.checkers:
             checker.decided(batch)
+        # No member is deleted until all that go together are marked, as the live driver sees to.
+        for action in batch:
+            if getattr(action, "together", "") and (pod := self.current(action.pod)):
+                conditions = (*pod.status.conditions, PodCondition(GOES_WHOLE, "True"))
+                self.store(changed(pod, status={"conditions": conditions}))
         for action in batch:
             pod = getattr(action, "pod", None)
             self.log.append(
@@ -209,8 +217,9 @@ class History:
                 self.later(self.lag(), engine.write_failed, action, "refused")
             case actions.Evict() if pod:
                 mark = PodCondition("DisruptionTarget", "True", "PreemptionByScheduler")
-                self.terminate(changed(pod, status={"conditions": (mark,)}))
-                self.evicted.append(pod)
+                self.terminate(changed(pod, status={"conditions": (*pod.status.conditions, mark)}))
+                if INTERRUPTIBLE in pod.annotations and not pod.terminating:
+                    self.later(21, self.recreate, pod)
             case actions.DeletePod() if pod:
                 self.terminate(pod)
             case actions.FailPod() if pod and not pod.spec.node_name:
@@ -272,12 +281,14 @@ class History:
         elif dice < 0.96:
             self.restart()
         else:
-            self.queues = workload.queues(rng) if self.queues or rng.random() < 0.2 else None
+            self.queues = (
+                workload.queues(rng, self.scale) if self.queues or rng.random() < 0.2 else None
+            )
             fresh = self.profiles() if rng.random() < 0.5 else self.engine.profiles
             self.engine.configure(fresh, self.queues)
 
     def recreate(self, pod):
-        if pod.name.startswith("tg-"):
+        if pod.name.startswith("tg-") or self.objects.get((Pod, pod.name), pod).uid != pod.uid:
             return
         self.disturbed.add(application(pod))
         self.remove(pod)

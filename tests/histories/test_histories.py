@@ -34,7 +34,7 @@ def forget_to_subtract(table, row, size, sign, use=NodeTable.use):
         use(table, row, size, sign)
 
 
-def one_by_one(gangs, gang, spec, live, pending):
+def one_by_one(gangs, gang, spec, pending):
     gangs._release_members(gang, pending)
 
 

@@ -1,5 +1,6 @@
 """Random nodes, pods, gangs and queues."""
 
+from moorage.jobs.model import DISRUPTION, INTERRUPTIBLE
 from moorage.objects.node import HOSTNAME, ZONE
 from tests.support import builders as make
 
@@ -14,21 +15,22 @@ def node(rng, name):
     return make.node(name, rng.choice([4, 8]), "16Gi", gpu, pods, labels, taints=taints)
 
 
-def queues(rng):
+def queues(rng, scale):
     def leaf(name, most):
         properties = {
             "preemption.delay": "1s",
             "application.sort.policy": rng.choice(["fifo", "fair"]),
+            "moorage.dev/priority-preemption": rng.choice(["true", "false"]),
         }
         resources = {
-            "max": {"vcore": rng.randint(4, most)},
-            "guaranteed": {"vcore": rng.randint(1, 4)},
+            "max": {"vcore": rng.randint(4, most) * scale},
+            "guaranteed": {"vcore": rng.randint(1, 4) * scale},
         }
         limits = [{"users": ["*"], "maxresources": {"vcore": 4}}] if rng.random() < 0.15 else []
         return {"name": name, "resources": resources, "properties": properties, "limits": limits}
 
     most = rng.randint(8, 16)
-    team = {"name": "team", "resources": {"max": {"vcore": most}}}
+    team = {"name": "team", "resources": {"max": {"vcore": most * scale}}}
     return make.queues(team | {"queues": [leaf("a", most), leaf("b", most)]}, leaf("c", 24))
 
 
@@ -57,14 +59,21 @@ def arrival(rng, name, at):
     cpu, kind = rng.choice([1, 1, 2, 4]), rng.random()
     if kind < 0.65:
         gpu = rng.choice([None, None, 1, 2])
+        if kind < 0.15:
+            common |= {
+                "annotations": {INTERRUPTIBLE: "true"},
+                "owner": rng.choice(["Job", "ReplicaSet"]),
+            }
         return [make.pod(name, cpu, gpu=gpu, **common, **_constraints(rng, labels))]
     size = rng.randint(2, 4)
     if kind < 0.85:
         key = rng.choice(["required", "preferred", "", ""])
         topology = {f"moorage.dev/{key}-topology": ZONE} if key else {}
-        pods = make.members(
-            name, size + rng.choice([0, 0, 1]), cpu=cpu, **common, **_constraints(rng, labels)
-        )
+        topology |= {DISRUPTION: "single"} if rng.random() < 0.15 else {}
+        common |= {"gpu": rng.choice([None, None, 1]), **_constraints(rng, labels)}
+        pods = make.members(name, size + rng.choice([0, 0, 1, 3]), cpu=cpu, **common)
+        if rng.random() < 0.2:  # a head that is unlike the rest
+            pods[0] = make.members(name, 1, cpu=3, **common | {"gpu": None})[0]
         return [make.pod_group(name, size, topology), *pods]
     groups = {"driver": (1, 1), "worker": (size - 1, cpu)}
     policy = f"gangSchedulingStyle=Hard placeholderTimeoutInSeconds={rng.choice([30, 300])}"

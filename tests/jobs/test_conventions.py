@@ -75,10 +75,16 @@ def test_the_gang_of_a_pod(fields, ref):
     assert place_of(pod("p", ns="ml", **fields)) == ref
 
 
+def roles(spec):
+    return {
+        each.name: each.min_members for each in spec.root.walk() if each.name and each.min_members
+    }
+
+
 def test_task_groups_are_summed_and_their_keys_read_in_any_case():
     chief = {"Name": "chief", "minmember": 1, "MINRESOURCE": {"memory": "1Gi"}, "labels": None}
     spec = read_task_groups(driver([WORKERS, chief]))
-    assert (spec.min_members, spec.roles) == (4, {"workers": 3, "chief": 1})
+    assert (spec.min_members, roles(spec)) == (4, {"workers": 3, "chief": 1})
     assert spec.total == {"cpu": 1500, GPU: 3, "memory": 2**30, "pods": 4}
     assert read_task_groups(driver([])) is None
     assert read_task_groups(pod("p")) is None
@@ -151,7 +157,7 @@ def test_a_placeholder_stands_for_a_member_and_rebuilds_the_gang():
     assert (made.images, made.metadata.owner_references[0].uid) == (["mine"], first.uid)
     assert place_of(made) == (None, "default/job", "Big_Workers")
     assert read_task_groups(made) == read_task_groups(first)
-    assert read_task_groups(made).root.required_topology == "rack"
+    assert read_job(membership_of(made).gang, None, [made]).root.required_topology == "rack"
 
 
 async def test_the_api_server_takes_a_placeholder_under_the_restricted_standard(cluster):
@@ -211,7 +217,10 @@ def test_pod_groups(declared, expected):
     spec = read_pod_group(declared)
     expected = {"min_members": 4, "hard": True} | expected
     assert {
-        key: getattr(spec.root if "topology" in key else spec, key) for key in expected
+        key: roles(spec)
+        if key == "roles"
+        else getattr(spec.root if "topology" in key else spec, key)
+        for key in expected
     } == expected
 
 
@@ -220,7 +229,6 @@ def test_pod_groups(declared, expected):
     [
         (group(VolcanoPodGroup, networkTopology={"highestTierAllowed": 1}), "networkTopology"),
         (group(VolcanoPodGroup, subGroupPolicy=[{"name": "a"}]), "subGroupPolicy"),
-        (group(KaiPodGroup, subGroups=[{"name": "a", "topologyConstraint": RACK}]), "sub-group a"),
         (group(KubernetesPodGroup, resourceClaims=[{"name": "a"}]), "resourceClaims"),
     ],
 )

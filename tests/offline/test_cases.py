@@ -6,7 +6,11 @@ import pytest
 import yaml
 
 CASES = Path(__file__).parents[1] / "cases"
-OUTCOMES = yaml.safe_load((CASES / "reports.expect.yaml").read_text())
+REPORTS = yaml.safe_load((CASES / "reports.expect.yaml").read_text())
+OUTCOMES = {f"reports/{name}": outcome for name, outcome in REPORTS.items()} | {
+    f"gangs/{path.name.partition('.')[0]}": json.loads(path.read_text())
+    for path in sorted(CASES.glob("gangs/*.expect.json"))
+}
 
 
 @pytest.mark.parametrize("number", range(1, 13))
@@ -27,12 +31,14 @@ def test_explain_agrees_with_kube_scheduler_and_its_remedies_work(moorage, check
 
 @pytest.mark.parametrize("name", OUTCOMES)
 def test_plan_settles_a_reported_situation_rightly(moorage, name):
-    path, expected = CASES / f"reports/{name}.yaml", OUTCOMES[name]
+    path, expected = CASES / f"{name}.yaml", OUTCOMES[name]
     plan = moorage("plan", path, "-o", "json").json
     running = {
         f"{each['metadata']['namespace']}/{each['metadata']['name']}": each["spec"]["nodeName"]
         for each in yaml.safe_load_all(path.read_text())
-        if each["kind"] == "Pod" and "nodeName" in each["spec"]
+        if each["kind"] == "Pod"
+        and "nodeName" in each["spec"]
+        and each.get("status", {}).get("phase") not in ("Succeeded", "Failed")
     }
     nodes = {key: node for key, node in running.items() if key not in plan["evicted"]}
     nodes |= plan["placed"]
@@ -43,9 +49,33 @@ def test_plan_settles_a_reported_situation_rightly(moorage, name):
     assert plan["warnings"] == []
 
 
-@pytest.mark.parametrize("name", [name for name in OUTCOMES if OUTCOMES[name]["pending"]])
+@pytest.mark.parametrize("name", [name for name in REPORTS if REPORTS[name]["pending"]])
 def test_each_pod_that_waits_in_a_report_has_a_remedy_that_works(moorage, check_remedies, name):
     path = CASES / f"reports/{name}.yaml"
     why = moorage("explain", path, "-o", "json").json["why"]
-    assert all(why[key]["remedies"] for key in OUTCOMES[name]["pending"])
+    assert all(why[key]["remedies"] for key in REPORTS[name]["pending"])
     check_remedies(list(yaml.safe_load_all(path.read_text())), why)
+
+
+@pytest.mark.parametrize(
+    ("name", "queues", "placed", "evicted"),
+    [
+        ("victim-gang9.json", "q-ab.yaml", ["new-0"], ["scratch-0"]),
+        ("spark-plain.yaml", "q-cpu-mem-equal.yaml", ["urgent"], ["exec-2"]),
+        ("elastic.yaml", "q-elastic.yaml", ["a", "b"], []),
+        ("topology-on-workers.yaml", None, [], []),
+        ("kai-min-sub-group.yaml", None, ["w0"], []),
+    ],
+)
+def test_who_starts_and_who_goes(moorage, name, queues, placed, evicted):
+    flags = ["--queues", CASES / "files" / queues] if queues else []
+    plan = moorage("plan", CASES / "files" / name, *flags, "-o", "json").json
+    assert [key.partition("/")[2] for key in plan["placed"]] == placed
+    assert [key.partition("/")[2] for key in plan["evicted"]] == evicted
+
+
+def test_room_that_lies_in_pieces_is_cured_by_moving_before_adding_nodes(moorage):
+    why = moorage("explain", CASES / "files/frag.json", "-o", "json").json["why"]["default/big-0"]
+    kinds = [remedy["changes"][0]["type"] for remedy in why["remedies"]]
+    assert (kinds[0], kinds[-1]) == ("move_pods", "add_nodes")
+    assert len(why["remedies"][0]["changes"][0]["moves"]) == 2

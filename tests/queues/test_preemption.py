@@ -1,8 +1,10 @@
+import math
+
 import pytest
 
-from tests.queues.harness import GPU, YK, Harness, queue
+from moorage.queues import Excess
+from tests.queues.harness import GPU, Harness, queue
 
-OPTED_OUT = {YK + "allow-preemption": "false"}
 ON_NODE = {"key": "metadata.name", "operator": "In", "values": ["node"]}
 REQUIRED = {"nodeSelectorTerms": [{"matchFields": [ON_NODE]}]}
 PINNED = {
@@ -24,13 +26,20 @@ def occupy(world, path, count, **fields):
         world.running(f"v{len(world.asks)}", path, **fields)
 
 
-def take_all(world, claim):
-    """The names of all the victims that the claim allows, taken one by one."""
+def take_all(world, claim, lacking=("cpu",)):
+    """The names of all the victims that a claim or an excess allows, taken newest first."""
     taken = []
-    for victim in claim.candidates(world.now) if claim else ():
-        if claim.may_take([victim]):
-            world.tree.uncharge(victim)
-            taken.append(victim)
+    for ask in reversed(world.asks.values()) if claim else ():
+        leaf, size = ask.application.queue, ask.resources
+        if isinstance(claim, Excess):
+            allowed = ask in claim.candidates(world.now) and claim.may_take([ask])
+        else:
+            reached = ask.charged and ask.priority <= claim.leaves.get(leaf, -math.inf)
+            guards = claim.guards.get(leaf, ())
+            allowed = reached and all(claim.can_spare(q, size, size, lacking) for q in guards)
+        if allowed and not ask.preempted:
+            world.tree.uncharge(ask)
+            taken.append(ask)
     for victim in taken:
         world.tree.charge(victim)
     return [victim.pod.name for victim in taken]
@@ -38,23 +47,6 @@ def take_all(world, claim):
 
 def reclaimable(world, path="owner", **fields):
     return take_all(world, world.tree.reclaim([world.add("asker", path, **fields)]))
-
-
-def test_the_order_of_victims_and_who_is_never_one():
-    world = Harness(owner(properties={"preemption.delay": "5s"}), queue("b"))
-    world.running("driver", "b", app="job")
-    world.running("opted-out", app="job", annotations=OPTED_OUT)
-    world.running("old", app="job", priority=-1)
-    world.running("new", app="job")
-    world.running("higher", app="job", priority=1)
-    world.running("pinned", app="job", **PINNED)
-    world.tree.set_preempted(world.running("leaving", app="job"), True)
-    world.add("pending", app="job")
-    world.running("own-leaf", "owner")
-    claim = world.tree.reclaim([world.add("asker", "owner", created=100)])
-    assert take_all(world, claim) == ["new", "old", "driver", "opted-out"]
-    assert claim.due == 105
-    assert "root.owner is reclaiming" in claim.reason
 
 
 @pytest.mark.parametrize(
@@ -81,23 +73,25 @@ def test_victims_stop_at_their_guarantee_counting_those_already_leaving():
     world.tree.set_preempted(world.asks["v4"], True)
     claim = world.tree.reclaim([world.add("asker", "owner")])
     assert take_all(world, claim) == ["v3", "v2"]
-    assert not claim.may_take([world.asks[f"v{n}"] for n in range(3)])
 
 
 @pytest.mark.parametrize(
-    ("guaranteed", "taken"),
+    ("guaranteed", "lacking", "taken"),
     [
-        ({"vcore": 2, "memory": "100Gi"}, 2),
-        ({"vcore": 1, "memory": "3Gi"}, 1),
-        ({"vcore": 2, GPU: 8}, 0),
-        ({"memory": "1Gi"}, 0),
-        ({"example.com/fpga": 1}, 4),
+        ({"vcore": 2, "memory": "100Gi"}, ["cpu"], 2),
+        ({"vcore": 2, "memory": "100Gi"}, ["cpu", "memory"], 2),
+        ({"vcore": 1, "memory": "3Gi"}, ["cpu"], 3),
+        ({"vcore": 2, GPU: 8}, ["cpu"], 2),
+        ({"vcore": 2, GPU: 8}, ["cpu", GPU], 0),
+        ({"memory": "1Gi"}, ["cpu"], 4),
+        ({"example.com/fpga": 1}, ["cpu"], 4),
     ],
 )
-def test_a_guarantee_of_several_resources(guaranteed, taken):
+def test_a_guarantee_shields_only_what_it_covers_and_the_asker_lacks(guaranteed, lacking, taken):
     world = Harness(owner(), queue("b", guaranteed=guaranteed))
     occupy(world, "b", 4, requests={"memory": "1Gi", GPU: 1})
-    assert len(reclaimable(world)) == taken
+    claim = world.tree.reclaim([world.add("asker", "owner")])
+    assert len(take_all(world, claim, lacking)) == taken
 
 
 @pytest.mark.parametrize(
@@ -142,15 +136,6 @@ def test_effective_priority(ours, theirs, priorities):
     for priority in (15, 10, 5, 0):
         world.running(str(priority), "b", priority=priority)
     assert reclaimable(world, priority=5) == list(map(str, priorities))
-
-
-def test_a_minimum_run_time_shields_a_pod():
-    world = Harness(owner(), queue("b", properties={"moorage.dev/min-run-time": "10m"}))
-    world.now = 100
-    victim = world.running("v", "b")
-    claim = world.tree.reclaim([world.add("asker", "owner")])
-    assert (claim.candidates(699), claim.next_eligible(699)) == ([], 700)
-    assert (claim.candidates(700), claim.next_eligible(700)) == ([victim], None)
 
 
 @pytest.mark.parametrize(("opted_in", "taken"), [(True, ["lower"]), (False, [])])

@@ -81,6 +81,13 @@ def add_nodes(manifests, change):
         uncordon(manifests, {"node": name})
 
 
+def move_pods(manifests, change):
+    nodes = dict(change["moves"])
+    for each in manifests:
+        if each["kind"] == "Pod" and key_of(each) in nodes:
+            each["spec"]["nodeName"] = nodes[key_of(each)]
+
+
 def uncordon(manifests, change):
     spec = find(manifests, "Node", change["node"]).get("spec", {})
     spec.pop("unschedulable", None)
@@ -126,6 +133,7 @@ POD_EDITS = {
 }
 CLUSTER_EDITS = {
     "add_nodes": add_nodes,
+    "move_pods": move_pods,
     "uncordon": uncordon,
     "raise_limit": raise_limit,
     "grant_access": lambda ms, c: edit_queue(

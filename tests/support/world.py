@@ -114,6 +114,11 @@ class World:
         return sorted(each.pod.name for each in self.of(actions.Evict))
 
     @property
+    def reserved(self):
+        """By job, the nodes that are kept for it."""
+        return {job.title: set(each.held) for job, each in self.engine.view.reservations.items()}
+
+    @property
     def placeholders(self):
         return sorted(name for name in self.pods if name.startswith("tg-"))
 

@@ -31,7 +31,6 @@ class Cluster:
         """By kind, namespace and name."""
         self.on_pod_added: list[PodHook] = []
         self.on_pod_removed: list[PodHook] = []
-        self.on_node_touched: Callable[[str], None] = lambda node: None
         self._changed_rows: list[int] = []
         self.version = 0
         """Counts changes to rows. It never goes back: undoing a change is another change."""
@@ -80,7 +79,6 @@ class Cluster:
         self.counts.update(placed, sign)
         self.held += sign * placed.held
         self.touch(row)
-        self.on_node_touched(placed.node)
         for hook in hooks:
             hook(pod, placed.node)
 

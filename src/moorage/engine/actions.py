@@ -88,7 +88,11 @@ class Evict(msgspec.Struct, frozen=True):
     """The right by which it is evicted."""
     preemptor: Pod | None = None
     preemptor_gang: str = ""
-    under_queues: bool = False
+    says_why: bool = False
+    """Unless it is for priority alone, for which the message is kube-scheduler's."""
+    together: str = ""
+    """The gang, if other members go with it. Mark all of those before deleting any, so that
+    whoever comes after a crash can finish the work."""
 
     @property
     def displaced_by(self) -> str:
@@ -98,7 +102,7 @@ class Evict(msgspec.Struct, frozen=True):
     @property
     def message(self) -> str:
         """For the DisruptionTarget condition."""
-        if self.preemptor and not self.under_queues:
+        if self.preemptor and not self.says_why:
             return f"{self.scheduler_name}: preempting to accommodate a higher priority pod"
         return f"{self.scheduler_name}: {self.why}"
 

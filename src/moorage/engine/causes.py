@@ -5,7 +5,7 @@ and the dashboard all take its kind, reason and wording from its class.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
@@ -40,6 +40,11 @@ class Cause(ABC):
     @property
     def brief(self) -> str:
         """For a table."""
+        return str(self)
+
+    @property
+    def gist(self) -> Hashable:
+        """A pod's condition is written again only when this changes."""
         return str(self)
 
 
@@ -85,6 +90,15 @@ class OverQuota(Cause):
 
 
 @dataclass
+class QuotaReserved(Cause):
+    holder: str
+    kind, reason = "order", QUOTA_EXCEEDED
+
+    def __str__(self) -> str:
+        return f"the quota that it needs is reserved for {self.holder}"
+
+
+@dataclass
 class UnusableGang(Cause):
     """Its declaration is missing or wrong, or its placeholders cannot be created."""
 
@@ -125,18 +139,6 @@ class SpareMember(Cause):
 
 
 @dataclass
-class AwaitingTotal(Cause):
-    gang: str
-    resource: str
-    amount: int
-    kind, reason = "gang", WAITING_FOR_GANG
-
-    def __str__(self) -> str:
-        amount = f"{format_amount(self.resource, self.amount)} {self.resource}"
-        return f"gang {self.gang} waits until its minResources of {amount} is free"
-
-
-@dataclass
 class TimedOut(Cause):
     gang: str
     seconds: float
@@ -173,6 +175,10 @@ class Tally:
         return f"0/{self.nodes} nodes are available:" + (f" {said}." if said else "")
 
 
+def shortage(resource: str) -> str:
+    return "Too many pods" if resource == "pods" else f"Insufficient {resource}"
+
+
 class Note(NamedTuple):
     """What a PostFilter plugin, or preemption, adds to a tally."""
 
@@ -196,25 +202,53 @@ class NoRoom(Cause):
     notes: Sequence[Note] = ()
     quota: Blocked | None = None
     """The bound that it would pass if it and the pods ahead of it were all given nodes."""
+    reserved_for: str = ""
+    """Who has reserved the room that it could otherwise have."""
+    total: tuple[str, int] | None = None
+    """If only its declared total is short: of what, and how much that is."""
 
     def __post_init__(self) -> None:
-        self.kind = "gang" if self.count > 1 else "nodes"
+        self.kind = (
+            "order"
+            if self.reserved_for
+            else "gang"
+            if self.gang and (self.count > 1 or self.total)
+            else "nodes"
+        )
         self.reason = QUOTA_EXCEEDED if self.quota else UNSCHEDULABLE
 
     def __str__(self) -> str:
         text = f"no one {self.topology} has room" if self.topology else str(self.tally)
-        if self.gang:
+        if self.reserved_for:
+            text = f"there is room for it, but that is reserved for {self.reserved_for}."
+        if self.total and not self.reserved_for:
+            amount = f"{format_amount(*self.total)} {self.total[0]}"
+            text = f"gang {self.gang} waits until its minResources of {amount} is free"
+        elif self.gang:
             pods = f"{self.count} pods at once" if self.count > 1 else "1 pod"
             text = f"gang {self.gang} needs {pods}: {text}"
-        if self.notes:
+        if self.notes and not (self.reserved_for or self.total):
             text += " " + ", ".join(note.text for note in self.notes)
         if self.quota:
             text += f" With the pods ahead of it, it is {self.quota.message}"
         return text
 
+    def of_gang(self, name: str) -> "NoRoom":
+        """The same, for a gang that is alike."""
+        return self if name == self.gang else replace(self, gang=name)
+
     @property
     def brief(self) -> str:
         return str(replace(self, notes=[note for note in self.notes if not note.routine]))
+
+    @property
+    def gist(self) -> Hashable:
+        """On a busy cluster the counts change all the time, and a gang has many pods to tell."""
+        if not self.gang:
+            return str(self)
+        tally = self.tally
+        reasons = {reason: 1 for reason, count in tally.reasons.items() if count}
+        return str(replace(self, tally=Tally(min(tally.nodes, 1), reasons, tally.whole)))
 
 
 @dataclass

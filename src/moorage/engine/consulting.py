@@ -10,13 +10,11 @@ from typing import Any, NoReturn
 
 from moorage.engine.actions import Consult
 from moorage.engine.binding.extender_queue import ExtenderQueue, Inquiry
-from moorage.engine.causes import NoRoom, OverQuota
+from moorage.engine.causes import NoRoom
 from moorage.engine.deciding import Decider
-from moorage.engine.making_room.preempt import PreemptByPriority
+from moorage.engine.making_room.awaiting import AwaitVictims
 from moorage.engine.making_room.room import Room, When
 from moorage.engine.making_room.victims.rules import Rules
-from moorage.engine.making_room.victims.search import with_gangs
-from moorage.engine.placing.arranging import Arranger
 from moorage.engine.placing.assessment import Assessment
 from moorage.engine.state.tasks import Job, Stage, Task, Want
 from moorage.framework.extenders.advice import Advice, Question, Victims
@@ -35,9 +33,8 @@ class Deferred(Exception):
 class ConsultingDecider(Decider):
     """Decides as `Decider` does, but places and evicts only with the extenders' consent."""
 
-    def __init__(self, arranger: Arranger, *parts: Any) -> None:
+    def __init__(self, *parts: Any) -> None:
         super().__init__(*parts)
-        self._arranger = arranger
         self._numbers = count(1)
         self._queues: dict[Hashable, ExtenderQueue] = {}
         self.turn: Inquiry | None = None
@@ -82,24 +79,23 @@ class ConsultingDecider(Decider):
             for task, before in attempts:  # it is all one attempt
                 task.attempts = before
 
-    def _assess(self, job: Job) -> Assessment:
+    def _assess(self, job: Job, want: Want) -> Assessment:
         ask = self._before_placing if self.turn else None
-        return self._assessor.assess(job, job.want, keep=True, before_placing=ask)
+        return self._assessor.assess(job, want, keep=True, before_placing=ask)
 
     def _find_room(self, assessment: Assessment) -> Room | None:
-        if self.turn is None or not isinstance(assessment.cause, NoRoom | OverQuota):
+        if self.turn is None:
             return super()._find_room(assessment)
-        for strategy in self._making_room.strategies:
-            if isinstance(strategy, PreemptByPriority):  # the first that looks at other nodes
-                if isinstance(assessment.cause, NoRoom):
-                    with self._holds.trial(assessment.job, assessment.want):
-                        self._after_failing(assessment.want)
-                self._before_making_room(assessment.want)
-            if room := strategy.find(assessment):
-                if room.when is When.AFTER_EVICTIONS and room.rules is not None:
-                    self._before_evicting(room, room.rules)
-                return room
-        return None
+        want = assessment.want
+        awaits = self._making_room.strategy(AwaitVictims).find(assessment)
+        if isinstance(assessment.cause, NoRoom) and not awaits:
+            with self._holds.trial(want.tasks):
+                self._after_failing(want)
+        self._before_making_room(want)
+        room = super()._find_room(assessment)
+        if room and room.when is When.AFTER_EVICTIONS and room.rules is not None:
+            self._before_evicting(assessment, room, room.rules)
+        return room
 
     @contextmanager
     def _about(self, job: Job) -> Iterator[None]:
@@ -178,7 +174,7 @@ class ConsultingDecider(Decider):
             ruling = Ruling(self.turn.barred | refused)
             _extenders(task).rulings[task.pod.uid] = ruling
 
-    def _before_evicting(self, room: Room, rules: Rules) -> None:
+    def _before_evicting(self, assessment: Assessment, room: Room, rules: Rules) -> None:
         """Returns once the extenders agree. Victims that they add are added to `room`."""
         inquiry = self.turn
         if inquiry is None or not room.victims:
@@ -204,7 +200,7 @@ class ConsultingDecider(Decider):
             self._count_clearance(inquiry)
             self._ask(questions, about_victims=True)
         for node, uids in extra.items():
-            if not self._add_victims(room, rules, node, uids):
+            if not self._add_victims(assessment, room, rules, node, uids):
                 self._count_clearance(inquiry)
                 inquiry.barred[node] = NOT_APPROVED
                 self._backlog.activate(inquiry.job, urgent=True)
@@ -220,17 +216,20 @@ class ConsultingDecider(Decider):
         # After one refusal, find out about all the other nodes at once.
         survey = self.turn.clearances == 1 and len(self.turn.job.pending) == 1
         nodes = list(table.nodes) if survey else [table.nodes[table.rows[name]]]
-        violations = len(self._making_room.clearing.budgets.violating(victims))
+        violations = len(self._ledger.budgets.violating(victims))
         return Question(task.pod, nodes, {name: Victims([t.pod for t in victims], violations)})
 
-    def _add_victims(self, room: Room, rules: Rules, node: str, uids: frozenset[str]) -> bool:
+    def _add_victims(
+        self, assessment: Assessment, room: Room, rules: Rules, node: str, uids: frozenset[str]
+    ) -> bool:
         """An extender cannot have a pod evicted that the preemptor has no right to displace."""
         named = [task for task in self._ledger.on(node) if task.pod.uid in uids and task.live]
-        victims = with_gangs([*room.victims, *named])
-        if not (all(map(rules.eligible, victims)) and rules.may_take(victims)):
-            return False
-        room.victims = victims
-        return True
+        with self._holds.trial(assessment.want.tasks):
+            return (
+                self._making_room.strategy(AwaitVictims)
+                .hunt(assessment, rules)
+                .widened(room, named)
+            )
 
     def _count_clearance(self, inquiry: Inquiry) -> None:
         inquiry.clearances += 1
@@ -240,11 +239,8 @@ class ConsultingDecider(Decider):
 
     def _candidates(self, task: Task, alone: bool, sample: bool) -> list[Node]:
         ledger = self._ledger
-        with ledger.undo.trial():
-            if task.pod.spec.active_deadline_seconds is not None:  # it may backfill
-                self._holds.lift_reservations()
-            # Where a member may go, by spread or affinity, depends on where the others do.
-            rows = self._arranger.pipeline(task).shortlist(task.pod, sample, local=not alone)
+        # Where a member may go, by spread or affinity, depends on where the others do.
+        rows = self._placer.pipeline(task).shortlist(task.pod, sample, local=not alone)
         return [ledger.cluster.table.nodes[row] for row in rows.tolist()]
 
     def _ask(self, questions: Mapping[Task, Question], about_victims: bool = False) -> NoReturn:

@@ -1,40 +1,41 @@
 """The path of one job: ask the quota, place it, make room for it, or say why it waits."""
 
-from dataclasses import replace
-
 from moorage.engine.binding.attempts import Attempts
-from moorage.engine.binding.scale_ups import ScaleUps
-from moorage.engine.causes import Cause, NoQueue, NoRoom, OverQuota
+from moorage.engine.causes import NoQueue
 from moorage.engine.gangs.phases import Gangs
 from moorage.engine.making_room.room import Room, When
 from moorage.engine.making_room.strategies import MakingRoom
 from moorage.engine.placing.assessment import Assessment, Assessor
+from moorage.engine.placing.placer import Placer
 from moorage.engine.state import topics
-from moorage.engine.state.shared import SharedState
-from moorage.engine.state.tasks import Gang, Job, Stage, Task
+from moorage.engine.state.shared import EnginePart, SharedState
+from moorage.engine.state.tasks import Gang, Job, Stage, Task, Want
+from moorage.engine.waiting import Waiting
 from moorage.framework.step import PluginError
 from moorage.objects.kinds import Namespace
 from moorage.queues.metadata import conflicts_in
 
 
-class Decider:
+class Decider(EnginePart):
     """Decides the job whose turn it is. Each decision ends with the job started or parked."""
 
     def __init__(
         self,
         state: SharedState,
+        placer: Placer,
         assessor: Assessor,
         making_room: MakingRoom,
         attempts: Attempts,
         gangs: Gangs,
-        scale_ups: ScaleUps,
+        waiting: Waiting,
     ) -> None:
-        self._clock, self._ledger, self._holds, self._backlog, self._outbox = state
+        super().__init__(state)
+        self._placer = placer
         self._assessor = assessor
         self._making_room = making_room
         self._attempts = attempts
         self._gangs = gangs
-        self._scale_ups = scale_ups
+        self._waiting = waiting
 
     def decide(self, job: Job) -> None:
         try:
@@ -45,30 +46,32 @@ class Decider:
             self._attempts.errored(job, job.pending, self._outbox.defect(job.pending[0].pod, error))
 
     def _decide(self, job: Job) -> None:
-        if not self._begin(job):
+        want = job.want
+        if not self._begin(job, want) or self._waiting.behind_alike(job, want):
             return
-        assessment = self._assess(job)
-        if isinstance(job, Gang) and isinstance(assessment.cause, NoRoom | None):
-            self._gangs.admitted(job, placed=assessment.cause is None)
-        if assessment.cause is None:
+        draws = self._placer.ties.draws
+        assessment = self._assess(job, want)
+        if (cause := assessment.cause) is None:
+            self._backlog.remove(job)
+            if isinstance(job, Gang):
+                self._gangs.placed(job)
             self._attempts.start(job, assessment.placed)
             return
         room = self._find_room(assessment)
         if room is None:
-            self._holds.drop(job)
-            self._wait(assessment, assessment.cause)
-            return
-        self._making_room.take(job, room)
-        if room.when is When.NOW:
-            self._attempts.start(job, list(room.places))
-        elif room.when is When.AFTER_EVICTIONS:
-            self._wait_for_victims(job, assessment.cause, just_evicted=bool(room.places))
+            self._making_room.give_up(job)
         else:
-            self._wait(assessment, assessment.cause)
+            self._making_room.take(job, room)
+        if room is not None and room.when is When.AFTER_EVICTIONS:
+            self._waiting.for_victims(assessment, cause, just_evicted=bool(room.places))
+        else:
+            self._waiting.for_change(assessment, cause)
+            self._placer.ties.draws = draws  # so that being woken in vain changes nothing
 
-    def _begin(self, job: Job) -> bool:
+    def _begin(self, job: Job, want: Want) -> bool:
         """Count the attempt. False if the job is in no queue, or gets a placeholder's room."""
-        self._scale_ups.tried(job)
+        self._waiting.scale_ups.tried(job)
+        self._reservations.leave_line(job)
         for task in job.pending:
             task.attempts += 1
         if isinstance(job, Task) and job.barred is not None:
@@ -76,7 +79,8 @@ class Decider:
             if isinstance(job.barred, NoQueue):
                 self._backlog.park(job, (topics.QUEUES, Namespace), stage=Stage.GATED)
             return False
-        self._holds.show_to(job.pending)
+        self._holds.show_to(want.tasks)
+        self._reservations.show_to(job, want)
         if not isinstance(job, Task):
             return True
         if job.attempts == 1 and job.ask is not None:
@@ -84,38 +88,8 @@ class Decider:
                 self._outbox.warn(job.pod, "Scheduling", conflict)
         return job.gang is None or job.hold is not None or not self._gangs.placeholders.swap(job)
 
-    def _assess(self, job: Job) -> Assessment:
-        return self._assessor.assess(job, job.want, keep=True)
+    def _assess(self, job: Job, want: Want) -> Assessment:
+        return self._assessor.assess(job, want, keep=True)
 
     def _find_room(self, assessment: Assessment) -> Room | None:
-        if isinstance(assessment.cause, NoRoom | OverQuota):
-            for strategy in self._making_room.strategies:
-                if room := strategy.find(assessment):
-                    return room
-        return None
-
-    def _wait_for_victims(self, job: Job, cause: Cause, just_evicted: bool) -> None:
-        if just_evicted:
-            self._outbox.count("unschedulable", job.pending if isinstance(cause, NoRoom) else ())
-            self._outbox.tell(job.pending, cause)
-        departing = self._ledger.departing
-        stuck_at = min((departing[task] for task in job.awaited or ()), default=self._clock.now)
-        self._backlog.failed(job)
-        self._backlog.park(job, (topics.POD_LEFT, topics.NODE_ADDED, topics.NODE_REMOVED), stuck_at)
-
-    def _wait(self, assessment: Assessment, cause: Cause) -> None:
-        job, want, wake = assessment.job, assessment.want, assessment.wake
-        if isinstance(cause, OverQuota):
-            self._outbox.tell(want.tasks, cause)
-            self._backlog.over_quota(job, cause.blocked, wake.at)
-            return
-        if isinstance(cause, NoRoom) and (diagnosis := assessment.diagnosis):
-            self._outbox.count("unschedulable", want.tasks)
-            cause = cause if want.tasks[0].gang else replace(cause, notes=assessment.notes)
-            doubtful = not (len(diagnosis.feasible) or diagnosis.evictable().any())
-            self._scale_ups.ask(job, want, cause, doubtful)
-        else:
-            self._ledger.set_hopeless(want.tasks, True)
-            self._outbox.tell(want.tasks, cause)
-        self._backlog.failed(job)
-        self._backlog.park(job, wake.topics, wake.at)
+        return self._making_room.find(assessment)

@@ -20,12 +20,13 @@ from moorage.engine.gangs.placeholders import Placeholders
 from moorage.engine.intake import Intake
 from moorage.engine.making_room.strategies import MakingRoom
 from moorage.engine.objects import Objects
-from moorage.engine.placing.arranging import Arranger
 from moorage.engine.placing.assessment import Assessor
+from moorage.engine.placing.placer import Placer
 from moorage.engine.state import topics
 from moorage.engine.state.shared import SharedState
 from moorage.engine.state.tasks import Task
 from moorage.engine.view import View
+from moorage.engine.waiting import Waiting
 from moorage.framework.extenders.advice import Advice
 from moorage.framework.profile import Profiles
 from moorage.framework.step import PluginError
@@ -65,25 +66,29 @@ class Engine:
         planning: bool = False,
         cached: bool = True,
     ) -> None:
-        state = self._state = SharedState.create(profiles.settings, planning)
-        self._clock, self._ledger, _, self._backlog, self._outbox = state
-        arranger = self._arranger = Arranger(state.ledger, seed, cached)
+        state = self._state = SharedState(profiles.settings, planning)
+        self._clock, self._ledger = state.clock, state.ledger
+        self._backlog, self._outbox = state.backlog, state.outbox
+        placer = self._placer = Placer(state, seed, cached)
         memberships = self._memberships = Memberships(state)
-        attempts = self._attempts = Attempts(state, arranger, memberships.mark)
-        placeholders = Placeholders(state, arranger, attempts, memberships, seed)
+        attempts = self._attempts = Attempts(state, placer, memberships.mark)
+        placeholders = Placeholders(state, placer, attempts, memberships, seed)
         self._gangs = Gangs(state, attempts, placeholders, memberships)
         self._intake = Intake(state, attempts, memberships, profiles, take_all, also_ours)
-        self._making_room = MakingRoom(state, arranger, attempts)
+        assessor = Assessor(state, placer)
+        making_room = self._making_room = MakingRoom(state, placer, assessor, attempts)
         self._scale_ups = ScaleUps(state.ledger, state.outbox)
-        assessor, clearing = Assessor(state, arranger), self._making_room.clearing
-        parts = state, assessor, self._making_room, attempts, self._gangs, self._scale_ups
-        self._plain, self._consulting = Decider(*parts), ConsultingDecider(arranger, *parts)
-        self._objects = Objects(state, arranger, memberships, clearing)
+        waiting = Waiting(state, placer, self._scale_ups)
+        parts = state, placer, assessor, making_room, attempts, self._gangs, waiting
+        self._plain, self._consulting = Decider(*parts), ConsultingDecider(*parts)
+        self._objects = Objects(state, placer, memberships)
         self._retries = WriteRetries()
         self._capacity_version = self._placement_version = -1
         self.profiles = profiles
         self.queues: QueueConfig | None = None
-        self.view = View(state, self._intake, self._objects, assessor, arranger, clearing, attempts)
+        self.view = View(
+            state, self._intake, self._objects, assessor, placer, making_room, attempts
+        )
         self._objects.listeners.attach(profiles)
         self.configure(profiles, queues)
 
@@ -170,14 +175,16 @@ class Engine:
         self.view.queues = queues
         for profile in profiles.by_name.values():
             profile.sort_nodes(queues.partition.node_sort if queues else None)
-        self._arranger.configure(profiles)
+        self._placer.configure(profiles)
         if readmit:
             self._readmit()
         if ledger.tree is not None:
             for ask in sorted(ledger.tree.recovered(), key=lambda ask: ask.created):
                 self._intake.rebook(ask.owner)
         self._gangs.scheduler_names = tuple(profiles.by_name)
-        self._making_room.clearing.table.reset()
+        self._state.running.reset()
+        for job in list(self._state.reservations.by_job):  # the order of turns may have changed
+            self._state.reservations.drop(job)
         self._backlog.wake_all()
         for gang in self._memberships.gangs.values():
             self._memberships.mark(gang)
@@ -247,6 +254,7 @@ class Engine:
 
     def tidy(self) -> None:
         """For a standby, which takes no steps and would otherwise remember every application."""
+        self._backlog.tidy()
         if self._ledger.tree is not None:
             self._ledger.tree.tick(self._clock.now)
 

@@ -9,7 +9,7 @@ from moorage.engine.binding.attempts import Attempts
 from moorage.engine.causes import Failure, Gated, NoQueue
 from moorage.engine.gangs.membership import Memberships
 from moorage.engine.state import topics
-from moorage.engine.state.shared import SharedState
+from moorage.engine.state.shared import EnginePart, SharedState
 from moorage.engine.state.tasks import HoldKind, Stage, Task
 from moorage.framework.profile import Profile, Profiles
 from moorage.framework.step import PluginError
@@ -21,7 +21,7 @@ from moorage.queues import Ask, QueueTree, Rejected
 _NAMESPACE_WAIT_SECONDS = 2.0
 
 
-class Intake:
+class Intake(EnginePart):
     """Gives each pod a task, a queue and a gang.
 
     It emits no actions, so that a standby can follow the cluster without deciding anything.
@@ -36,7 +36,7 @@ class Intake:
         take_all: bool,
         also_ours: Collection[str] | None,
     ) -> None:
-        self._clock, self._ledger, self._holds, self._backlog, self._outbox = state
+        super().__init__(state)
         self._attempts = attempts
         self._memberships = memberships
         self.profiles = profiles
@@ -96,12 +96,17 @@ class Intake:
             ledger.place(task, pod.spec.node_name)
         except ValueError:
             return  # an API server would not have stored such a quantity
-        task.bound, task.cause, task.barred = True, None, None
+        task.bound, task.cause, task.barred, task.placed_at = True, None, None, ledger.now
         if task.profile is not None:
             self.enrol(task)
         if pod.metadata.deletion_timestamp is not None or task.leaving:
             ledger.set_leaving(task, True)
+        self._note_victim(task)
         self._backlog.notify(topics.POD_ARRIVED)
+
+    def _note_victim(self, task: Task) -> None:
+        if self._ledger.arrived(task):
+            self._backlog.notify(topics.NEW_KIND_OF_VICTIM)
 
     def admit(self, task: Task) -> None:
         """Put a pending pod of ours behind its gate, in its gang, or in the backlog."""
@@ -178,6 +183,7 @@ class Intake:
         """After a reload. A pod that is being bound may be refused a queue, and goes on without."""
         with suppress(Rejected):
             self.enrol(task)
+        self._note_victim(task)
         if task.leaving:
             self._ledger.set_leaving(task, True)
 
@@ -189,6 +195,7 @@ class Intake:
 
     def _leave_queue(self, task: Task) -> None:
         if task.ask is not None and self._ledger.tree is not None:
+            self._ledger.changes.use(task)
             self._ledger.tree.remove_pod(task.ask, self._ledger.now)
             task.ask = None
 
@@ -216,8 +223,7 @@ class Intake:
         if node and not (placed and placed.node == node and not self._attempts.is_preparing(task)):
             self._stop_deciding(task)
             if task.placed is not None:
-                ledger.lift(task)
-                self._attempts.vacated(task)
+                self._attempts.vacate(task)
             self._arrive(task)
             return
         if node and not task.bound:
@@ -251,7 +257,7 @@ class Intake:
             self.admit(task)
             return
         for job in (task, task.gang):
-            if job is not None and job.stage in (Stage.PARKED, Stage.OVER_QUOTA):
+            if job is not None and job.stage not in (None, Stage.CONSULTING):
                 self._backlog.wake(job)
 
     def _refresh(self, task: Task, placed: Placed) -> None:
@@ -264,12 +270,14 @@ class Intake:
         relabelled = before.labels != after.labels or old.terminating != pod.terminating
         if shrank or relabelled or before.annotations != after.annotations:
             self._ledger.place(task, placed.node, pod)
+            self._ledger.changes.use(task)
+            self._note_victim(task)
             if shrank or relabelled:
                 self._backlog.notify(topics.POD_LEFT, topics.POD_ARRIVED)
         else:
             placed.pod = pod
             if old.status.start_time != pod.status.start_time:
-                self._ledger.cluster.on_node_touched(placed.node)
+                self._ledger.changes.task(task, placed.node, freed=False)
 
     def _stop_deciding(self, task: Task) -> None:
         if task.bind is not None:
@@ -286,8 +294,7 @@ class Intake:
         self._memberships.leave(task)
         self._leave_queue(task)
         if task.placed is not None:
-            ledger.lift(task)
-            self._attempts.vacated(task)
+            self._attempts.vacate(task)
         self._backlog.ungated.pop(task, None)
         del ledger.tasks[task.pod.metadata.uid]
 

@@ -6,27 +6,23 @@ from typing import Any
 from msgspec.structs import replace
 
 from moorage.engine.gangs.membership import Memberships
-from moorage.engine.making_room.clearing import Clearing
-from moorage.engine.placing.arranging import Arranger
+from moorage.engine.placing.placer import Placer
 from moorage.engine.state import topics
 from moorage.engine.state.listeners import Listeners
-from moorage.engine.state.shared import SharedState
+from moorage.engine.state.shared import EnginePart, SharedState
 from moorage.jobs.conventions import GROUP_KINDS
 from moorage.objects.kinds import Namespace, PodDisruptionBudget
 from moorage.objects.meta import Object
 from moorage.objects.node import Node
 
 
-class Objects:
+class Objects(EnginePart):
     """Stores each change, tells the plugins and the caches, and wakes the jobs that care."""
 
-    def __init__(
-        self, state: SharedState, arranger: Arranger, memberships: Memberships, clearing: Clearing
-    ) -> None:
-        self._clock, self._ledger, self._holds, self._backlog, self._outbox = state
-        self._arranger = arranger
+    def __init__(self, state: SharedState, placer: Placer, memberships: Memberships) -> None:
+        super().__init__(state)
+        self._placer = placer
         self._memberships = memberships
-        self._clearing = clearing
         self.listeners = Listeners(state.ledger.cluster, state.outbox)
 
     def replace(self, like: Object, new: Any) -> None:
@@ -49,7 +45,7 @@ class Objects:
         elif old is not None:
             self._ledger.cluster.remove_node(old.name)
         self.listeners.object_changed(old, new)
-        self._arranger.changed(Node)
+        self._placer.changed(Node)
 
     def _node_changed(self, old: Node | None, new: Node | None) -> None:
         cluster = self._ledger.cluster
@@ -57,7 +53,9 @@ class Objects:
         if new is None:
             if old is None:
                 return
+            row = cluster.table.rows[old.name]
             cluster.remove_node(old.name)
+            self._state.lacks.node_removed(row)
             changes = [topics.NODE_REMOVED]
         else:
             changes = [topics.NODE_ADDED] if old is None else [*topics.of_node(old, new)]
@@ -68,7 +66,8 @@ class Objects:
             except ValueError:  # with no capacity that we can read, it can take nothing
                 self._node_changed(old, None)
                 return
-            self._clearing.table.changed(new.name)
+            if changes != ["images"]:
+                self._ledger.changes.node(new.name, edited=True)
         self._ledger.node_version += not {"images", "annotations"}.issuperset(changes)
         self._changed(Node, old, new, changes)
 
@@ -85,8 +84,8 @@ class Objects:
         if old is not None and new is not None and _same_but_for_version(old, new):
             self.listeners.object_changed(old, new)
             return
-        if isinstance(obj, PodDisruptionBudget) and self._clearing.budgets.update(old, new):
-            self._clearing.table.reset()
+        if isinstance(obj, PodDisruptionBudget) and self._ledger.budgets.update(old, new):
+            self._running.reset()
         if isinstance(obj, Namespace):
             self._namespace_changed(obj, present=new is not None)
         self._changed(type(obj), old, new, [])
@@ -103,7 +102,7 @@ class Objects:
 
     def _changed(self, kind: type[Object], old: Any, new: Any, changes: list[Hashable]) -> None:
         self.listeners.object_changed(old, new)
-        self._arranger.changed(kind)
+        self._placer.changed(kind)
         self._backlog.notify(kind, *changes)
 
 

@@ -7,7 +7,7 @@ it, and copy what they keep. Questions run between steps, never inside a trial.
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -19,16 +19,18 @@ from moorage.cluster.usage import NodeUsage
 from moorage.engine.binding.attempts import Attempts
 from moorage.engine.causes import Cause, Failure, MakingWay, NoRoom, Note, Tally, Untried
 from moorage.engine.intake import Intake
-from moorage.engine.making_room.clearing import Clearing
-from moorage.engine.making_room.preempt import post_filter
-from moorage.engine.making_room.victims.rules import ByPriority
+from moorage.engine.making_room.move import Move
+from moorage.engine.making_room.preempt import PreemptByPriority, post_filter
+from moorage.engine.making_room.strategies import MakingRoom
+from moorage.engine.making_room.victims.rules import Moving
 from moorage.engine.objects import Objects
-from moorage.engine.placing.arranging import Arranger
 from moorage.engine.placing.assessment import Assessor
 from moorage.engine.placing.diagnosis import Diagnosis, Rejection
+from moorage.engine.placing.placer import Placer
 from moorage.engine.state.recount import recount
-from moorage.engine.state.shared import SharedState
-from moorage.engine.state.tasks import Gang, Hold, Phase, Stage, Task, Want
+from moorage.engine.state.reservations import Reservation
+from moorage.engine.state.shared import EnginePart, SharedState
+from moorage.engine.state.tasks import Gang, Hold, Job, Phase, Stage, Task, Want
 from moorage.framework.pod_plugin import Preempt
 from moorage.framework.profile import Profiles
 from moorage.framework.step import PluginError
@@ -45,6 +47,7 @@ __all__ = [
     "Phase",
     "Probe",
     "Rejection",
+    "Reservation",
     "Stage",
     "Task",
     "View",
@@ -80,7 +83,7 @@ class Probe(NamedTuple):
     """What each node had of `needs` before any was placed."""
 
 
-class View:
+class View(EnginePart):
     """The engine's state, and answers to questions about it."""
 
     def __init__(
@@ -89,18 +92,18 @@ class View:
         intake: Intake,
         objects: Objects,
         assessor: Assessor,
-        arranger: Arranger,
-        clearing: Clearing,
+        placer: Placer,
+        making_room: MakingRoom,
         attempts: Attempts,
     ) -> None:
-        self._clock, self._ledger, self._holds, self._backlog, self._outbox = state
+        super().__init__(state)
         self.cluster = state.ledger.cluster
         """For the few readers that check the columns themselves."""
         self._intake = intake
         self._objects = objects
         self._assessor = assessor
-        self._arranger = arranger
-        self._clearing = clearing
+        self._placer = placer
+        self._making_room = making_room
         self.queues: QueueConfig | None = None
         self.tasks: Mapping[str, Task] = state.ledger.tasks
         """By UID."""
@@ -112,6 +115,7 @@ class View:
         self.node = self.cluster.node
         self.get = self.cluster.get
         self.holds = state.holds.all
+        self.reservations: Mapping[Job, Reservation] = state.reservations.by_job
 
     @property
     def now(self) -> float:
@@ -158,6 +162,12 @@ class View:
         """Why a pending pod waits, as of its last attempt."""
         if task.nominated:
             return MakingWay(task.nominated)
+        job = task if task.stage else task.job
+        if job.stage is Stage.FOLLOWING and task.cause is not None and task in job.pending:
+            cause = self._backlog.alike[job.alike].cause
+            if isinstance(cause, NoRoom) and isinstance(task.cause, NoRoom):
+                return replace(cause, gang=job.gang_name, quota=task.cause.quota)
+            return cause
         return task.barred or task.cause or Untried()
 
     # Questions
@@ -165,9 +175,9 @@ class View:
     def judge(self, pod: Pod, *, raising: bool = False) -> Judgement:
         """Unless `raising`, a plugin's error becomes the cause."""
         task = Task(pod, self._intake.profile_for(pod) or self.profiles.default, self.now)
-        pipeline = self._arranger.pipeline(task)
+        pipeline = self._placer.pipeline(task)
         try:
-            with self._question([task]):
+            with self._question(task.want, reserved=False):
                 # The pod may be known already: nominated, or in a shadow even bound.
                 if known := self.tasks.get(pod.uid):
                     self._holds.set(known, None)
@@ -193,34 +203,46 @@ class View:
 
     def assess(self, want: Want, lifted: Sequence[Task] = ()) -> Cause | None:
         """What a decision would have against these pods now, without the holds of `lifted`."""
-        lead = want.tasks[0]
-        job = lead.gang if lead.gang and lead.gang.pending else lead
         try:
-            with self._question(want.tasks, lifted):
+            with self._question(want, lifted) as job:
                 return self._assessor.assess(job, want, keep=False).cause
         except (PluginError, ValueError) as error:
             return Failure(str(error))
 
+    def moves(self, want: Want, lifted: Sequence[Task] = ()) -> dict[Task, str]:
+        """The fewest running pods, marked or not, that could go to these nodes and let it start."""
+        with self._question(want, [*want.tasks, *lifted]) as job:
+            assessment = self._assessor.assess(job, want, keep=False)
+            move = self._making_room.strategy(Move)
+            room = isinstance(assessment.cause, NoRoom) and move.plan(
+                assessment, Moving(any_pod=True)
+            )
+        return (
+            {each.job.pending[0]: next(iter(each.held)) for each in room.reservations}
+            if room
+            else {}
+        )
+
     @contextmanager
     def probe(self, want: Want, lifted: Sequence[Task] = ()) -> Iterator[Probe]:
         """For a closer look at pods that `assess` found no room for."""
-        arranger, nodes = self._arranger, self.nodes
-        with self._question(want.tasks, [*want.tasks, *lifted]):
-            names = {name for t in want.tasks for name in arranger.pipeline(t).needs(t.pod)}
+        placer, nodes = self._placer, self.nodes
+        with self._question(want, [*want.tasks, *lifted]):
+            names = {name for t in want.tasks for name in placer.pipeline(t).needs(t.pod)}
             free = {name: np.maximum(nodes.free(name), 0) for name in names}
             stuck, fitting = want.tasks[0], 0
             for task in want.tasks[: want.count]:
-                if (row := arranger.pipeline(task).choose(task.pod)) is None:
+                if (row := placer.find(task)) is None:
                     stuck = task
                     break
-                arranger.put(task, row)
+                placer.put(task, row)
                 fitting += 1
-            pipeline, pod = arranger.pipeline(stuck), stuck.pod
+            pipeline, pod = placer.pipeline(stuck), stuck.pod
             yield Probe(stuck, fitting, pipeline.needs(pod), pipeline.objections(pod), nodes, free)
 
     def stand_in(self, task: Task, edited: Pod) -> Task:
         """A pending pod as it would be after an edit, for a question."""
-        other = Task(edited, task.profile, task.seen_at)
+        other = Task(edited, task.profile, task.seen_at, task.serial)
         other.gang, other.role = task.gang, task.role
         if task.ask is not None:
             other.ask = Ask(edited, task.ask.application, {**edited.requests, "pods": 1}, 0)
@@ -237,6 +259,9 @@ class View:
                     restore.callback(self._objects.suppose, obj, old := self.node(obj.name))
                     self._objects.suppose(old, obj)
                 else:
+                    if (known := self.tasks.get(obj.uid)) and known.placed:
+                        self.cluster.remove(known.placed)
+                        restore.callback(self.cluster.add, known.placed)
                     self.cluster.add(placed := Placed(obj, obj.spec.node_name))
                     restore.callback(self.cluster.remove, placed)
             for account, (most, applications) in bounds.items():
@@ -246,16 +271,27 @@ class View:
             yield
 
     @contextmanager
-    def _question(self, tasks: Sequence[Task], lifted: Sequence[Task] = ()) -> Iterator[None]:
-        self._holds.show_to(tasks)
-        with self._arranger.ties.aside(), self._ledger.undo.trial():
-            self._holds.lift_own(lifted)
-            yield
+    def _question(
+        self, want: Want, lifted: Sequence[Task] = (), reserved: bool = True
+    ) -> Iterator[Job]:
+        """Gives the job that these pods stand for."""
+        lead, ties = want.tasks[0], self._placer.ties
+        job = lead.gang if lead.gang and lead.gang.pending else self.tasks.get(lead.pod.uid, lead)
+        self._running.refresh()
+        self._holds.show_to(want.tasks)
+        if reserved:
+            self._reservations.show_to(job, want)
+        draws = ties.draws
+        try:
+            with self._holds.trial(lifted):
+                yield job
+        finally:
+            ties.draws = draws
 
     def _as_kube_scheduler(self, task: Task, diagnosis: Diagnosis) -> Cause:
         notes, request = post_filter(task, diagnosis)
         if isinstance(request, Preempt) and self.tree is None:
-            rules = ByPriority(request.below_priority)
-            found = self._clearing.for_pod(task, rules, diagnosis, departing=False)
+            preempting = self._making_room.strategy(PreemptByPriority)
+            found = preempting.for_pod(task, request.below_priority, diagnosis, departing=False)
             notes = [*notes, Note(f"preemption: {found}")] if isinstance(found, Tally) else []
         return NoRoom(diagnosis.tally(), notes=notes)

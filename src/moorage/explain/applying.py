@@ -13,6 +13,7 @@ from moorage.explain.changes import (
     AddNodes,
     Change,
     GrantAccess,
+    MovePods,
     RaiseLimit,
     SetMinMember,
     Uncordon,
@@ -21,6 +22,7 @@ from moorage.explain.new_nodes import NAMED_AFTER_NODES, new_node, uncordoned
 from moorage.objects.kinds import Namespace
 from moorage.objects.meta import Object
 from moorage.objects.node import Node
+from moorage.objects.pod import Pod
 from moorage.objects.quantity import format_amount
 from moorage.objects.resources import Resources
 from moorage.queues import Queue, QueueConfig
@@ -50,6 +52,9 @@ def edit_for(view: View, tasks: Sequence[Task], remedy: Sequence[Change]) -> Edi
                 names = (f"{model.name}-new-{number}" for number in count(1))
                 for name in islice(filterfalse(view.node, names), change.count):
                     objects += new_node(model, name, daemons, companions(view, model))
+            case MovePods():
+                nodes, pods = dict(change.moves), (t.pod for t in view.tasks.values() if t.live)
+                objects += [_on_node(pod, nodes[pod.key]) for pod in pods if pod.key in nodes]
             case Uncordon() if node := view.node(change.node):
                 objects.append(uncordoned(node))
             case SetMinMember() if (gang := tasks[0].gang) and (kind := gang.ref.convention.kind):
@@ -65,6 +70,10 @@ def edit_for(view: View, tasks: Sequence[Task], remedy: Sequence[Change]) -> Edi
                 else:
                     config = _with_queue(config, change.queue, _raising(change))
     return Edit(objects, config, bounds)
+
+
+def _on_node(pod: Pod, node: str) -> Pod:
+    return replace_fields(pod, spec=replace_fields(pod.spec, node_name=node))
 
 
 def companions(view: View, node: Node) -> list[Object]:

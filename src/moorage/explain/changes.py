@@ -144,6 +144,14 @@ class AddNodes(Change, frozen=True, tag="add_nodes"):
         return f"add {self.count} node{'s' * (self.count != 1)} like {self.like}"
 
 
+class MovePods(Change, frozen=True, tag="move_pods"):
+    moves: tuple[tuple[str, str], ...]
+    """Each running pod, with the node that has room for it."""
+
+    def __str__(self) -> str:
+        return "move " + ", ".join(f"pod {pod} to node {node}" for pod, node in self.moves)
+
+
 class Uncordon(Change, frozen=True, tag="uncordon"):
     node: str
 

@@ -4,7 +4,7 @@ The cause is the one that a decision would give. `remedies` verifies the proposa
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import msgspec
 
@@ -24,6 +24,7 @@ from moorage.engine.view import Task, View, Want
 from moorage.explain.changes import (
     Change,
     GrantAccess,
+    MovePods,
     RaiseLimit,
     Remove,
     Request,
@@ -32,6 +33,7 @@ from moorage.explain.changes import (
 )
 from moorage.explain.nearest import NearMiss, Survey, survey
 from moorage.framework.extenders.plugin import Extenders
+from moorage.jobs.wants import Wanted
 from moorage.objects.quantity import format_amount
 from moorage.queues import Blocked
 from moorage.queues.accounts import APPLICATIONS
@@ -73,8 +75,8 @@ def find_obstacle(view: View, tasks: Sequence[Task]) -> Obstacle:
     if held := _before_any_attempt(view, task, last):
         return held
     want = want_of(tasks)
-    if found := try_to_start(view, want):
-        return _behind_reservations(view, want, found)
+    if found := try_to_start(view, want, moving=True):
+        return found
     # A question runs neither Reserve nor Permit, and asks no extender.
     if isinstance(last, Refusal) or Extenders.name in last.plugins:
         return Obstacle(Summary.of(last))
@@ -86,10 +88,14 @@ def want_of(tasks: Sequence[Task]) -> Want:
     gang = tasks[0].gang
     if gang is not None and gang.want.count and not any(task.placed for task in gang.want.tasks):
         return gang.want
-    return Want(tasks[:_MAX_PODS_TRIED], min(len(tasks), _MAX_PODS_TRIED))
+    if len(tasks) == 1:
+        return tasks[0].want
+    return Wanted(tasks[:_MAX_PODS_TRIED], min(len(tasks), _MAX_PODS_TRIED))
 
 
-def try_to_start(view: View, want: Want, lifted: Sequence[Task] = ()) -> Obstacle | None:
+def try_to_start(
+    view: View, want: Want, lifted: Sequence[Task] = (), moving: bool = False
+) -> Obstacle | None:
     """What stands against starting now. Room held for `lifted` counts as free."""
     match cause := view.assess(want, lifted):
         case None:
@@ -98,20 +104,12 @@ def try_to_start(view: View, want: Want, lifted: Sequence[Task] = ()) -> Obstacl
             return _over_quota(cause.blocked, want.count)
         case NoRoom():
             with view.probe(want, lifted) as probe:
-                return _no_room(cause, survey(view, probe, want.count))
+                found = _no_room(cause, survey(view, probe, want.count))
+            if moving and (moves := view.moves(want, lifted)):
+                change = MovePods(tuple(sorted((t.pod.key, node) for t, node in moves.items())))
+                return replace(found, proposals=[(change,), *found.proposals])
+            return found
     return Obstacle(Summary.of(cause))
-
-
-def _behind_reservations(view: View, want: Want, found: Obstacle) -> Obstacle:
-    """A tally of full nodes would mislead if they are idle, and only kept for others."""
-    own = want.tasks[0].job
-    others = [task for task, hold in view.holds() if hold.reservation and task.job is not own]
-    if found.cause.kind not in ("nodes", "gang") or not others or view.assess(want, others):
-        return found
-    first, *rest = dict.fromkeys(f"gang {t.gang.name}" if t.gang else t.pod.key for t in others)
-    more = f" and {len(rest):,} more" if rest else ""
-    cause = Summary("order", f"there is room for it, but that is reserved for {first}{more}")
-    return Obstacle(cause, None, found.proposals)
 
 
 def _before_any_attempt(view: View, task: Task, cause: Cause) -> Obstacle | None:
@@ -159,6 +157,14 @@ def _over_quota(blocked: Blocked, pods: int) -> Obstacle:
 
 
 def _no_room(cause: NoRoom, found: Survey) -> Obstacle:
+    if cause.reserved_for or cause.total:
+        return Obstacle(
+            Summary(
+                cause.kind, str(replace(cause, gang=cause.gang if cause.total else "")).rstrip(".")
+            ),
+            None,
+            found.proposals,
+        )
     kind, message = cause.kind, str(cause.tally)
     if cause.gang and cause.count > 1:
         room = f"there is room for {found.fitting}" if found.fitting else message

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from moorage.engine.view import Task, View, Want
+from moorage.engine.view import Task, View
 from moorage.explain.applying import edit_for
 from moorage.explain.changes import edited
 from moorage.explain.obstacles import Obstacle, Summary, try_to_start, want_of
@@ -29,5 +29,7 @@ def try_changes(view: View, tasks: Sequence[Task], changes: Changes) -> Started 
     with view.supposing(
         [each for each in edit.objects if isinstance(each, Node | Pod)], edit.bounds
     ):
-        found = try_to_start(view, Want(stand_ins, want.count, want.roles), lifted=want.tasks)
+        found = try_to_start(
+            view, want.swapped(dict(zip(want.tasks, stand_ins, strict=True))), lifted=want.tasks
+        )
     return found or Started("trial")

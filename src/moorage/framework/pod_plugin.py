@@ -1,6 +1,6 @@
 """The contract of a placement plugin."""
 
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, final
 
@@ -72,6 +72,8 @@ class Allocation:
     """Written to the pod with its binding, so they outlast a restart."""
     detail: Any = None
     """Kept in memory as `pod.allocations[plugin.name]` while the pod is on the node."""
+    fallbacks: Iterable["Allocation"] = ()
+    """Later choices, tried if the rest of the pod's gang does not fit beside this one."""
 
 
 @final

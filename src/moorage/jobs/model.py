@@ -2,18 +2,21 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
 from typing import Any, Protocol
 
-from moorage.objects.meta import Object
 from moorage.objects.pod import Pod
 from moorage.objects.quantity import ResourceList, parse_amount
 from moorage.objects.resources import Resources
 
 REQUIRED_TOPOLOGY = "moorage.dev/required-topology"
 PREFERRED_TOPOLOGY = "moorage.dev/preferred-topology"
+DISRUPTION = "moorage.dev/disruption"
+INTERRUPTIBLE = "moorage.dev/interruptible"
+GOES_WHOLE = "moorage.dev/GangEvicted"
+"""The condition that every member of a gang gets before any of them is evicted with the rest."""
 STARTS_WITH = "moorage.dev/starts-with"
 """Set by each member's Binding, to the UID of the next member in the same plan. The last names the
 first, so if any was left unbound, a bound member names a pending one."""
@@ -34,7 +37,7 @@ class Disruption(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Group:
-    """Some of a job's pods. A pod's role is the name of the group at a leaf."""
+    """Some of a job's pods. A pod's role is the name of its group, or of none: then the root's."""
 
     name: str = ""
     min_members: int = 0
@@ -43,12 +46,30 @@ class Group:
     required_topology: str = ""
     preferred_topology: str = ""
     """Node labels, of which all its members must, or should, share one value."""
+    min_groups: int | None = None
+    """How many of `groups` must have their minimums. None is all."""
 
     def walk(self) -> Iterator["Group"]:
         """This group and those below it, parents first."""
         yield self
         for group in self.groups:
             yield from group.walk()
+
+    @property
+    def least(self) -> int:
+        """The fewest members with which it stands."""
+        below = sorted(group.least for group in self.groups)[: self.min_groups]
+        return max(self.min_members, sum(below))
+
+    def count(self, members: Mapping[str, int], fallen: list["Group"]) -> int | None:
+        """Its members in groups that stand, or None if it does not. `fallen` gets those."""
+        counts = [n for group in self.groups if (n := group.count(members, fallen)) is not None]
+        total = members.get(self.name, 0) + sum(counts)
+        needed = len(self.groups) if self.min_groups is None else self.min_groups
+        if total >= self.min_members and len(counts) >= needed:
+            return total
+        fallen.append(self)
+        return None
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,52 +104,53 @@ class JobSpec:
     """Whether it is never to go on pod by pod."""
     timeout: float = 900.0
     """How many seconds it may hold room without being complete."""
+    role_of: Mapping[str, str] = field(default_factory=dict)
+    """By name, the roles of pods that do not state their own."""
     warnings: tuple[str, ...] = ()
 
-    @property
+    @cached_property
     def min_members(self) -> int:
-        return self.root.min_members
+        return self.root.least
 
     @cached_property
-    def roles(self) -> dict[str, int]:
-        """The minimum of each role that has one."""
-        below = (leaf for group in self.root.groups for leaf in group.walk() if not leaf.groups)
-        return {leaf.name: leaf.min_members for leaf in below if leaf.min_members}
+    def paths(self) -> dict[str, tuple[Group, ...]]:
+        """By role, its group and those above it, the root first."""
+        found: dict[str, tuple[Group, ...]] = {"": (self.root,)}
+        for parent in self.root.walk():
+            found.update((each.name, (*found[parent.name], each)) for each in parent.groups)
+        return found
 
-    def shortfall(self, roles: Iterable[str]) -> tuple[int, Counter[str]]:
-        """How many more members it needs than some with these roles, and how many in each role."""
-        have = Counter(roles)
-        lacking = Counter(self.roles) - have
-        return max(lacking.total(), self.min_members - have.total()), lacking
+    @cached_property
+    def has_topology(self) -> bool:
+        return any(each.required_topology or each.preferred_topology for each in self.root.walk())
 
-    def annotated_by(self, obj: Object) -> "JobSpec":
-        """Our annotations, on a member or on its group, beat the convention's own fields."""
-        required = obj.annotations.get(REQUIRED_TOPOLOGY, "").strip()
-        preferred = obj.annotations.get(PREFERRED_TOPOLOGY, "").strip()
-        if not (required or preferred):
-            return self
-        root = replace(
-            self.root,
-            required_topology=required or self.root.required_topology,
-            preferred_topology=preferred or self.root.preferred_topology,
-        )
-        return replace(self, root=root)
+    def fallen(self, roles: Iterable[str]) -> list[Group]:
+        """The groups that members with these roles leave below their minimums, the root last."""
+        fallen: list[Group] = []
+        self.root.count(Counter(role if role in self.paths else "" for role in roles), fallen)
+        return fallen
+
+    def stands_with(self, roles: Iterable[str]) -> bool:
+        fallen = self.fallen(roles)
+        return not fallen or fallen[-1] is not self.root
 
 
 def job_spec(
     min_members: int,
     groups: Sequence[Group] = (),
     total: ResourceList | None = None,
+    min_groups: int | None = None,
     **topology: str,
 ) -> JobSpec:
     """A job of at least one member, and of at least what its groups need. Raises JobError."""
     below = [each for group in groups for each in group.walk()]
-    if min(min_members, *(each.min_members for each in below), 0) < 0:
+    root = Group("", max(1, min_members), tuple(groups), min_groups=min_groups, **topology)
+    if min_members < 0 or any(min(g.min_members, g.min_groups or 0) < 0 for g in root.walk()):
         raise JobError("a minimum number of members is negative")
+    if len({"", *(each.name for each in below)}) <= len(below):
+        raise JobError("each of its groups needs a name of its own")
     try:
         amounts = {name: parse_amount(name, quantity) for name, quantity in (total or {}).items()}
     except ValueError as error:
         raise JobError(f"spec.minResources: {error}") from None
-    minimum = max(1, min_members, sum(each.min_members for each in below if not each.groups))
-    root = Group("", minimum, tuple(groups), **topology)
     return JobSpec(root, {name: amount for name, amount in amounts.items() if amount > 0})

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import Counter
 from collections.abc import Coroutine, Sequence
 from contextlib import suppress
 from functools import partial
@@ -35,7 +36,7 @@ from moorage.live.driver import Driver
 from moorage.live.events import Recorder
 from moorage.live.metrics import Metrics
 from moorage.live.watches import Watches
-from moorage.live.writes import write
+from moorage.live.writes import mark, write
 from moorage.objects.meta import Object, ObjectMeta
 from moorage.objects.node import Node
 from moorage.objects.pod import Pod
@@ -79,6 +80,7 @@ class Dispatcher:
         """Each with the profile whose plugins it calls."""
         self._preparing: dict[int, asyncio.Task[None]] = {}
         self._consulting: set[asyncio.Task[None]] = set()
+        self._all_marked: dict[str, asyncio.Barrier] = {}
         self._write_turn = asyncio.Semaphore(CONCURRENT_WRITES)
 
     def start(self, lifetime: Lifetime) -> None:
@@ -106,6 +108,8 @@ class Dispatcher:
         return busy or self._engine.uses(profiles)
 
     def carry_out(self, actions: Sequence[Action]) -> None:
+        together = Counter(each.together for each in actions if type(each) is Evict)
+        self._all_marked = {gang: asyncio.Barrier(n) for gang, n in together.items() if gang}
         for action in actions:
             try:
                 self._begin(action)
@@ -140,7 +144,8 @@ class Dispatcher:
                 self._tell(action.regarding, action.type, action.reason, action.action, action.note)
             case _:
                 self._open_writes += 1
-                self._start(action, self._write(action), None)
+                barrier = self._all_marked.get(action.together) if type(action) is Evict else None
+                self._start(action, self._write(action, barrier), None)
 
     def _pace(self) -> None:
         """Hold back decisions and Events according to how much is under way."""
@@ -241,10 +246,21 @@ class Dispatcher:
             return "" if await self.binder.node_of(bind.pod) == bind.node else str(failure)
         return ""
 
-    async def _write(self, action: Write) -> None:
+    async def _mark_with_others(self, action: Evict, all_marked: asyncio.Barrier) -> None:
         try:
             async with self._write_turn:
-                changed = await write(self._client, action)
+                await mark(self._client, action)
+        except Exception:
+            await all_marked.wait()
+            raise
+        await all_marked.wait()
+
+    async def _write(self, action: Write, all_marked: asyncio.Barrier | None) -> None:
+        try:
+            if all_marked is not None and isinstance(action, Evict):
+                await self._mark_with_others(action, all_marked)
+            async with self._write_turn:
+                changed = await write(self._client, action, marked=all_marked is not None)
         except NotLeader:
             raise
         except Exception as error:

@@ -1,14 +1,16 @@
 """The engine's writes other than binds and conditions. Each is safe to repeat."""
 
 import time
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
-from typing import assert_never
+from typing import TypeVar, assert_never
 
 from msgspec.structs import replace
 
 from moorage.engine.actions import CreatePod, DeletePod, Evict, FailPod, SetStatus, Write
 from moorage.jobs.conventions.volcano import VolcanoPodGroup
+from moorage.jobs.model import GOES_WHOLE
 from moorage.kube.client import Client
 from moorage.kube.errors import Conflict, Invalid, KubeError, NotFound, may_pass
 from moorage.kube.pacing import Backoff
@@ -20,34 +22,36 @@ from moorage.objects.meta import Object
 from moorage.objects.pod import Pod
 
 _TRIES = 4
+T = TypeVar("T")
 
 
-async def write(client: Client, action: Write) -> bool:
+async def write(client: Client, action: Write, *, marked: bool = False) -> bool:
     """Return False if the object had gone or changed. Raises `KubeError` after a few tries."""
+    return await _retried(partial(_write_once, client, action, marked))
+
+
+async def mark(client: Client, action: Evict) -> None:
+    """The first half of an eviction. Follow it with a `write` that is told so."""
+    await _retried(partial(_mark, client, action))
+
+
+async def _retried(send: Callable[[], Awaitable[T]]) -> T:
     backoff = Backoff(0.2)
     for _ in range(_TRIES - 1):
         try:
-            return await _write_once(client, action)
+            return await send()
         except KubeError as error:
             if not (may_pass(error) or isinstance(error, Conflict)):
                 raise
         await backoff.sleep()
-    return await _write_once(client, action)
+    return await send()
 
 
-async def _write_once(client: Client, action: Write) -> bool:
+async def _write_once(client: Client, action: Write, marked: bool) -> bool:
     match action:
         case Evict(pod=pod):
-            condition = {
-                "type": "DisruptionTarget",
-                "status": "True",
-                "reason": "PreemptionByScheduler",
-                "message": sendable(action.message),
-                "observedGeneration": pod.metadata.generation,
-                "lastTransitionTime": second_time(time.time()),
-            }
-            with suppress(NotFound, Invalid):  # gone, or a namesake: the deletion finds that too
-                await patch_status(client, pod, {"conditions": [condition]}, uid=pod.uid)
+            if not marked:
+                await _mark(client, action)
             return await _delete(client, pod)
         case DeletePod(pod=pod):
             return await _delete(client, pod)
@@ -73,6 +77,21 @@ async def _write_once(client: Client, action: Write) -> bool:
         case _:
             assert_never(action)
     return True
+
+
+async def _mark(client: Client, action: Evict) -> None:
+    disruption = {
+        "type": "DisruptionTarget",
+        "status": "True",
+        "reason": "PreemptionByScheduler",
+        "message": sendable(action.message),
+        "observedGeneration": action.pod.metadata.generation,
+        "lastTransitionTime": second_time(time.time()),
+    }
+    # Kubernetes clears a DisruptionTarget after two minutes, and we may be down for longer.
+    conditions = [disruption, *([disruption | {"type": GOES_WHOLE}] if action.together else [])]
+    with suppress(NotFound, Invalid):  # gone, or a namesake: the deletion finds that too
+        await patch_status(client, action.pod, {"conditions": conditions}, uid=action.pod.uid)
 
 
 async def _delete(client: Client, pod: Pod) -> bool:

@@ -1,7 +1,9 @@
 """How much of each resource a pod requests, computed as kube-scheduler does."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from types import MappingProxyType
 
 import msgspec
@@ -13,6 +15,9 @@ from moorage.objects.quantity import MAX_REQUEST, NANO, to_amount
 # What scoring assumes of a container that does not say, so that such pods still spread out.
 _NON_ZERO_DEFAULTS = {"cpu": NANO // 10, "memory": 200 * 2**20 * NANO}
 _MAX_REMEMBERED = 16384
+_NO_ACCELERATOR = re.compile(
+    r"rdma|sriov|infiniband|cpu|(mem|memory|cores?)\b|\b(efa|eni|nic|net|fuse|kvm|tun)\b"
+)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -42,6 +47,19 @@ def is_tracked(resource: str) -> bool:
 
 def is_extended(resource: str) -> bool:
     return "/" in resource and "kubernetes.io/" not in resource
+
+
+@lru_cache(maxsize=1024)
+def accelerator_unit(resource: str) -> float:
+    """How much of an accelerator one of this resource is; 0 for CPUs, memory, NICs and the like."""
+    name = resource.lower()
+    if not is_extended(resource) or _NO_ACCELERATOR.search(name):
+        return 0.0
+    return 0.001 if "milli" in name else 1.0
+
+
+def accelerators(requests: Mapping[str, int]) -> float:
+    return sum(accelerator_unit(name) * amount for name, amount in requests.items())
 
 
 _remembered: dict[bytes, Size] = {}

@@ -26,7 +26,7 @@ from moorage.offline.reading.dump import Dump
 
 T = TypeVar("T")
 MAX_JOBS_REMEDIED = 50
-REPLAN_BUDGET = 200_000
+REPLAN_BUDGET = 40_000
 """What all the plans that try remedies may cost together, where loading a node or a pod is 1."""
 
 _LEAST_COST = 200  # building an engine is not free

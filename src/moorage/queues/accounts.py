@@ -36,6 +36,11 @@ class Blocked(NamedTuple):
         return self.needed > self.limit
 
     @property
+    def frees_by_itself(self) -> bool:
+        """It is a queue's maximum of a resource, which any of its pods' ends bring nearer."""
+        return self.kind == "queue" and not self.never and self.resource != APPLICATIONS
+
+    @property
     def message(self) -> str:
         """Leaves out what is used, so that a waiting pod's condition need not be rewritten."""
         queue, name = f"queue {self.queue.path}", printable(self.name)

@@ -4,7 +4,7 @@ An allocation changes the rank of one application and of the queues above it, an
 else, so only that path is ranked again.
 """
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 
 from moorage.objects.resources import Resources
 from moorage.queues.accounts import Blocked
@@ -182,3 +182,11 @@ def find_earlier(application: Application, asks: tuple[Ask, ...]) -> Blocked | N
     if any(ask.application is first for ask in asks):
         return None
     return Blocked("order", first.id, application.queue, asks=asks)
+
+
+def peers(ask: Ask, size: int) -> Hashable:
+    """Equal for asks under the same bounds whose order cannot change. `size` is its job's."""
+    application = ask.application
+    # Under `fair`, an application's rank moves as its other pods start and end.
+    moves = application.queue.properties.fair and len(application.asks) > size
+    return application if moves else application.queue, application.bounded, ask.pinned

@@ -1,36 +1,22 @@
 """Who may take whose room. These are questions only; the engine tries and evicts."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from moorage.objects.resources import Resources, total_of
 from moorage.objects.size import is_extended
 from moorage.queues.accounts import demand_of
 from moorage.queues.model import Ask, Queue
 from moorage.queues.ordering import priority_outside
-from moorage.queues.ranking import Rank
 from moorage.queues.resources import show
 
-
-def _reclaim_order(ask: Ask) -> Rank:
-    """Lowest first: pods that allow it, then those that did not start their job, then the new."""
-    return not ask.preemptible, ask.is_originator, -ask.created, -ask.rank[-1]
-
-
-def _excess_order(ask: Ask) -> Rank:
-    return not ask.preemptible, ask.is_originator, ask.priority, -ask.created, -ask.rank[-1]
+_ONE_NODE = "it belongs to a DaemonSet, and can run on no other node"
 
 
 def _can_be_victim(ask: Ask) -> bool:
     return ask.charged and not (ask.preempted or ask.pinned or ask.pod.terminating)
-
-
-def _asks_in(leaves: Iterable[Queue]) -> Iterator[Ask]:
-    for leaf in leaves:
-        for application in leaf.applications.values():
-            if application.charged:
-                yield from application.asks
 
 
 @dataclass(slots=True)
@@ -41,67 +27,52 @@ class Claim:
     """The time from which it may be used."""
     reason: str
     """Why a victim has to go, for its Event."""
-    demand: Resources
     leaves: dict[Queue, float] = field(default_factory=dict)
     """The leaves that victims may come from, each with the highest priority that one may have."""
     guards: dict[Queue, tuple[Queue, ...]] = field(default_factory=dict)
     """For each of those leaves, the queues whose guarantees protect its pods from this claim."""
+    promised: Collection[str] = ()
+    """The resources that the asks need, and that are guaranteed to them."""
     spares_opted_out: bool = False
     """Whether opting out of preemption is a veto, and not just a place at the back of the line."""
+    widens: tuple[Queue, Callable[[], bool]] | None = None
+    """The asks' own queue whose use limits the claim, and a test of whether it has ceased to."""
 
-    def _reaches(self, ask: Ask) -> bool:
-        highest = self.leaves.get(ask.application.queue, -math.inf)
-        if self.spares_opted_out and not ask.preemptible:
+    def borrows_more(self, queue: Queue, lacking: Collection[str]) -> Callable[[], bool]:
+        """A test of whether another queue has more to give up than it has now."""
+        names = {*lacking, *self.promised}
+        marks = [(name, max(queue.staying(name), queue.guaranteed.get(name, 0))) for name in names]
+        return lambda: any(queue.staying(name) > mark for name, mark in marks)
+
+    def can_spare(
+        self, queue: Queue, lost: Resources, last: Resources, lacking: Collection[str]
+    ) -> bool:
+        """Whether a queue is borrowing until the last of its victims goes.
+
+        `last` is the largest part of `lost` that can only go whole. A guarantee is judged in what
+        the asker lacks, so one of CPUs shields no GPUs. Of cpu and memory, borrowing either is
+        enough: every pod holds both, so one generous figure would otherwise shield the other.
+        """
+
+        def borrows(name: str) -> bool:
+            before_last = queue.staying(name) - lost[name] + last[name]
+            return before_last > queue.guaranteed.get(name, 0)
+
+        covered = [name for name in lacking if name in queue.guaranteed and lost.get(name)]
+        if not all(borrows(name) for name in covered if is_extended(name)):
             return False
-        return ask.priority <= highest and _can_be_victim(ask)
-
-    def eligible(self, ask: Ask, now: float) -> bool:
-        """Whether the pod may be a victim at all. `may_take` has the last word."""
-        return self._reaches(ask) and ask.protected_until <= now
-
-    def candidates(self, now: float) -> list[Ask]:
-        """Every eligible pod, in the order in which to take them."""
-        found = [ask for ask in _asks_in(self.leaves) if self.eligible(ask, now)]
-        return sorted(found, key=_reclaim_order)
-
-    def next_eligible(self, now: float) -> float | None:
-        """When the next pod's minimum run time ends, if any is protected only by that."""
-        leaves = (leaf for leaf in self.leaves if leaf.properties.min_run_time)
-        ends = (ask.protected_until for ask in _asks_in(leaves) if self._reaches(ask))
-        return min((end for end in ends if end > now), default=None)
-
-    def may_take(self, victims: Sequence[Ask]) -> bool:
-        """Whether these pods, still charged, can go together without breaking a guarantee."""
-        losses: dict[Queue, list[Resources]] = {}
-        for victim in victims:
-            if victim.charged and not victim.preempted:
-                for queue in self.guards.get(victim.application.queue, ()):
-                    losses.setdefault(queue, []).append(victim.resources)
-        return all(self._can_spare(queue, total_of(lost)) for queue, lost in losses.items())
-
-    def _can_spare(self, queue: Queue, lost: Resources) -> bool:
-        guaranteed = [name for name in queue.guaranteed if name in lost]
-        return not guaranteed or (
-            _keeps_guarantee(queue, lost)
-            and any(
-                name in self.demand and queue.staying(name) > queue.guaranteed[name]
-                for name in guaranteed
-            )
-        )
+        # A right in one resource must not reach a queue for using another that nobody guarantees.
+        owed = [name for name in self.promised if name in lacking] or self.promised
+        judged = [*covered, *(name for name in owed if lost.get(name))]
+        return not judged or any(map(borrows, judged))
 
 
-def _keeps_guarantee(queue: Queue, lost: Resources) -> bool:
-    """Losing this takes the queue below its guarantee in nothing.
-
-    Cpu or memory of which it already uses less than its guarantee does not count. Every pod holds
-    both, so one generous figure would otherwise shield any amount of borrowing of the other.
-    """
-    for name, guaranteed in queue.guaranteed.items():
-        staying = queue.staying(name)
-        below = name in lost and staying - lost[name] < guaranteed
-        if below and (staying >= guaranteed or is_extended(name)):
-            return False
-    return True
+def _keeps_guarantee(queue: Queue, lost: Resources, judged: Collection[str]) -> bool:
+    return all(
+        queue.staying(name) - lost[name] >= queue.guaranteed[name]
+        for name in judged
+        if name in lost and name in queue.guaranteed
+    )
 
 
 def _due(asks: Sequence[Ask]) -> float:
@@ -130,38 +101,39 @@ def reclaim(asks: Sequence[Ask]) -> Claim | None:
     if not any(queue.guaranteed for queue in leaf.lineage) or not _may_preempt(asks):
         return None
     demand = demand_of(asks)
-    claim = Claim(_due(asks), "", demand)
+    claim = Claim(_due(asks), "")
     priority = min(ask.priority for ask in asks)
-    judged: set[str] = set()
+    judged: list[str] = []
+    claim.promised = judged
     for queue in leaf.lineage:
         # A guarantee counts against the queues outside it, and the nearest one for a resource
         # decides. Otherwise two siblings under one guarantee would evict each other for ever.
         names = [name for name in queue.guaranteed if name in demand and name not in judged]
-        if (
-            queue.parent is None
-            or queue.properties.preemption_policy == "fence"
-            or any(queue.staying(name) + demand[name] > queue.guaranteed[name] for name in names)
-            or any(
-                queue.used.get(name, 0) + demand[name] > most
-                for name, most in queue.max.items()
-                if name in demand
-            )
-        ):
+        if queue.parent is None or queue.properties.preemption_policy == "fence":
+            break
+        if not (fits := partial(_stays_within, queue, names, demand))():
+            claim.widens = queue, fits
             break
         if names and not judged:
             claim.reason = f"queue {queue.path} is reclaiming its guaranteed resources"
-        judged.update(names)
+        judged += names
         priority = priority_outside(queue, priority)
         for sibling in queue.parent.children.values() if judged else ():
             if sibling is not queue:
                 _reach_into(claim, sibling, priority, ())
-    return claim if claim.leaves else None
+    return claim
+
+
+def _stays_within(queue: Queue, names: Sequence[str], demand: Resources) -> bool:
+    for name in names:
+        if queue.staying(name) + demand[name] > queue.guaranteed[name]:
+            return False
+    used = queue.used
+    return all(used.get(n, 0) + demand[n] <= most for n, most in queue.max.items() if n in demand)
 
 
 def _reach_into(claim: Claim, queue: Queue, priority: float, guards: tuple[Queue, ...]) -> None:
     properties = queue.properties
-    if queue.staying("pods") <= 0:
-        return
     if not properties.priority_fence:
         priority -= properties.priority_offset
     elif properties.priority_offset > priority:
@@ -169,11 +141,6 @@ def _reach_into(claim: Claim, queue: Queue, priority: float, guards: tuple[Queue
     else:
         priority = math.inf
     if queue.guaranteed:
-        if all(
-            name in queue.guaranteed and queue.staying(name) <= queue.guaranteed[name]
-            for name in claim.demand
-        ):
-            return
         guards = (*guards, queue)
     for child in queue.children.values():
         _reach_into(claim, child, priority, guards)
@@ -182,10 +149,16 @@ def _reach_into(claim: Claim, queue: Queue, priority: float, guards: tuple[Queue
         claim.guards[queue] = guards
 
 
-def room_on_node(ask: Ask, reason: str) -> Claim:
+def system_room_on_node(ask: Ask) -> Claim:
+    """The claim of a system DaemonSet, which passes guarantees and fences."""
+    leaves = (queue for queue in ask.application.queue.lineage[-1].walk() if queue.is_leaf)
+    return Claim(-math.inf, _ONE_NODE, dict.fromkeys(leaves, ask.priority))
+
+
+def room_on_node(ask: Ask) -> Claim:
     """The claim of a tenant's DaemonSet. It needs no guarantee of its own, and passes nobody's."""
     leaf, priority = ask.application.queue, ask.priority
-    claim = Claim(-math.inf, reason, demand_of([ask]), spares_opted_out=True)
+    claim = Claim(-math.inf, _ONE_NODE, spares_opted_out=True)
     if leaf.properties.preemption_policy != "disabled":
         claim.leaves[leaf] = priority
     for queue in leaf.lineage:
@@ -208,7 +181,7 @@ def outrank(asks: Sequence[Ask]) -> Claim | None:
         return None
     priority = min(ask.priority for ask in asks)
     reason = f"it has a higher priority ({priority}) in queue {leaf.path}"
-    return Claim(_due(asks), reason, demand_of(asks), {leaf: priority - 1})
+    return Claim(_due(asks), reason, {leaf: priority - 1})
 
 
 class Excess:
@@ -226,15 +199,13 @@ class Excess:
         return f"queue {self.queue.path} is over its maximum of {bounds}"
 
     def candidates(self, now: float) -> list[Ask]:
-        """The pods that hold some of the excess, in the order in which to take them."""
-        found = [
+        """The leaf's pods that may be evicted."""
+        return [
             ask
-            for ask in _asks_in([self.leaf])
-            if _can_be_victim(ask)
-            and ask.protected_until <= now
-            and any(name in ask.resources for name in self.amounts)
+            for application in self.leaf.applications.values()
+            for ask in application.asks
+            if _can_be_victim(ask) and ask.protected_until <= now
         ]
-        return sorted(found, key=_excess_order)
 
     def may_take(self, victims: Sequence[Ask]) -> bool:
         """Whether these pods, still charged, are no more than what remains to be freed.
@@ -248,7 +219,11 @@ class Excess:
         return (
             any(name in lost and name in excess for name in owed)
             and all(lost.get(name, 0) <= amount for name, amount in excess.items())
-            and all(_keeps_guarantee(each, lost) for each in leaf.lineage if queue in each.lineage)
+            and all(
+                _keeps_guarantee(each, lost, excess)
+                for each in leaf.lineage
+                if queue in each.lineage
+            )
         )
 
 

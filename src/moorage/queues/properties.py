@@ -34,6 +34,7 @@ class Properties:
     strict_fifo: bool = False
     min_run_time: float = 0.0
     priority_preemption: bool = False
+    interruptible: bool = False
 
 
 def parse_bool(text: str) -> bool:
@@ -79,6 +80,7 @@ _KNOWN: dict[str, tuple[str, Callable[[str], Any]]] = {
     "moorage.dev/strict-fifo": ("strict_fifo", parse_bool),
     "moorage.dev/min-run-time": ("min_run_time", _duration),
     "moorage.dev/priority-preemption": ("priority_preemption", parse_bool),
+    "moorage.dev/interruptible": ("interruptible", parse_bool),
 }
 
 

@@ -1,16 +1,18 @@
 """From a chosen node to a bound pod, or back to the backlog; and evictions."""
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from itertools import count
 
 from msgspec.structs import replace
 
+from moorage.cluster.placed import Placed
 from moorage.engine.actions import Abandon, Bind, DeletePod, Evict, Prepare
 from moorage.engine.causes import Failure, Refusal
-from moorage.engine.placing.arranging import Arranger
+from moorage.engine.placing.placer import Placer
 from moorage.engine.state import topics
 from moorage.engine.state.clock import Alarms
-from moorage.engine.state.shared import SharedState
+from moorage.engine.state.shared import EnginePart, SharedState
 from moorage.engine.state.tasks import Gang, HoldKind, Job, Task
 from moorage.framework.binding import Refused
 from moorage.framework.step import PluginError
@@ -20,17 +22,17 @@ _NO_ANNOTATIONS: dict[str, str] = {}
 _ERRORS_WITH_ROOM_KEPT = 8  # about a minute of backoff
 
 
-class Attempts:
+class Attempts(EnginePart):
     """Pods that we have placed, until each is known to be bound or known not to be."""
 
     def __init__(
         self,
         state: SharedState,
-        arranger: Arranger,
+        placer: Placer,
         review: Callable[[Gang], None],
     ) -> None:
-        self._clock, self._ledger, self._holds, self._backlog, self._outbox = state
-        self._arranger = arranger
+        super().__init__(state)
+        self._placer = placer
         self._review = review
         self._numbers = count(1)
         self.open: dict[Task, None] = {}
@@ -47,6 +49,10 @@ class Attempts:
         ledger, attempt = self._ledger, next(self._numbers)
         slow = False
         binds = []
+        if job.awaited:
+            ledger.set_awaited(job, ())
+        if self._reservations.by_job:
+            self._reservations.started(job, tasks)
         for index, task in enumerate(tasks):
             placed, profile, pod = task.placed, task.profile, task.pod
             assert placed is not None and profile is not None
@@ -59,8 +65,10 @@ class Attempts:
                 attempt, placed.pod, placed.node, annotations, profile, task.attempts, task.seen_at
             )
             binds.append(task.bind)
-            task.cause = None
+            task.cause, task.placed_at = None, ledger.now
             self.open[task] = None
+            if ledger.arrived(task):
+                self._backlog.notify(topics.NEW_KIND_OF_VICTIM)
             if task.ask is not None:
                 ledger.settle(task, True)
             if task.gang is not None:
@@ -163,21 +171,36 @@ class Attempts:
             self._outbox.actions.append(Abandon(attempt))
         self._requeue(*self._preparing.pop(attempt, (task, [task])))
 
-    def evict(self, victim: Task, reason: str, preemptor: Task | None = None) -> None:
-        if victim.placed is None or victim.leaving:
-            return
-        if self.is_preparing(victim) or victim in self._rebinds:
-            self.cancel(victim)  # it is not running, so it need not be deleted
-            return
-        self._ledger.set_leaving(victim, True)
-        profile = (preemptor or victim).profile
-        name = profile.name if profile else ""
-        pod, gang = (preemptor.pod, preemptor.gang) if preemptor else (None, None)
-        node, queued = victim.placed.node, self._ledger.tree is not None
-        eviction = Evict(victim.pod, node, name, reason, pod, gang.name if gang else "", queued)
-        self._outbox.actions.append(eviction)
-        if victim.gang is not None:
-            self._review(victim.gang)
+    def evict(
+        self, victims: Sequence[Task], reason: str, places: Mapping[Task, Placed] = {}
+    ) -> None:
+        """`places` are those of the pods that want their room."""
+        ledger, by_node = self._ledger, {placed.node: task for task, placed in places.items()}
+        counts = Counter(task.gang for task in victims)
+        for victim in victims:
+            if victim.placed is None or victim.leaving:
+                continue
+            if self.is_preparing(victim) or victim in self._rebinds:
+                self.cancel(victim)  # it is not running, so it need not be deleted
+                continue
+            ledger.budgets.spend(victim.pod)
+            ledger.set_leaving(victim, True)
+            node, gang = victim.placed.node, victim.gang
+            preemptor = by_node.get(node) or next(iter(places), None)
+            profile = (preemptor or victim).profile
+            eviction = Evict(
+                victim.pod,
+                node,
+                profile.name if profile else "",
+                reason,
+                preemptor.pod if preemptor else None,
+                preemptor.gang.name if preemptor and preemptor.gang else "",
+                ledger.tree is not None or victim.priority >= (preemptor or victim).priority,
+                gang.name if gang and gang.rigid and counts[gang] > 1 else "",
+            )
+            self._outbox.actions.append(eviction)
+            if gang is not None:
+                self._review(gang)
 
     def delete(self, placeholder: Task) -> None:
         if placeholder.leaving:
@@ -192,9 +215,13 @@ class Attempts:
         """Take a job out of the backlog, and free what is held for it."""
         self._backlog.remove(job)
         self._holds.drop(job)
+        self._reservations.withdraw(job)
 
-    def vacated(self, task: Task) -> None:
-        """Wake whoever was waiting for the room that this pod had."""
+    def vacate(self, task: Task) -> None:
+        """Take a pod off its node, and wake whoever was waiting for that room."""
+        assert task.placed is not None
+        self._reservations.left(task, task.placed.node)
+        self._ledger.lift(task)
         self._ledger.departing.pop(task, None)
         for job in self._ledger.no_longer_awaited(task):
             if job.stage is not None:
@@ -208,6 +235,7 @@ class Attempts:
     def errored(self, job: Job, tasks: Sequence[Task], message: str) -> None:
         if not self._is_patient_with(job):
             self._holds.drop(job)
+        self._reservations.withdraw(job)
         self._backlog.failed(job, error=True)
         self._outbox.count("error", tasks)
         self._outbox.tell(tasks, Failure(message))
@@ -225,7 +253,7 @@ class Attempts:
         with ledger.undo.trial():
             self._holds.lift_on(node)
             ledger.lift(task)
-            return self._arranger.pipeline(task).fits_locally(task.pod, row)
+            return self._placer.pipeline(task).fits_locally(task.pod, row)
 
     def _release(self, tasks: Sequence[Task]) -> None:
         for task in reversed(tasks):
@@ -241,9 +269,8 @@ class Attempts:
                         step.unreserve(bind.pod, bind.node)
                 except PluginError as error:
                     self._outbox.warn(task.pod, "PluginFailed", str(error))
-            self._ledger.lift(task)
             self._ledger.settle(task, False)
-            self.vacated(task)
+            self.vacate(task)
             if task.gang is not None:
                 self._review(task.gang)
 
@@ -262,7 +289,8 @@ class Attempts:
         self._release(tasks)
         if any(task.leaving or task.profile is None for task in tasks):
             return
-        if kept := _is_missed(tasks[0].gang) and self._is_patient_with(job):
+        gang = tasks[0].gang
+        if kept := gang is not None and gang.incomplete and self._is_patient_with(job):
             for task, placed in zip(tasks, places, strict=True):
                 assert placed is not None
                 self._holds.keep(task, HoldKind.SLOT, placed)
@@ -279,12 +307,6 @@ class Attempts:
             self._backlog.back_off(job)
         else:
             self._backlog.park(job, wanted)
-
-
-def _is_missed(gang: Gang | None) -> bool:
-    """Whether the gang has members on nodes, and too few of them."""
-    live = [task for task in gang.members if task.live] if gang else []
-    return bool(gang and live and not gang.stands_with(live))
 
 
 def _reserve(bind: Bind) -> bool:

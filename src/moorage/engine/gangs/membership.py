@@ -2,8 +2,8 @@
 
 from collections import OrderedDict
 
-from moorage.engine.state.shared import SharedState
-from moorage.engine.state.tasks import NOTHING, Gang, Task
+from moorage.engine.state.shared import EnginePart, SharedState
+from moorage.engine.state.tasks import NOTHING, Ended, Gang, Task
 from moorage.jobs.convention import Membership
 from moorage.jobs.conventions import BY_KIND, membership_of
 from moorage.jobs.model import JobSettings
@@ -14,11 +14,11 @@ from moorage.objects.pod import Pod
 _NO_SETTINGS = JobSettings()
 
 
-class Memberships:
+class Memberships(EnginePart):
     """The gangs that exist, and the list of those that something has happened to."""
 
     def __init__(self, state: SharedState) -> None:
-        self._clock, self._ledger, self._holds, self._backlog, self._outbox = state
+        super().__init__(state)
         self.gangs: dict[Membership, Gang] = {}
         self.marked: OrderedDict[Gang, None] = OrderedDict()
         """The gangs to review before the next decision."""
@@ -92,7 +92,7 @@ class Memberships:
         record = gang.finished if ours else gang.foreign
         gang.had_pods = gang.had_pods or ours
         if present:
-            record[pod.uid] = pod.status.phase
+            record[pod.uid] = Ended(pod.status.phase, found[1], pod)
         else:
             record.pop(pod.uid, None)
             self._forget_unreviewed(gang)

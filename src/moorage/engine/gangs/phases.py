@@ -6,7 +6,7 @@ whatever is due, so a restart needs no recovery code of its own.
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 
 from moorage.engine.actions import FailPod
 from moorage.engine.binding.attempts import Attempts
@@ -24,16 +24,16 @@ from moorage.engine.gangs.membership import Memberships
 from moorage.engine.gangs.placeholders import Placeholders
 from moorage.engine.gangs.status import status_of
 from moorage.engine.state.clock import Alarms
-from moorage.engine.state.shared import SharedState
+from moorage.engine.state.shared import EnginePart, SharedState
 from moorage.engine.state.tasks import NOTHING, Gang, Phase, Task, Want
 from moorage.jobs.conventions import read_job
-from moorage.jobs.model import STARTS_WITH, JobError, JobSpec
+from moorage.jobs.model import GOES_WHOLE, STARTS_WITH, Disruption, JobError, JobSpec
 
 # Members usually arrive in a burst. After this long without one, the rest are taken to be missing.
 PAUSE_SECONDS = 2.0
 
 
-class Gangs:
+class Gangs(EnginePart):
     """Reviews gangs, moves each from one `Phase` to the next, and offers it to the backlog."""
 
     def __init__(
@@ -43,7 +43,7 @@ class Gangs:
         placeholders: Placeholders,
         memberships: Memberships,
     ) -> None:
-        self._clock, self._ledger, self._holds, self._backlog, self._outbox = state
+        super().__init__(state)
         self._attempts = attempts
         self.placeholders = placeholders
         self._memberships = memberships
@@ -53,18 +53,9 @@ class Gangs:
         self.complete_at = -math.inf
         """When the driver last said that no more members are on their way."""
 
-    def admitted(self, gang: Gang, placed: bool) -> None:
-        """Quota has admitted the gang, and perhaps it has been placed."""
-        if gang.since is None:
-            self._start_timeout(gang)
-        if placed and not gang.under_way and not any(task.bound for task in gang.members):
+    def placed(self, gang: Gang) -> None:
+        if not gang.under_way and not any(task.bound for task in gang.members):
             gang.phase = Phase.BINDING
-
-    def _start_timeout(self, gang: Gang) -> None:
-        """A restart does not renew the timeout: it runs from the oldest sign of an attempt."""
-        signs = [t.pod.created for t in gang.members if t.placeholder and t.pod.created]
-        gang.since = min([self._clock.now, *signs]) if gang.adopted else self._clock.now
-        self._memberships.mark(gang)
 
     def review_due(self) -> None:
         for gang in self._alarms.due(self._clock.now):
@@ -74,6 +65,7 @@ class Gangs:
             gang, _ = marked.popitem(last=False)
             try:
                 self._review(gang)
+                self._keep_total(gang)
                 group, now = self._memberships.group_of(gang), self._clock.now
                 if group and (write := status_of(gang, group, now, self.scheduler_names)):
                     self._outbox.actions.append(write)
@@ -81,6 +73,14 @@ class Gangs:
                 self._set_aside(gang, error)
             if self._memberships.forget_if_empty(gang):
                 self._alarms.cancel(gang)
+
+    def _keep_total(self, gang: Gang) -> None:
+        if (gang.spec and gang.spec.total) or gang in self._reservations.by_job:
+            members = [task for task in gang.members if task.live or task.hold]
+            since = min(
+                (min(t.started, t.placed_at) for t in members if t.placed), default=self._clock.now
+            )
+            self._reservations.keep_total(gang, members, since)
 
     def _set_aside(self, gang: Gang, error: Exception) -> None:
         """Its pods wait until something about it changes."""
@@ -125,6 +125,10 @@ class Gangs:
             self._release_members(gang, pending)
             return
         live = [task for task in members if task.placed is not None]
+        for task in members if spec.role_of else ():
+            task.role = spec.role_of.get(task.pod.name, task.role)
+        if live and live[0].placed:  # which members it can spare may have changed
+            self._ledger.changes.task(live[0], live[0].placed.node, freed=False)
         if gang.phase is Phase.NEW:
             gang.phase = Phase.BINDING if _was_being_bound(members) else Phase.WAITING
             if self._finish_eviction(gang, live):
@@ -132,24 +136,25 @@ class Gangs:
         self._note_start(gang, spec, live)
         if self._timed_out(gang, spec, live):
             self._expire(gang, spec, members)
-        elif gang.phase is Phase.POD_BY_POD or (
-            gang.phase is Phase.STARTED and (spec.placeholders or gang.stands_with(live))
-        ):
+        elif gang.phase is Phase.POD_BY_POD or (gang.under_way and spec.placeholders):
             self._release_members(gang, pending)
+        elif gang.under_way and gang.stands_with(live):
+            self._grow(gang, spec, pending)
         elif gang.stands_with(live) or any(map(self._attempts.is_preparing, live)):
             self._withdraw(gang)  # its binds are under way, and other members wait for them
             for task in pending:
                 task.cause = SpareMember(gang.name)
         else:
-            self._gather(gang, spec, live, pending)
+            self._gather(gang, spec, pending)
 
     def _read(self, gang: Gang, members: Sequence[Task]) -> JobSpec | None:
         declared_by_pods = gang.ref.convention.kind is None
         if declared_by_pods and self._memberships.settings.disable_gang_scheduling:
             return None
-        if declared_by_pods and gang.spec is not None:
+        if declared_by_pods and gang.spec is not None and (gang.under_way or gang.slots):
             return gang.spec  # the pod that declared it may have gone
         spec = read_job(gang.ref, self._memberships.group_of(gang), [t.pod for t in members])
+        spec = spec or (gang.spec if declared_by_pods else None)
         if spec is not None and gang.spec is None and not members[0].bound:
             for warning in spec.warnings:
                 self._outbox.warn(members[0].pod, "GangScheduling", warning)
@@ -159,11 +164,12 @@ class Gangs:
         """We may have stopped half way through evicting the gang."""
         marks = (task.pod.condition("DisruptionTarget") for task in gang.members if task.leaving)
         begun = any(mark and mark.reason == "PreemptionByScheduler" for mark in marks)
-        if not (gang.adopted and live and begun) or gang.finished or gang.stands_with(live):
+        if not gang.adopted or gang.spec is None or gang.spec.disruption is not Disruption.ALL:
             return False
-        for task in live:
-            self._attempts.evict(task, f"the rest of gang {gang.name} was preempted")
-        return True
+        whole = begun and not gang.finished and not gang.stands_with(live)
+        rest = [task for task in gang.stranded(live) if whole or task.pod.condition(GOES_WHOLE)]
+        self._attempts.evict(rest, f"the rest of gang {gang.name} was preempted")
+        return bool(rest)
 
     def _note_start(self, gang: Gang, spec: JobSpec, live: Sequence[Task]) -> None:
         going = (t for t in gang.members if t.leaving and t.placed and not t.placeholder)
@@ -198,12 +204,12 @@ class Gangs:
             return False
         # Once a gang has started, only its unused placeholders are left to expire.
         unused = any(not task.leaving for slots in gang.slots.values() for task in slots)
-        running = unused if gang.phase is Phase.STARTED else bool(spec.placeholders or live)
-        if running and live and gang.since is None:
-            self._start_timeout(gang)
-        if not running or gang.since is None:
-            gang.since = gang.since if spec.placeholders else None
+        if not (unused if gang.phase is Phase.STARTED else live or gang.problem):
+            gang.since = None  # waiting for room never times out
             return False
+        if gang.since is None:  # a restart does not renew it
+            signs = (task.started for task in live if task.placeholder)
+            gang.since = min([self._clock.now, *(signs if gang.adopted else ())])
         deadline = self._clock.distant(gang.since + spec.timeout)
         if self._ledger.now < deadline:
             self._alarms.set(gang, deadline)
@@ -226,8 +232,7 @@ class Gangs:
             gang.phase = Phase.POD_BY_POD
             self._outbox.warn(real[0].pod, "GangScheduling", f"{note}; going on pod by pod")
             return
-        for task in real:
-            self._attempts.evict(task, note)
+        self._attempts.evict(real, note)
         for task in real:
             if task.placed is None and spec.placeholders:
                 self._attempts.withdraw(task)
@@ -242,29 +247,49 @@ class Gangs:
         ):
             self._ledger.tree.fail(ask.application, self._ledger.now)
 
-    def _gather(
-        self, gang: Gang, spec: JobSpec, live: Sequence[Task], pending: Sequence[Task]
-    ) -> None:
-        need, roles = spec.shortfall(_roles(live))
-        pending = sorted(pending, key=lambda t: (t.placeholder, -t.pod.priority, t.pod.created))
+    def _gather(self, gang: Gang, spec: JobSpec, pending: Sequence[Task]) -> None:
+        pending = sorted(pending, key=_preferred)
         if spec.placeholders:
-            pending = self._fill_slots(gang, roles, pending)
-        missing, missing_roles = spec.shortfall(_roles([*live, *pending]))
-        succeeded = sum(phase == "Succeeded" for phase in gang.finished.values())
-        if not missing:
-            self._offer(gang, Want(pending, need, roles))
+            pending = self._fill_slots(
+                gang, Counter(gang.roster(spec, ()).to_start().roles), pending
+            )
+        want = gang.roster(spec, pending).to_start()
+        if not (missing := want.missing):
+            self._offer(gang, want)
+            self._leave_out(gang, pending, want.tasks)
         elif not pending or not self._paused(gang):
             self._withdraw(gang)
             for task in pending:
-                self._backlog.remove(task)  # it was on its own while the gang ran
+                self._attempts.withdraw(task)  # it was on its own while the gang ran
                 task.cause = Gathering(gang.name)
-        elif missing <= succeeded:
-            self._offer(gang, Want(pending, len(pending)))  # the others have done their part
         elif spec.placeholders:
-            self._create(gang, spec, pending, missing_roles)
+            self._create(
+                gang, spec, pending, Counter(want.roles) - Counter(t.role for t in pending)
+            )
         else:
-            cause = TooFewMembers(gang.name, spec.min_members - missing, spec.min_members)
+            cause = TooFewMembers(gang.name, max(spec.min_members - missing, 0), spec.min_members)
             self._keep_waiting(gang, pending, cause)
+
+    def _grow(self, gang: Gang, spec: JobSpec, pending: Sequence[Task]) -> None:
+        """It runs. Further pods go one by one, unless their own group must start together."""
+        if not (pending and spec.root.groups and gang.rigid):
+            self._release_members(gang, pending)
+            return
+        further, alone = gang.roster(spec, sorted(pending, key=_preferred)).to_grow()
+        if further is None:
+            self._release_members(gang, alone)
+        else:
+            self._offer(gang, further)
+            self._wake_each(alone)
+        self._leave_out(gang, pending, [*alone, *(further.tasks if further else ())])
+
+    def _leave_out(self, gang: Gang, pending: Sequence[Task], chosen: Sequence[Task]) -> None:
+        if len(chosen) < len(pending):
+            wanted = set(chosen)
+            for task in (task for task in pending if task not in wanted):
+                self._attempts.withdraw(task)
+                self._ledger.set_hopeless([task], True)
+                task.cause = Gathering(gang.name) if gang.under_way else SpareMember(gang.name)
 
     def _fill_slots(self, gang: Gang, roles: Counter[str], pending: Sequence[Task]) -> list[Task]:
         """One pod for each open slot. Real members come first, and displace placeholders."""
@@ -275,10 +300,7 @@ class Gangs:
                 chosen.append(task)
             elif task.placeholder:
                 self._attempts.delete(task)
-            else:
-                self._attempts.withdraw(task)
-                self._ledger.set_hopeless([task], True)
-                task.cause = SpareMember(gang.name)
+        self._leave_out(gang, [task for task in pending if not task.leaving], chosen)
         return chosen
 
     def _create(
@@ -336,6 +358,9 @@ class Gangs:
         still_a_gang = gang.spec and gang.phase is not Phase.POD_BY_POD
         self._delete_placeholders(pending if still_a_gang else list(gang.members))
         self._backlog.notify(gang)
+        self._wake_each(pending)
+
+    def _wake_each(self, pending: Sequence[Task]) -> None:
         for task in pending:
             if task.stage is None and not task.leaving:
                 self._ledger.set_hopeless([task], False)
@@ -354,5 +379,5 @@ def _was_being_bound(members: Sequence[Task]) -> bool:
     return any(uid in pending for uid in bound if uid)
 
 
-def _roles(tasks: Iterable[Task]) -> Iterator[str]:
-    return (task.role for task in tasks)
+def _preferred(task: Task) -> tuple[bool, int, float]:
+    return task.placeholder, -task.priority, task.pod.created

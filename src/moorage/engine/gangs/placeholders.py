@@ -11,28 +11,29 @@ from moorage.engine.binding.attempts import Attempts
 from moorage.engine.causes import MakingWay
 from moorage.engine.gangs.membership import Memberships
 from moorage.engine.placing.arranging import Arranger
+from moorage.engine.placing.placer import Placer
 from moorage.engine.state import topics
-from moorage.engine.state.shared import SharedState
-from moorage.engine.state.tasks import Gang, HoldKind, Task, Want
+from moorage.engine.state.shared import EnginePart, SharedState
+from moorage.engine.state.tasks import Gang, HoldKind, Task
 
 _CREATION_SECONDS = 60.0
 _RETRY_SECONDS = 5.0
 _MAX_SLOTS_TRIED = 64
 
 
-class Placeholders:
+class Placeholders(EnginePart):
     """Creates placeholders, and swaps them for members."""
 
     def __init__(
         self,
         state: SharedState,
-        arranger: Arranger,
+        placer: Placer,
         attempts: Attempts,
         memberships: Memberships,
         seed: int,
     ) -> None:
-        self._clock, self._ledger, self._holds, self._backlog, self._outbox = state
-        self._arranger = arranger
+        super().__init__(state)
+        self._placer = placer
         self._attempts = attempts
         self._memberships = memberships
         self._random = random.Random(seed)
@@ -61,8 +62,6 @@ class Placeholders:
         gang.creating[name] = role, self._ledger.now + _RETRY_SECONDS
         note = f"gang {gang.name} cannot create its placeholders: {message}"
         gang.problem = note
-        if gang.since is None:
-            gang.since = self._ledger.now
         self._memberships.mark(gang)
 
     def swap(self, member: Task) -> bool:
@@ -97,8 +96,9 @@ class Placeholders:
                 self._holds.lift_on(node)
             elif tree and ask and tree.blocked([ask]):
                 return None
-            placed = self._arranger.plan(Want((member,)), {member: node}).placed
-            return member.placed if placed else None
+            arranger = Arranger(self._state, self._placer, want := member.want)
+            arranger.promised = {member: node}
+            return member.placed if arranger.plan(want).placed else None
 
     def _take(self, member: Task, slot: Task, placed: Placed) -> None:
         ledger = self._ledger

@@ -14,7 +14,7 @@ def status_of(gang: Gang, group: Object, now: float, ours: tuple[str, ...]) -> S
     if gang.foreign:
         return None
     states = Counter(map(_state, gang.members))
-    states.update(phase.lower() for phase in gang.finished.values())
+    states.update(each.phase.lower() for each in gang.finished.values())
     cause = next((task.cause for task in gang.pending if task.cause), None)
     message = str(cause) if isinstance(cause, NoRoom | Refusal) else ""
     convention = gang.ref.convention

@@ -9,7 +9,7 @@ from moorage.engine.placing.assessment import Assessment
 class AwaitVictims(Strategy):
     def find(self, assessment: Assessment) -> Room | None:
         ledger, job = self._ledger, assessment.job
-        nodes = {task.nominated for task in assessment.want.tasks} - {""}
+        nodes = set(assessment.held.values())
         if not nodes or not nodes <= ledger.cluster.table.rows.keys():
             return None
         coming = [task for task in job.awaited or () if task in ledger.departing]
@@ -17,5 +17,5 @@ class AwaitVictims(Strategy):
         if not coming and isinstance(assessment.cause, OverQuota):
             coming = [task for task in ledger.departing if task.ask and task.ask.charged]
         elif not coming:
-            coming = [t for node in nodes for t in ledger.on(node) if t in ledger.departing]
+            coming = [t for node in sorted(nodes) for t in ledger.on(node) if t in ledger.departing]
         return Room(When.AFTER_EVICTIONS, departing=coming) if coming else None

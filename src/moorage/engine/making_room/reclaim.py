@@ -1,67 +1,83 @@
 """The rights that queues give to take room: by guarantee, by priority, and for the system."""
 
-import math
-from collections.abc import Sequence
+from dataclasses import replace
 
-from moorage.engine.causes import OverQuota
-from moorage.engine.making_room.room import Room
+from moorage.engine.causes import OverQuota, QuotaReserved
+from moorage.engine.making_room.hunt import Hunt
+from moorage.engine.making_room.room import Room, When
 from moorage.engine.making_room.strategy import Strategy
-from moorage.engine.making_room.victims.rules import ByClaim, ByPriority, ForDaemonSet, Rules
+from moorage.engine.making_room.victims.rules import ByClaim, Rules, by_priority
 from moorage.engine.placing.assessment import Assessment
 from moorage.engine.state import topics
 from moorage.engine.state.backlog import Wake
-from moorage.engine.state.tasks import Want
+from moorage.engine.state.reservations import Purpose, Standing
+from moorage.engine.state.tasks import Want, priority_of
 from moorage.objects.kinds import SYSTEM_NAMESPACE
-from moorage.queues import QueueTree
-from moorage.queues.preemption import room_on_node
+from moorage.queues import Claim, QueueTree
+from moorage.queues.preemption import room_on_node, system_room_on_node
 
-_AGAIN_SECONDS = 15.0
+# Each is planned afresh whenever room comes free, so there are only a few.
+_MAX_ANNOUNCED = 8
 
 
 class Reclaim(Strategy):
     def find(self, assessment: Assessment) -> Room | None:
-        want, cause, wake = assessment.want, assessment.cause, assessment.wake
-        # Evictions can free a queue's maximum, but never a user's limit or a place in line.
-        for_quota = isinstance(cause, OverQuota) and cause.blocked.kind == "queue"
-        if isinstance(cause, OverQuota) and (not for_quota or cause.blocked.never):
+        cause, wake, tree = assessment.cause, assessment.wake, self._ledger.tree
+        if isinstance(cause, OverQuota) and (cause.blocked.kind != "queue" or cause.blocked.never):
             return None
-        if (tree := self._ledger.tree) is None:
+        if tree is None or assessment.never_preempts or isinstance(cause, QuotaReserved):
             return None
-        with self._holds.trial(assessment.job, want):
-            if self._holds.lift_borrowers(want) and (room := self._clearing.without_victims(want)):
+        announced = None
+        for rules in self._rights(tree, assessment.want, wake):
+            if rules.claim and rules.claim.due > self._clock.now:
+                wake.by(rules.claim.due)
+                announced = announced or self._announce(assessment, rules)
+                continue
+            self._outbox.preemption_attempts += 1
+            if room := self._look(assessment, self.hunt(assessment, rules)):
                 return room
-            for rules in self._rights(tree, want, wake):
-                self._outbox.preemption_attempts += 1
-                if room := self._clearing.plan(want, rules):
-                    return room
-                if isinstance(rules, ByClaim):
-                    protected_until = rules.claim.next_eligible(self._clock.now) or math.inf
-                    wake.by(self._clock.distant(protected_until))
-        if for_quota and wake.topics:  # the tree wakes it only for freed quota
-            wake.by(self._clock.distant(self._clock.now + _AGAIN_SECONDS))
-        return None
+        return announced
 
-    def _rights(self, tree: QueueTree, want: Want, wake: Wake) -> Sequence[Rules]:
-        now = self._clock.now
+    def _rights(self, tree: QueueTree, want: Want, wake: Wake) -> list[Rules]:
         pods = [task.pod for task in want.tasks]
-        if any(pod.spec.preemption_policy == "Never" for pod in pods):
-            return []
         # Whatever the queues say, a cluster needs its critical pods. Other rights come first.
         critical = all(pod.critical for pod in pods)
-        last_resort = [ByPriority(min(pod.priority for pod in pods))] if critical else []
+        last_resort = [by_priority(priority_of(want.tasks))] if critical else []
         asks = [task.ask for task in want.cheapest() if task.ask]
-        if not asks:
-            return last_resort
-        if asks[0].pinned and (critical or pods[0].namespace == SYSTEM_NAMESPACE):
-            return [ForDaemonSet(asks[0].priority, now), *last_resort]
-        if asks[0].pinned:
-            wake.topics.add(topics.POD_ARRIVED)
-            return [ByClaim(room_on_node(asks[0], ForDaemonSet.reason), now)]
-        due = []
-        for claim in filter(None, (tree.reclaim(asks), tree.outrank(asks))):
-            if claim.due > now:
-                wake.by(claim.due)
-            else:
-                due.append(ByClaim(claim, now))
-                wake.topics.add(topics.POD_ARRIVED)  # it may take a queue past its guarantee
-        return [*due, *last_resort]
+        claims: list[Claim | None] = []
+        if asks and asks[0].pinned:
+            system = critical or pods[0].namespace == SYSTEM_NAMESPACE
+            claims = [(system_room_on_node if system else room_on_node)(asks[0])]
+        elif asks:
+            claims = [tree.reclaim(asks), tree.outrank(asks)]
+        for claim in filter(None, claims):
+            if claim.promised or asks[0].pinned:
+                wake.topics.add(topics.QUEUES)
+            if claim.widens is not None:
+                wake.when(*claim.widens)
+        return [*(ByClaim(claim) for claim in claims if claim and claim.leaves), *last_resort]
+
+    def _look(self, assessment: Assessment, hunt: Hunt) -> Room | None:
+        room, rules = self._search(assessment, hunt), hunt.rules
+        if room is None and isinstance(rules, ByClaim):
+            guards = (queue for own in rules.claim.guards.values() for queue in own)
+            for queue in dict.fromkeys(guards) if hunt.possible else rules.shielding:
+                assessment.wake.when(queue, rules.claim.borrows_more(queue, hunt.lacking))
+        return room
+
+    def _announce(self, assessment: Assessment, rules: Rules) -> Room | None:
+        """Until its delay is up, keep borrowers out of the room that the job is going to take."""
+        job, want = assessment.job, assessment.want
+        others = (each for each in self._reservations.by_job.values() if each.job is not job)
+        if sum(each.purpose is Purpose.RECLAIM for each in others) >= _MAX_ANNOUNCED:
+            return None
+        who = Standing.of(job, want)
+        with self._reservations.planning(who):
+            room = self._look(assessment, hunt := self.hunt(assessment, rules, stacked=True))
+        if room is None:
+            return None
+        assert rules.claim and assessment.arranger
+        reservation = room.reserved(Purpose.RECLAIM, who, hunt.short)
+        reservation.until = rules.claim.due
+        assessment.wake.lacks += assessment.arranger.demand.any_slot()
+        return replace(room, when=When.LATER, reservations=[reservation])

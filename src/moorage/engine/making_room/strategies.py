@@ -3,75 +3,93 @@
 To add a way, write a `Strategy` and put it in `STRATEGIES`.
 """
 
+from typing import TypeVar
+
 from moorage.engine.binding.attempts import Attempts
+from moorage.engine.causes import OverQuota
 from moorage.engine.making_room.awaiting import AwaitVictims
-from moorage.engine.making_room.backfill import Backfill
-from moorage.engine.making_room.clearing import Clearing
+from moorage.engine.making_room.excess import over_maximum
+from moorage.engine.making_room.move import Move
 from moorage.engine.making_room.preempt import PreemptByPriority
 from moorage.engine.making_room.reclaim import Reclaim
-from moorage.engine.making_room.reserve import Reserve
+from moorage.engine.making_room.reserve import Reserve, TakeBack
 from moorage.engine.making_room.room import Room, When
 from moorage.engine.making_room.strategy import Strategy
-from moorage.engine.making_room.victims import facts
-from moorage.engine.placing.arranging import Arranger
-from moorage.engine.state.shared import SharedState
-from moorage.engine.state.tasks import HoldKind, Job
+from moorage.engine.placing.assessment import Assessment, Assessor
+from moorage.engine.placing.placer import Placer
+from moorage.engine.state.shared import EnginePart, SharedState
+from moorage.engine.state.tasks import Gang, HoldKind, Job
 
 STRATEGIES: tuple[type[Strategy], ...] = (
-    Backfill,
     AwaitVictims,
+    TakeBack,
+    Move,
     PreemptByPriority,
     Reclaim,
     Reserve,
 )
+S = TypeVar("S", bound=Strategy)
 
 
-class MakingRoom:
-    """Strategies only look. This is the one place that evicts and holds."""
+class MakingRoom(EnginePart):
+    """Strategies only look. This is the one place that evicts, holds and reserves."""
 
-    def __init__(self, state: SharedState, arranger: Arranger, attempts: Attempts) -> None:
-        self._clock, self._ledger, self._holds, self._backlog, self._outbox = state
+    def __init__(
+        self, state: SharedState, placer: Placer, assessor: Assessor, attempts: Attempts
+    ) -> None:
+        super().__init__(state)
         self._attempts = attempts
-        self.clearing = Clearing(state.ledger, arranger)
-        self.strategies = [strategy(state, arranger, self.clearing) for strategy in STRATEGIES]
+        self._strategies = [strategy(state, placer, assessor) for strategy in STRATEGIES]
+
+    def strategy(self, kind: type[S]) -> S:
+        return next(each for each in self._strategies if isinstance(each, kind))
+
+    def find(self, assessment: Assessment) -> Room | None:
+        cause = assessment.cause
+        if isinstance(cause, OverQuota) and not (assessment.held or cause.blocked.kind == "queue"):
+            return None  # evictions free no user's limit, and no place in line
+        self._running.refresh()
+        with self._holds.trial(assessment.want.tasks):
+            return next(filter(None, (each.find(assessment) for each in self._strategies)), None)
 
     def take(self, job: Job, room: Room) -> None:
-        """Place the job's pods, or else keep the room for them and evict who must go."""
+        """Keep the room for the job's pods, and evict who must go."""
         ledger = self._ledger
-        if room.when is When.NOW:
-            for task, placed in room.places.items():
-                ledger.place(task, placed.node, placed.pod)
-            return
-        if room.places:
+        if room.places or room.reservations:
             self._holds.drop(job)
         if room.when is When.AFTER_EVICTIONS:
-            self._evict(room)
+            self._evict_for(job, room)
             leaving = (task for task in room.victims + room.departing if task in ledger.departing)
             ledger.set_awaited(job, leaving)
-        elif room.places:
-            ends = [facts.ends(task, ledger.now) for task in room.victims]
-            until = max((end for end in ends if end < facts.NEVER), default=0.0)
-            for task, placed in room.places.items():
-                self._holds.keep(task, HoldKind.RESERVATION, placed, until)
+        elif room.reservations:
             ledger.set_awaited(job, room.victims + room.departing)
+        for reservation in room.reservations:
+            self._reservations.keep(reservation)
+        for reservation in room.ousted:
+            self.give_up(reservation.job)
+            self._backlog.activate(reservation.job)
+
+    def give_up(self, job: Job) -> None:
+        self._holds.drop(job)
+        self._reservations.drop(job)
 
     def enforce_maximums(self) -> None:
         """Evict from the queues that have been over a lowered maximum for too long."""
         if (tree := self._ledger.tree) is None:
             return
         for excess in tree.quota_preemptions(self._clock.now, self._clock.distant):
-            for victims in self.clearing.over_maximum(excess):
-                for victim in victims:
-                    self.clearing.budgets.spend(victim.pod)
-                    self._attempts.evict(victim, excess.reason)
+            self._running.refresh()
+            for victims in over_maximum(self._ledger, self._running, excess):
+                self._attempts.evict(victims, excess.reason)
 
-    def _evict(self, room: Room) -> None:
-        by_node = {placed.node: task for task, placed in room.places.items()}
-        for victim in room.victims:
-            if victim.placed is not None and room.rules is not None:
-                self.clearing.budgets.spend(victim.pod)
-                preemptor = by_node.get(victim.placed.node) or next(iter(room.places))
-                self._attempts.evict(victim, room.rules.reason, preemptor)
+    def _evict_for(self, job: Job, room: Room) -> None:
+        if not room.places:
+            return
+        self._reservations.drop(job)
+        if room.rules is not None:
+            self._attempts.evict(room.victims, room.rules.reason, room.places)
         kind = HoldKind.NOMINATION if self._ledger.tree is None else HoldKind.RECLAIM
         for task, placed in room.places.items():
             self._holds.keep(task, kind, placed)
+        if isinstance(job, Gang):
+            self._reservations.keep_total(job, list(room.places), self._clock.now)

@@ -1,16 +1,25 @@
 """Whether a job can start now, and if not, why. Deciding and explaining both ask this."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
-from moorage.cluster.nodes import Nodes
-from moorage.engine.causes import AwaitingTotal, Cause, NoRoom, Note, OverQuota
+import numpy as np
+
+from moorage.cluster.columns import Floats
+from moorage.engine.causes import Cause, NoRoom, Note, OverQuota, QuotaReserved, Tally, shortage
 from moorage.engine.placing.arranging import Arranger, Plan
+from moorage.engine.placing.demand import Kind
 from moorage.engine.placing.diagnosis import Diagnosis
+from moorage.engine.placing.placer import Placer
 from moorage.engine.state import topics
 from moorage.engine.state.backlog import Wake
-from moorage.engine.state.shared import SharedState
+from moorage.engine.state.lacks import slots_in
+from moorage.engine.state.reservations import Purpose, Reservation, Reservations
+from moorage.engine.state.shared import EnginePart, SharedState
 from moorage.engine.state.tasks import Gang, HoldKind, Job, Task, Want
+from moorage.objects.resources import total_of
+
+_REWORDING = frozenset((topics.NODE_ADDED, "taints", "unschedulable", "allocatable"))
 
 BeforePlacing = Callable[[Want, Mapping[Task, str]], None]
 """Called once quota admits the pods, with the nodes that are held for them."""
@@ -27,42 +36,66 @@ class Assessment:
     """If the nodes are the cause, the first pod that found none."""
     diagnosis: Diagnosis | None = None
     """Of that pod."""
+    arranger: Arranger | None = None
     wake: Wake = field(default_factory=Wake)
     """What could change the answer. Each way of making room adds what it waits for."""
     notes: list[Note] = field(default_factory=list)
     """What those add to the message."""
+    hopeless: bool = False
+    """It would not start however many pods ended."""
+    line: Hashable = None
+    """In which it waits for a reservation."""
+    held: Mapping[Task, str] = field(default_factory=dict)
+    """The nodes that were held for its pods."""
+
+    @property
+    def never_preempts(self) -> bool:
+        return any(task.pod.spec.preemption_policy == "Never" for task in self.want.tasks)
 
 
-class Assessor:
+class Assessor(EnginePart):
     """Asks the quota, and then the nodes."""
 
-    def __init__(self, state: SharedState, arranger: Arranger) -> None:
-        self._clock, self._ledger, self._holds, self._backlog, self._outbox = state
-        self._arranger = arranger
+    def __init__(self, state: SharedState, placer: Placer) -> None:
+        super().__init__(state)
+        self._placer = placer
 
     def assess(
         self, job: Job, want: Want, *, keep: bool, before_placing: BeforePlacing | None = None
     ) -> Assessment:
         """With `keep`, pods that fit stay placed. Otherwise nothing changes."""
-        if keep and type(job) is Task and job.gang is None and job.hold is None:
+        confined = want.required or want.preferred or want.parts
+        if keep and type(job) is Task and job.hold is None and not confined:
             return self._assess_pod(job, want, before_placing)
-        if isinstance(job, Gang) and (short := self._short_of_total(job, want)):
-            wake = Wake({topics.POD_LEFT, topics.NODE_ADDED, "allocatable"})
-            return Assessment(job, want, cause=short, wake=wake)
-        ledger, plan = self._ledger, Plan()
         held = {task: task.hold.placed.node for task in want.tasks if task.hold}
+        assessment = self._assess_group(job, want, held, keep, before_placing)
+        assessment.held = held
+        return assessment
+
+    def _assess_group(
+        self,
+        job: Job,
+        want: Want,
+        held: Mapping[Task, str],
+        keep: bool,
+        before_placing: BeforePlacing | None,
+    ) -> Assessment:
         paid = all(task.hold and task.hold.kind is HoldKind.SLOT for task in want.tasks)
-        with self._holds.trial(job, want) as trial:
-            blocked = None if paid else ledger.blocked(want.cheapest())
-            if blocked is None:
-                if before_placing:
-                    before_placing(want, held)
-                plan = self._arranger.plan(want, held)
-                blocked = None if paid else ledger.blocked(plan.placed)
-            if blocked is not None:
-                return Assessment(job, want, cause=OverQuota(blocked))
-            if plan.stuck is not None:
-                return self._no_room(job, want, plan)
+        with self._holds.trial(want.tasks) as trial:
+            if not paid and (found := self._quota(job, want, want.cheapest())):
+                return found
+            if before_placing:
+                before_placing(want, held)
+            arranger, plan = Arranger(self._state, self._placer, want), Plan()
+            arranger.promised = held
+            if arranger.demand.hosts(want, arranger.free()).any():
+                if found := self._totals(job, want):
+                    return found
+                plan = arranger.plan(want)
+            if not plan.placed:
+                return self._no_room(job, want, plan, arranger)
+            if not paid and (found := self._quota(job, want, plan.placed)):
+                return found
             if keep:
                 trial.keep()
         if keep:
@@ -73,45 +106,126 @@ class Assessor:
         self, task: Task, want: Want, before_placing: BeforePlacing | None
     ) -> Assessment:
         """The common case, which needs no trial."""
-        if task.ask is not None and (blocked := self._ledger.blocked(want.tasks)):
-            return Assessment(task, want, cause=OverQuota(blocked))
+        if task.ask is not None and (found := self._quota(task, want, want.tasks)):
+            return found
         if before_placing:
             before_placing(want, {})
-        row = self._arranger.pipeline(task).choose(task.pod)
-        if row is None:
-            return self._no_room(task, want, Plan(stuck=task))
-        self._arranger.put(task, row)
+        if (row := self._placer.find(task)) is None:
+            arranger = Arranger(self._state, self._placer, want)
+            return self._no_room(task, want, Plan(stuck=task), arranger)
+        if self._reservations.respected and (found := self._totals(task, want)):
+            return found
+        self._placer.put(task, row)
         return Assessment(task, want, want.tasks)
+
+    def _quota(self, job: Job, want: Want, tasks: Sequence[Task]) -> Assessment | None:
+        if blocked := self._ledger.blocked(tasks):
+            return Assessment(job, want, cause=OverQuota(blocked))
+        if self._reservations.respected and (holder := self._reservations.holding_quota(tasks)):
+            wake = Wake({(Reservations, holder.job), *(each.queue for each in holder.accounts[:1])})
+            return Assessment(job, want, cause=QuotaReserved(holder.job.title), wake=wake)
+        return None
 
     def _use_up(self, job: Job, held: Mapping[Task, str], placed: Sequence[Task]) -> None:
         """The job is placed, so whatever else was held for it is free again."""
-        self._ledger.set_awaited(job, ())
         for task in held.keys() - placed:
             self._ledger.settle(task, False)
-        if any(not task.placed or task.placed.node != node for task, node in held.items()):
-            self._backlog.notify(topics.POD_LEFT)
+        for task, node in held.items():
+            if not task.placed or task.placed.node != node:
+                self._ledger.changes.task(task, node, freed=True)
+                self._backlog.notify(topics.POD_LEFT)
 
-    def _short_of_total(self, gang: Gang, want: Want) -> Cause | None:
-        """A job's declared total may cover pods to come, such as a driver's executors."""
-        spec = gang.spec
-        if spec is None or spec.placeholders or gang.urgent:
-            return None
-        for name, total in spec.total.items():
-            if name != "pods" and total > sum(t.pod.requests.get(name, 0) for t in want.tasks):
-                with self._holds.trial(gang, want):
-                    if total > Nodes(self._ledger.cluster).free(name).clip(0).sum(dtype=float):
-                        return AwaitingTotal(gang.name, name, total)
+    def needed_in_sum(self, job: Job, want: Want) -> dict[str, int]:
+        """What the nodes must have free in all, if that is more than these pods request.
+
+        A gang's declared total may cover pods to come, such as a driver's executors.
+        """
+        own = (
+            job.undeclared() if isinstance(job, Gang) and not (job.urgent or job.under_way) else {}
+        )
+        others = self._reservations.totals()
+        if not (own or others):
+            return {}
+        needs = total_of([own, *(task.pod.requests for task in want.cheapest())])
+        return {name: n + others.get(name, 0) for name, n in needs.items() if name in own | others}
+
+    def _totals(self, job: Job, want: Want) -> Assessment | None:
+        for name, amount in self.needed_in_sum(job, want).items():
+            if amount > self._ledger.free_in_sum(name):
+                return self._short_in_sum(job, want, name, amount)
         return None
 
-    def _no_room(self, job: Job, want: Want, plan: Plan) -> Assessment:
-        task = plan.stuck
-        assert task is not None
-        diagnosis = plan.diagnosis or self._arranger.diagnose(task)
-        wake, topology = Wake(diagnosis.wake_topics()), ""
-        if task.gang and (spec := task.gang.spec):
-            wake.topics |= {topics.POD_LEFT, "labels"}
-            topology = spec.root.required_topology if len(diagnosis.feasible) else ""
+    def _short_in_sum(self, job: Job, want: Want, name: str, amount: int) -> Assessment:
+        holders = [
+            each.job
+            for each in self._reservations.respected
+            if each.purpose is Purpose.TOTAL and name in each.demand
+        ]
+        wake = Wake({topics.NODE_ADDED, "allocatable", *((Reservations, each) for each in holders)})
+        wake.when(topics.POD_LEFT, lambda: amount <= self._ledger.free_in_sum(name))
+        task, diagnosis = want.tasks[0], self._placer.diagnose(want.tasks[0])
+        cause = NoRoom(diagnosis.tally(), (), job.gang_name, want.count)
+        if isinstance(job, Gang) and job.spec and name in job.undeclared():
+            cause = replace(cause, total=(name, job.spec.total[name]))
+        else:
+            cause = replace(cause, reserved_for=holders[0].title)
+        return Assessment(job, want, (), cause, task, diagnosis, None, wake)
+
+    def _no_room(self, job: Job, want: Want, plan: Plan, arranger: Arranger) -> Assessment:
+        demand, free = arranger.demand, arranger.free()
+        unmet = next(demand.unmet(want, free), None)
+        task = plan.stuck or (unmet.kind if unmet else demand.kinds[0]).tasks[0]
+        diagnosis = plan.diagnosis or self._placer.diagnose(task)
+        # These supply nothing that its lack would miss, but they change what it is told.
+        wake = Wake(diagnosis.wake_topics() & _REWORDING, lacks=demand.lacks(want, free))
+        if unmet is None and not (demand.plain and len(demand.kinds) == 1):
+            wake.topics = diagnosis.wake_topics()
+            wake.topics |= {topics.POD_LEFT, "labels"} if task.gang else set()
+            wake.lacks = wake.lacks if demand.plain else []
+        tally, fitting = diagnosis.tally(), plan.fitting
         plugins = tuple(step.name for step in diagnosis.steps)
-        name = job.name if isinstance(job, Gang) else ""
-        cause = NoRoom(diagnosis.tally(), plugins, name, want.count, plan.fitting, topology)
-        return Assessment(job, want, (), cause, task, diagnosis, wake)
+        kind, whole = demand.kind_of[task], demand.free()
+        topology = _topology(want) if len(diagnosis.feasible) else ""
+        if unmet is not None:
+            fitting = demand.most(unmet, free)
+            if len(diagnosis.feasible) and unmet.kind.slots(whole).sum() < unmet.pods:
+                topology = ""
+                tally = _once_filled(tally, kind, demand.names, whole[:, diagnosis.feasible])
+                room = (
+                    step.name
+                    for step in self._placer.pipeline(task).profile.filter
+                    if step.room_needed
+                )
+                plugins = tuple(dict.fromkeys((*plugins, *room)))
+        cause = NoRoom(tally, plugins, job.gang_name, want.count, fitting, topology)
+        if len(diagnosis.feasible) and (holders := self._in_the_way(want, arranger, whole)):
+            others = f" and {len(holders) - 1} more" if holders[1:] else ""
+            cause = replace(cause, reserved_for=holders[0].job.title + others)
+            wake.topics |= {(Reservations, each.job) for each in holders}
+        return Assessment(job, want, (), cause, task, diagnosis, arranger, wake)
+
+    def _in_the_way(self, want: Want, arranger: Arranger, whole: Floats) -> list[Reservation]:
+        """The reservations but for which there would be slots enough."""
+        reservations, demand = self._reservations, arranger.demand
+        if not reservations.respected or not (domains := demand.hosts(want, whole)).any():
+            return []
+        usable = (domains > 0) & np.any([kind.slots(whole) > 0 for kind in demand.kinds], axis=0)
+        claims = (
+            (each, reservations.claimed(demand.names, [each])) for each in reservations.respected
+        )
+        return [each for each, claim in claims if claim is not None and claim[:, usable].any()]
+
+
+def _topology(want: Want) -> str:
+    return want.required or next(filter(None, map(_topology, want.parts)), "")
+
+
+def _once_filled(tally: Tally, kind: Kind, names: Sequence[str], free: Floats) -> Tally:
+    """With the reasons that the feasible nodes would give once its fellows had filled them."""
+    reasons = dict(tally.reasons)
+    left = free - np.outer(kind.vector, slots_in(free, kind.vector))
+    for name, count in zip(names, (left < kind.vector[:, None]).sum(axis=1).tolist(), strict=True):
+        if count and kind.needs.get(name):
+            reason = shortage(name)
+            reasons[reason] = reasons.get(reason, 0) + count
+    return replace(tally, reasons=reasons)

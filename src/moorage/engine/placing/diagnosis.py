@@ -30,8 +30,8 @@ class Diagnosis:
     rejections: list[Rejection] = field(default_factory=list)
     whole: Rejection | None = None
     """Set if a pre-filter ruled out every node at once."""
-    futile: dict[Hashable, Tally | None] = field(default_factory=dict)
-    """The kinds of preemption already found not to help in this state, and why."""
+    futile: dict[int, Tally] = field(default_factory=dict)
+    """By priority, why evicting the pods below it was found not to help in this state."""
 
     @property
     def steps(self) -> list[Step]:

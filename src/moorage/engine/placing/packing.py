@@ -1,19 +1,45 @@
 """Fitting a few pods of unequal sizes onto nodes by trying every way, in numbers alone."""
 
 from collections.abc import Mapping, Sequence
+from itertools import islice
 from typing import NamedTuple
 
-_MAX_STEPS = 2000
+import numpy as np
+
+from moorage.cluster.columns import Floats, Mask
+from moorage.engine.placing.demand import Kind
+
+MAX_PACKED = 32
+_MAX_STEPS = 4000
 
 
-class Item(NamedTuple):
-    size: tuple[int, ...]
+class _Item(NamedTuple):
+    size: tuple[float, ...]
     rows: tuple[int, ...]
     """The nodes that would take it alone."""
 
 
-def pack(items: Sequence[Item], free: Mapping[int, Sequence[int]]) -> list[int] | None:
-    """A row for each item, or None if there is no way or none is found soon. Put large first."""
+def pack(
+    counts: Mapping[Kind, int], free: Floats, within: Mask | None
+) -> dict[Kind, list[int]] | None:
+    """A row for each pod, or None if there is no way or none is found soon. Put large first."""
+    total, items = sum(counts.values()), list[_Item]()
+    for kind, count in counts.items():
+        slots = kind.slots(free) if within is None else kind.slots(free) * within
+        if slots.sum() < count:
+            return None
+        # With a node for every member, more choices add nothing.
+        rows = np.flatnonzero(slots)[:total]
+        items += count * [_Item(tuple(kind.vector.tolist()), tuple(rows.tolist()))]
+    used = {row for item in items for row in item.rows}
+    chosen = _search(items, {row: free[:, row].clip(0).tolist() for row in used})
+    if chosen is None:
+        return None
+    found = iter(chosen)
+    return {kind: list(islice(found, count)) for kind, count in counts.items()}
+
+
+def _search(items: Sequence[_Item], free: Mapping[int, Sequence[float]]) -> list[int] | None:
     room = dict(free)
     chosen: list[int] = []
     steps = 0

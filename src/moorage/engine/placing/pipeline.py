@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Collection, Hashable, Iterator, Sequence
-from contextlib import contextmanager
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -17,34 +16,29 @@ from moorage.framework.pod_plugin import Reject
 from moorage.framework.profile import Profile
 from moorage.framework.step import PluginError, Step
 from moorage.objects.meta import Object
+from moorage.objects.node import Node
 from moorage.objects.pod import Pod
 
 _NO_ROWS: Ints = np.zeros(0, np.int64)
 _NOISE_BITS = 12
+_MAX_MASKS = 4096
 
 
 class TieBreaker:
     """Seeded noise, smaller than any difference in score, that picks among equal nodes."""
 
     def __init__(self, seed: int) -> None:
-        self._random = random.Random(seed)
+        self._seed = seed
         self._noise = _NO_ROWS
-
-    @contextmanager
-    def aside(self) -> Iterator[None]:
-        """What is drawn in here changes no later draw."""
-        before = self._random, self._noise
-        self._random = random.Random(0)
-        try:
-            yield
-        finally:
-            self._random, self._noise = before
+        self.draws = 0
+        """Set it back after a question or a failed attempt, and those change no later choice."""
 
     def draw(self, length: int) -> Ints:
-        if len(self._noise) < length + 2**_NOISE_BITS:
-            raw = self._random.randbytes(4 * (length + 2**_NOISE_BITS))
+        if len(self._noise) < length + 2**_NOISE_BITS:  # a longer run begins with the shorter
+            raw = random.Random(self._seed).randbytes(4 * (length + 2**_NOISE_BITS))
             self._noise = np.frombuffer(raw, "<u2").astype(np.int64) >> (16 - _NOISE_BITS)
-        start = self._random.getrandbits(_NOISE_BITS)
+        self.draws += 1
+        start = (self.draws * 0x9E3779B1 & 0xFFFFFFFF) >> (32 - _NOISE_BITS)
         return self._noise[start : start + length]
 
 
@@ -86,6 +80,15 @@ class Pipeline:
         in_tiers = {step for tier in self._tiers for step in tier.steps}
         self._fresh = [step for step in self._steps if step not in in_tiers]
         self._shapes = {step: shape_function([step]) for step in deciding}
+        self._static = [
+            step
+            for step in self._shapes
+            if step.cacheable and not step.reads_pods and set(step.kinds) <= {Node}
+        ]
+        self._by_room = [step for step in profile.filter if step.room_needed]
+        self._static_shape = shape_function(self._static)
+        self._room_shape = shape_function(self._by_room)
+        self._masks: dict[bytes, Mask] = {}
         self._stages = lru_cache(maxsize=256)(partial(_stages, profile))
 
     def shape(self, pod: Pod) -> Hashable | None:
@@ -98,11 +101,38 @@ class Pipeline:
     def changed(self, kind: type[Object]) -> None:
         for tier in self._tiers:
             tier.changed(kind)
+        if kind is Node:
+            self._masks = {}
+
+    def outline(self, pod: Pod) -> tuple[bytes, object]:
+        """Equal for pods that need the same room, and that the same empty nodes would take."""
+        declared = all(step.reads for step in self._by_room)
+        return self._static_shape(pod), self._room_shape(pod) if declared else pod.uid
+
+    def static_nodes(self, pod: Pod, shape: bytes) -> Mask:
+        """Those passed by the filters that read no other pods. `shape` is from `outline`."""
+        if (mask := self._masks.get(shape)) is None:
+            if len(self._masks) >= _MAX_MASKS:
+                self._masks = {}
+            mask = self._masks[shape] = np.zeros(len(self._cluster.table.names), bool)
+            try:
+                steps = [step for step in self._static if step.applies(pod)]
+                mask[self._filter(pod, np.arange(len(mask)), steps, None)] = True
+            except PluginError:  # it is for the attempt to report
+                mask[:] = True
+        return mask
+
+    def is_plain(self, pod: Pod) -> bool:
+        """Whether `static_nodes` and `needs` are all that the filters have to say of it."""
+        return all(
+            step in self._static or (step.room_needed and step.trusted) or not step.applies(pod)
+            for step in self._shapes
+        )
 
     def needs(self, pod: Pod) -> dict[str, int]:
         """What the filters want free on a node for this pod."""
         needs: dict[str, int] = {}
-        for step in self.profile.filter:
+        for step in self._by_room:
             if step.room_needed and step.applies(pod):
                 for name, amount in (step.room_needed(pod) or {}).items():
                     needs[name] = max(amount, needs.get(name, 0))

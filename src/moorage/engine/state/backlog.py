@@ -1,54 +1,85 @@
-"""The scheduling queue: which job goes next, and when a failed one goes again."""
+"""The scheduling queue: which job goes next, and when one that failed goes again."""
 
 import math
 from collections import OrderedDict
-from collections.abc import Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 
+from moorage.engine.causes import Cause
 from moorage.engine.state.clock import Alarms
+from moorage.engine.state.lacks import Lack, Lacks
 from moorage.engine.state.ledger import Ledger
+from moorage.engine.state.reservations import Reservations, Standing
 from moorage.engine.state.tasks import Gang, Job, Stage, Task
-from moorage.engine.state.topics import ANY
+from moorage.engine.state.topics import ANY, UNDECLARED
 from moorage.framework.settings import Settings
 from moorage.queues import Blocked
-from moorage.queues.ranking import Ranking
+from moorage.queues.ordering import application_rank
+from moorage.queues.ranking import Rank, Ranking
 
-# In case a plugin depends on something that it cannot declare.
-_SWEEP_SECONDS = 300.0
+# A user's plugin or an extender may depend on something that we cannot see.
+_UNDECLARED_SECONDS = 300.0
 # With nothing else to do, a few small jobs need not wait out their backoff.
-_EARLY_JOBS = 64
+_EARLY_JOBS = 16
 _EARLY_MEMBERS = 16
+
+Condition = Callable[[], bool]
 
 
 @dataclass
 class Wake:
-    """When to try a job again: on any of these topics, or at this time."""
+    """When to try a job again: once a lack is supplied, on a topic, or at a time."""
 
     topics: set[Hashable] = field(default_factory=set)
     at: float = math.inf
+    lacks: list[Lack] = field(default_factory=list)
+    conditions: dict[Hashable, Condition] = field(default_factory=dict)
 
     def by(self, time: float) -> None:
         self.at = min(self.at, time)
+
+    def when(self, topic: Hashable, condition: Condition) -> None:
+        """On this topic, but only if the condition then holds."""
+        other = self.conditions.get(topic)
+        self.conditions[topic] = (lambda: other() or condition()) if other else condition
+
+
+@dataclass
+class Alike:
+    """Jobs that would all get one answer. Only the first is tried, and the others follow it."""
+
+    first: Job
+    cause: Cause
+    doubtful: bool
+    followers: Ranking[Job] = field(default_factory=Ranking)
 
 
 class Backlog:
     """The jobs that wait. Active ones are handed out in turn; the others rest until woken."""
 
-    def __init__(self, ledger: Ledger, settings: Settings) -> None:
+    def __init__(
+        self, ledger: Ledger, lacks: Lacks, reservations: Reservations, settings: Settings
+    ) -> None:
         self.settings = settings
         self._ledger = ledger
         self._clock = ledger.clock
+        self._lacks = lacks
+        self._reservations = reservations
         self._serials = count(1)
         self._urgent: OrderedDict[Job, None] = OrderedDict()
         self._active: Ranking[Job] = Ranking()
         """Those that are in no queue of the tree."""
+        self._supplied: dict[Job, dict[Hashable, Condition]] = {}
+        """Active jobs that only lacks and conditions woke. Those ahead may take what woke them,
+        so they go on listening, and are asked again when their turn comes."""
         self._alarms: Alarms[Job] = Alarms()
-        self.next_time = self._alarms.next_time
         self._early: OrderedDict[Job, None] = OrderedDict()
-        self._listeners: dict[Hashable, dict[Job, None]] = {}
+        self._listeners: dict[Hashable, dict[Job, Condition | None]] = {}
+        self.alike: dict[Hashable, Alike] = {}
         self.resting: dict[Job, None] = {}
-        """The jobs that are parked, gated or backing off."""
+        """The jobs that are parked, gated, backing off or following."""
         self.ungated: dict[Job, None] = {}
         """Gated jobs whose gate may have opened. The caller asks their plugins again."""
         self.notices = 0
@@ -58,9 +89,19 @@ class Backlog:
     def next_serial(self) -> int:
         return next(self._serials)
 
+    def next_time(self) -> float:
+        return min(
+            self._alarms.next_time(), self._lacks.next_time(), self._reservations.next_time()
+        )
+
+    # Turns
+
     def activate(self, job: Job, *, urgent: bool = False) -> None:
         if job.stage is not None:
-            self.remove(job)
+            self._unlist(job)
+        self._offer(job, urgent)
+
+    def _offer(self, job: Job, urgent: bool = False) -> None:
         job.stage, serial = Stage.ACTIVE, next(self._serials)
         job.order = job.order or serial
         lead, tree = job.pending[0], self._ledger.tree
@@ -73,8 +114,13 @@ class Backlog:
             self._active.put(job, (lead.sort_key, job.order, serial))
 
     def remove(self, job: Job) -> None:
-        if job.stage is None:
-            return
+        """The job no longer waits as it did, so it stands for no others, and is in no line."""
+        if job.stage is not None:
+            self._unlist(job)
+        self._reservations.leave_line(job)
+        self.decided(job)
+
+    def _unlist(self, job: Job) -> None:
         if job.offered is not None and self._ledger.tree is not None:
             self._ledger.tree.withdraw(job.offered)
         for topic in job.topics:
@@ -85,49 +131,127 @@ class Backlog:
         for group in (self._urgent, self._early, self.resting):
             group.pop(job, None)
         self._active.discard(job)
+        self._supplied.pop(job, None)
         self._alarms.cancel(job)
+        self._lacks.forget(job)
         job.stage, job.offered, job.topics = None, None, ()
 
     @property
     def ready(self) -> bool:
-        tree = self._ledger.tree
+        tree, reservations = self._ledger.tree, self._reservations
         return bool(
             self._active.ranks
             or self._urgent
             or 0 < len(self._early) <= _EARLY_JOBS
+            or self._lacks.due
+            or self._ledger.changes.queues
+            or reservations.ended
+            or reservations.vacancies
             or (tree is not None and tree.ready)
         )
 
     def pop(self) -> Job | None:
-        job: Job
-        if self._urgent:
-            job = next(iter(self._urgent))
-            self.remove(job)
-            return job
-        if self._active.ranks:
-            job = self._active.pop()
+        while True:
+            self._follow_changes()
+            if (job := self._next()) is None:
+                return None
+            if job in self._supplied and not any(still() for still in self._supplied[job].values()):
+                del self._supplied[job]
+                job.stage, self.resting[job] = Stage.PARKED, None
+                continue
+            if job in self._supplied or job.stage is Stage.OVER_QUOTA:
+                self._unlist(job)
             job.stage = None
             return job
+
+    def _next(self) -> Job | None:
+        if self._urgent:
+            return self._urgent.popitem(last=False)[0]
+        if self._active.ranks:
+            return self._active.pop()
         if self._ledger.tree is not None and (ask := self._ledger.tree.next()):
             task: Task = ask.owner
             job = task.gang if task.gang and task.gang.offered is ask else task
-            if job.stage is Stage.OVER_QUOTA:
-                self.resting.pop(job, None)
-                self._alarms.cancel(job)
-            job.stage, job.offered = None, None
+            job.offered = None
             return job
         if 0 < len(self._early) <= _EARLY_JOBS:
-            for job in list(self._early):
-                self.activate(job)
-            return self.pop()
+            for early in list(self._early):
+                self.activate(early)
+            return self._next()
         return None
 
-    def over_quota(self, job: Job, blocked: Blocked, until: float = math.inf) -> None:
-        """The tree offers it again when it may pass; we do, at `until`, so that it may preempt."""
+    def _follow_changes(self) -> None:
+        changes, reservations = self._ledger.changes, self._reservations
+        for job in self._lacks.supplied():
+            self._supply(job, Lack, partial(self._lacks.still_supplied, job))
+        if changes.queues or reservations.ended:
+            leaves, ended, reservations.ended, changes.queues = (
+                changes.queues,
+                reservations.ended,
+                [],
+                {},
+            )
+            if self._listeners:
+                queues = dict.fromkeys(queue for leaf in leaves for queue in leaf.lineage)
+                for topic in (*queues, *((Reservations, job) for job in ended)):
+                    self._tell(topic)
+        if reservations.vacancies:
+            for job in reservations.call_next():
+                self.activate(job)
+
+    def _supply(self, job: Job, topic: Hashable, still: Condition) -> None:
+        if job.stage is Stage.PARKED:
+            del self.resting[job]
+            self._supplied[job] = {}
+            self._offer(job)
+        elif job.stage in (Stage.BACKOFF, Stage.OVER_QUOTA):
+            self.activate(job)
+        if job in self._supplied:
+            self._supplied[job][topic] = still
+
+    def tidy(self) -> None:
+        """With nobody to read it, the log of changes must not grow."""
+        self._lacks.tidy()
+        if not self._listeners:
+            self._ledger.changes.queues, self._reservations.ended = {}, []
+
+    # Resting
+
+    def park(
+        self,
+        job: Job,
+        topics: Collection[Hashable],
+        until: float = math.inf,
+        stage: Stage = Stage.PARKED,
+    ) -> None:
+        if stage is Stage.CONSULTING:  # its decision is not over
+            self._unlist(job)
+        else:
+            self.remove(job)
+        self._rest(job, stage, dict.fromkeys(topics), until)
+
+    def wait(self, job: Job, wake: Wake, who: Standing | None = None) -> None:
+        """Park a job that has just been tried."""
+        self._rest(job, Stage.PARKED, wake.conditions | dict.fromkeys(wake.topics), wake.at)
+        if wake.lacks:
+            self._lacks.watch(who or Standing.of(job, job.want), wake.lacks)
+
+    def _rest(
+        self, job: Job, stage: Stage, topics: Mapping[Hashable, Condition | None], until: float
+    ) -> None:
+        job.stage, job.topics = stage, tuple(topics)
+        self.resting[job] = None
+        for topic, condition in topics.items():
+            self._listeners.setdefault(topic, {})[job] = condition
+        if UNDECLARED in topics:
+            until = min(until, self._clock.distant(self._clock.now + _UNDECLARED_SECONDS))
+        self._alarms.set(job, until)
+
+    def over_quota(self, job: Job, blocked: Blocked, wake: Wake) -> None:
+        """The tree offers it again when it may pass; `wake` says when it might preempt."""
         ask, tree = job.pending[0].ask, self._ledger.tree
         assert tree is not None and ask is not None
-        if until < math.inf:
-            self.park(job, (), until)
+        self.wait(job, wake)
         job.stage, job.offered = Stage.OVER_QUOTA, ask
         tree.block(ask, blocked)
 
@@ -138,26 +262,64 @@ class Backlog:
         doublings = min((job.errors or job.failures) - 1, 31)
         seconds = self.settings.pod_initial_backoff_seconds * 2**doublings
         job.retry_at = self._clock.now + min(seconds, self.settings.pod_max_backoff_seconds)
-        if not isinstance(job, Gang):  # a gang keeps its seniority, or it would never lead
+        if error and not isinstance(job, Gang):  # or it could keep all others from their turn
             job.order = next(self._serials)
-
-    def park(
-        self,
-        job: Job,
-        topics: Collection[Hashable],
-        until: float = math.inf,
-        stage: Stage = Stage.PARKED,
-    ) -> None:
-        self.remove(job)
-        job.stage, job.topics = stage, tuple(topics)
-        self.resting[job] = None
-        for topic in topics:
-            self._listeners.setdefault(topic, {})[job] = None
-        self._alarms.set(job, min(until, self._clock.distant(self._clock.now + _SWEEP_SECONDS)))
 
     def back_off(self, job: Job) -> None:
         """Try again when the backoff ends, whether or not anything has changed."""
         self.park(job, (), job.retry_at, Stage.BACKOFF)
+
+    # Jobs that are alike
+
+    def follow(self, job: Job, key: Hashable) -> Alike | None:
+        """Park the job behind one that is alike, if such a one is ahead of it and has failed."""
+        alike = self.alike.get(key)
+        if alike is None or job.alike is not None or alike.first.stage not in _ASLEEP:
+            return None
+        if (turn := _turn(job)) < _turn(alike.first):
+            return None
+        self._put_behind(job, key, turn)
+        return alike
+
+    def lead(self, key: Hashable, new: Alike) -> Alike | None:
+        """The first of `new` has just failed and been parked. Returns what it replaces."""
+        job, old = new.first, self.alike.get(key)
+        if job.alike != key:
+            self._leave_alike(job)
+        if old is not None:
+            new.followers = old.followers
+            if old.first is not job:
+                self._unlist(old.first)
+                self._reservations.leave_line(old.first)
+                self._reservations.decided(old.first)
+                self._put_behind(old.first, key, _turn(old.first))
+        self.alike[key], job.alike = new, key
+        return old
+
+    def _put_behind(self, job: Job, key: Hashable, turn: Rank) -> None:
+        self.alike[key].followers.put(job, turn)
+        job.alike, job.stage, self.resting[job] = key, Stage.FOLLOWING, None
+
+    def decided(self, job: Job, *, leads: bool = False) -> None:
+        """Unless it `leads` still, the next that is alike gets its turn."""
+        self._reservations.decided(job)
+        if not leads:
+            self._leave_alike(job)
+
+    def _leave_alike(self, job: Job) -> None:
+        key, job.alike = job.alike, None
+        if key is None:
+            return
+        alike = self.alike[key]
+        if alike.first is not job:
+            alike.followers.discard(job)
+        elif alike.followers.ranks:
+            alike.first = alike.followers.pop()
+            self.activate(alike.first)
+        else:
+            del self.alike[key]
+
+    # Waking
 
     def notified_since(self, notices: int, topics: Collection[Hashable]) -> bool:
         last = (self.notices if each is ANY else self._last_notice.get(each, 0) for each in topics)
@@ -170,25 +332,57 @@ class Backlog:
                 self._last_notice[topic] = self.notices
         if self._listeners:
             for topic in (*topics, ANY):
-                for job in list(self._listeners.get(topic, ())):
-                    self.wake(job)
+                self._tell(topic)
+
+    def _tell(self, topic: Hashable) -> None:
+        listeners = self._listeners.get(topic, {})
+        for job, condition in [each for each in listeners.items() if not each[1] or each[1]()]:
+            if condition is None:
+                self._wake(job)
+            else:
+                self._supply(job, topic, condition)
 
     def wake(self, job: Job) -> None:
+        """Something about the job itself has changed."""
+        self._leave_alike(job)
+        self._wake(job)
+
+    def _wake(self, job: Job) -> None:
         if job.stage is Stage.GATED:
             self.remove(job)
             self.ungated[job] = None
-        elif job.retry_at <= self._clock.now:
+        elif job.retry_at <= self._clock.now or job.stage is Stage.ACTIVE:
             self.activate(job)
-        else:
-            self.back_off(job)
+        elif job.stage is not Stage.BACKOFF:
+            if job.stage in (Stage.PARKED, None):  # its lacks go on being watched
+                self._rest(job, Stage.BACKOFF, dict.fromkeys(job.topics), job.retry_at)
+            else:
+                self.back_off(job)
             if not job.errors and len(job.pending) <= _EARLY_MEMBERS:
                 self._early[job] = None
 
     def wake_all(self) -> None:
-        for job in list(self.resting):
-            self.wake(job)
+        jobs = [*self.resting, *self._supplied]
+        for alike in self.alike.values():
+            for job in (alike.first, *alike.followers.ranks):
+                job.alike = None
+        self.alike = {}
+        for job in jobs:
+            job.retry_at = job.retry_at if job.errors else 0.0
+            self._wake(job)
 
     def wake_due(self) -> None:
+        self._reservations.expire()
         for job in self._alarms.due(self._clock.now):
             job.retry_at = 0.0
-            self.wake(job)
+            self._wake(job)
+
+
+_ASLEEP = (Stage.PARKED, Stage.BACKOFF, Stage.OVER_QUOTA)
+
+
+def _turn(job: Job) -> Rank:
+    lead = job.pending[0]
+    if lead.ask is None:
+        return lead.sort_key, job.order, lead.serial
+    return application_rank(lead.ask.application), lead.ask.rank

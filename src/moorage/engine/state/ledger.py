@@ -3,8 +3,11 @@
 import math
 from collections.abc import Callable, Iterable
 
+from moorage.cluster.nodes import Nodes
 from moorage.cluster.placed import Placed
 from moorage.cluster.state import Cluster
+from moorage.engine.state.budgets import Budgets
+from moorage.engine.state.changes import Changes
 from moorage.engine.state.clock import Clock
 from moorage.engine.state.tasks import BY_SERIAL, Job, Task
 from moorage.objects.pod import Pod
@@ -23,10 +26,14 @@ class Ledger:
         self.undo = self.cluster.undo
         self.tasks: dict[str, Task] = {}
         self.tree: QueueTree | None = None
+        self.changes = Changes()
+        self.budgets = Budgets()
         self.node_version = 0
         """Counts the changes to nodes that could alter what fits where."""
         self.lowest_priority = math.inf
-        """Of any pod ever placed, so that most clusters never look for victims."""
+        self.any_interruptible = False
+        """Both are of any pod ever placed, so that most clusters never look for victims."""
+        self._sums: tuple[int, dict[str, float]] = -1, {}
         self.departing: dict[Task, float] = {}
         """The pods on their way out, each with the time after which it counts as stuck."""
         self.awaiting: dict[Task, list[Job]] = {}
@@ -47,10 +54,25 @@ class Ledger:
             self.tree.set_hopeless([task.ask for task in tasks if task.ask], hopeless)
 
     def place(self, task: Task, node: str, pod: Pod | None = None) -> None:
-        pod = pod or task.pod
-        self._set_placed(task, Placed(pod, node))
-        if (priority := pod.spec.priority or 0) < self.lowest_priority:
-            self.lowest_priority = priority
+        self._set_placed(task, Placed(pod or task.pod, node))
+
+    def arrived(self, task: Task) -> bool:
+        """A placement is to last. Returns whether no victim of its kind has been seen before."""
+        assert task.placed is not None
+        self.changes.task(task, task.placed.node, freed=False)
+        news = task.priority < self.lowest_priority
+        if news:
+            self.lowest_priority = task.priority
+        if not self.any_interruptible and task.interruptible:
+            news = self.any_interruptible = True
+        return news
+
+    def free_in_sum(self, name: str) -> float:
+        if self._sums[0] != self.cluster.version:
+            self._sums = self.cluster.version, {}
+        if name not in (sums := self._sums[1]):
+            sums[name] = float(Nodes(self.cluster).free(name).clip(0).sum(dtype=float))
+        return sums[name]
 
     def lift(self, task: Task) -> None:
         self._set_placed(task, None)
@@ -62,7 +84,16 @@ class Ledger:
         if placed is not None:
             self.cluster.add(placed)
         task.placed = placed
-        self.undo.record(setattr, task, "placed", old)
+        if self.undo.recording:
+            self.undo.record(setattr, task, "placed", old)
+        elif spot := placed or old:
+            self.changes.task(task, spot.node, freed=old is not None)
+
+    def changed(self, task: Task) -> None:
+        """Something about a placed pod has changed that matters to those who want its room."""
+        if task.placed is not None:
+            self.changes.task(task, task.placed.node, freed=True)
+            self.changes.use(task)
 
     def charge(self, task: Task, charged: bool = True) -> None:
         ask = task.ask
@@ -75,12 +106,13 @@ class Ledger:
         if task.ask is not None and self.tree is not None:
             self.charge(task, charged)
             self.tree.commit(task.ask, self.now)
+            self.changes.use(task)
 
-    def take_out(self, task: Task) -> Callable[[], None]:
+    def take_out(self, task: Task, from_queue: bool = True) -> Callable[[], None]:
         """Remove a placed pod from its node and its queue, and return how to put it back."""
         placed, charged = task.placed, bool(task.ask and task.ask.charged)
         self.lift(task)
-        self.charge(task, False)
+        self.charge(task, charged and not from_queue)
 
         def put_back() -> None:
             self._set_placed(task, placed)
@@ -106,14 +138,13 @@ class Ledger:
             end = deadline.timestamp() if deadline else self.now + grace
             if end + _PATIENCE_SECONDS > self.now:
                 self.departing[task] = end + _PATIENCE_SECONDS
-        self.cluster.on_node_touched(task.placed.node)
+        self.changed(task)
 
     def give_up_on_stuck(self) -> None:
         """A finalizer or a dead node can keep a deleted pod for ever. Stop counting on those."""
         for task in [task for task, limit in self.departing.items() if limit <= self.now]:
             del self.departing[task]
-            if task.placed is not None:
-                self.cluster.on_node_touched(task.placed.node)
+            self.changed(task)
 
     def set_awaited(self, job: Job, tasks: Iterable[Task]) -> None:
         for task in job.awaited or ():

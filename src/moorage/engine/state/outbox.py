@@ -31,16 +31,17 @@ class Outbox:
 
     def tell(self, tasks: Iterable[Task], cause: Cause) -> None:
         """Note why these pods wait, and write it to those that do not already say so."""
-        message = str(cause) if cause.reason else ""
+        gist = cause.gist if cause.reason else ""
         for task in tasks:
             task.cause = cause
             if not cause.reason:
                 continue
             pod, nominated = task.pod, task.nominated
             if task.told is None and (shown := pod.condition("PodScheduled")):
-                task.told = shown.reason, shown.message, pod.status.nominated_node_name
-            if task.told != (cause.reason, message, nominated):
-                task.told = cause.reason, message, nominated
+                said = gist if shown.message == str(cause) else shown.message
+                task.told = shown.reason, said, pod.status.nominated_node_name
+            if task.told != (cause.reason, gist, nominated):
+                task.told = cause.reason, gist, nominated
                 self.actions.append(SetCondition(pod, cause, nominated))
 
     def count(self, result: str, tasks: Iterable[Task]) -> None:

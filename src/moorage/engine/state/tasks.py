@@ -1,8 +1,8 @@
 """The engine's records of pods and gangs."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterable, Sequence
 from enum import Enum
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -12,9 +12,14 @@ from moorage.engine.actions import Bind
 from moorage.engine.causes import Cause
 from moorage.framework.profile import Profile
 from moorage.jobs.convention import Membership
-from moorage.jobs.model import Disruption, JobSpec
+from moorage.jobs.model import INTERRUPTIBLE, Disruption, JobSpec
+from moorage.jobs.wants import Roster, Wanted
 from moorage.objects.pod import Pod
+from moorage.objects.resources import total_of
 from moorage.queues import Ask
+
+NEVER = 1e13
+"""Later than any time."""
 
 
 class Stage(Enum):
@@ -23,6 +28,7 @@ class Stage(Enum):
     ACTIVE = "active"
     BACKOFF = "backoff"
     PARKED = "parked"
+    FOLLOWING = "behind a job that is alike"
     OVER_QUOTA = "over quota"
     GATED = "gated"
     CONSULTING = "waiting for extenders"
@@ -37,8 +43,6 @@ class HoldKind(Enum):
     """Pods are being evicted for it by the rules of the queues."""
     SLOT = "slot"
     """Its gang owns the room already. The quota stays good even if the maximum is lowered."""
-    RESERVATION = "reservation"
-    """It waits for pods to end by themselves, and uses no quota."""
 
 
 class Hold(NamedTuple):
@@ -46,12 +50,8 @@ class Hold(NamedTuple):
 
     kind: HoldKind
     placed: Placed
-    until: float = 0.0
-    """When a reservation expects to start, if known."""
-
-    @property
-    def reservation(self) -> bool:
-        return self.kind is HoldKind.RESERVATION
+    rank: float
+    """The highest priority that has to respect it."""
 
 
 class Phase(Enum):
@@ -73,6 +73,7 @@ class Job(ABC):
     """What is decided at once: a pod, or the members that a gang needs to start."""
 
     __slots__ = (
+        "alike",
         "awaited",
         "errors",
         "failures",
@@ -91,11 +92,22 @@ class Job(ABC):
         """What stands for it in the queue tree."""
         self.topics: Sequence[Hashable] = ()
         """What wakes it while it is parked."""
+        self.alike: Hashable = None
+        """What the jobs have in common that it waits with."""
         self.failures = 0
         self.errors = 0
         self.retry_at = 0.0
         self.awaited: set[Task] | None = None
         """The pods that must leave before its holds become room."""
+
+    @property
+    @abstractmethod
+    def title(self) -> str:
+        """What messages call it."""
+
+    @property
+    def gang_name(self) -> str:
+        return self.name if isinstance(self, Gang) else ""
 
     @property
     @abstractmethod
@@ -126,8 +138,10 @@ class Task(Job):
         "hold",
         "leaving",
         "placed",
+        "placed_at",
         "placeholder",
         "pod",
+        "priority",
         "profile",
         "role",
         "seen_at",
@@ -143,6 +157,7 @@ class Task(Job):
         """Orders pods as they were seen. The columns cannot, since trials shuffle them."""
         self.profile = profile
         """None for another scheduler's pod."""
+        self.priority = pod.spec.priority or 0
         self.seen_at = now
         self.sort_key: Any = 0
         self.ask: Ask | None = None
@@ -150,6 +165,7 @@ class Task(Job):
         self.role = ""
         self.placeholder = False
         self.placed: Placed | None = None
+        self.placed_at = now
         self.hold: Hold | None = None
         self.bind: Bind | None = None
         """Set from the choice of a node until the binding is known to have worked or failed."""
@@ -161,11 +177,15 @@ class Task(Job):
         """Why it cannot be tried at all."""
         self.cause: Cause | None = None
         """Why it waits, as of its last attempt."""
-        self.told: tuple[str, str, str] | None = None
-        """The reason, message and nominated node that its condition shows."""
+        self.told: tuple[str, Hashable, str] | None = None
+        """The reason, the gist of the message, and the nominated node that its condition shows."""
 
     def __repr__(self) -> str:
         return f"<Task {self.pod.key}>"
+
+    @property
+    def title(self) -> str:
+        return self.pod.key
 
     @property
     def pending(self) -> Sequence["Task"]:
@@ -173,11 +193,35 @@ class Task(Job):
 
     @property
     def want(self) -> "Want":
-        return Want((self,))
+        gang = self.gang
+        if gang is None or gang.spec is None or not gang.spec.has_topology:
+            return Wanted((self,))
+        return gang.roster(gang.spec, ()).to_add(self)
 
     @property
     def urgent(self) -> bool:
-        return self.barred is not None or (self.hold is not None and bool(self.nominated))
+        return self.barred is not None or self.hold is not None
+
+    @property
+    def interruptible(self) -> bool:
+        """Whether it may be moved, or run in reserved room until that is needed."""
+        said = self.pod.metadata.annotations.get(INTERRUPTIBLE)
+        if said is None and self.ask is not None:
+            return self.ask.application.queue.properties.interruptible
+        return said is not None and said.strip().lower() == "true"
+
+    @property
+    def started(self) -> float:
+        time = self.pod.status.start_time
+        return time.timestamp() if time else NEVER
+
+    @property
+    def lasts(self) -> float:
+        """The longest that it can stay on a node."""
+        spec = self.pod.spec
+        if spec.active_deadline_seconds is None:
+            return math.inf
+        return min(spec.active_deadline_seconds + spec.termination_grace_period_seconds, 2**40)
 
     @property
     def job(self) -> Job:
@@ -187,8 +231,7 @@ class Task(Job):
     @property
     def nominated(self) -> str:
         """The node on which pods are making way for it, if any."""
-        hold = self.hold
-        return hold.placed.node if hold is not None and not hold.reservation else ""
+        return self.hold.placed.node if self.hold is not None else ""
 
     @property
     def live(self) -> bool:
@@ -196,34 +239,16 @@ class Task(Job):
         return self.placed is not None and not self.leaving
 
 
-@dataclass
-class Want:
-    """Which pods must be placed together."""
-
-    tasks: Sequence[Task]
-    count: int = 1
-    """How many of them."""
-    roles: Mapping[str, int] = field(default_factory=dict)
-    """How many of those must have each role."""
-
-    def cheapest(self) -> Sequence[Task]:
-        """Enough of the pods to meet the minimum, for asking the quota before planning."""
-        if len(self.tasks) == self.count:
-            return self.tasks
-        left, chosen = dict(self.roles), []
-        others = self.count - sum(left.values())
-        for task in sorted(self.tasks, key=lambda task: sum(task.pod.requests.values())):
-            if left.get(task.role):
-                left[task.role] -= 1
-            elif others:
-                others -= 1
-            else:
-                continue
-            chosen.append(task)
-        return chosen
+Want = Wanted[Task]
+NOTHING: Want = Wanted((), 0)
 
 
-NOTHING = Want((), 0)
+class Ended(NamedTuple):
+    """A member that has finished."""
+
+    phase: str
+    role: str
+    pod: Pod
 
 
 class Gang(Job):
@@ -239,9 +264,9 @@ class Gang(Job):
         self.spec: JobSpec | None = None
         self.members: dict[Task, None] = {}
         """Placeholders too."""
-        self.finished: dict[str, str] = {}
-        """The phase of each member that has ended, by UID."""
-        self.foreign: dict[str, str] = {}
+        self.finished: dict[str, Ended] = {}
+        """By UID."""
+        self.foreign: dict[str, Ended] = {}
         """The same for pods of other schedulers. Their group's status is not ours to write."""
         self.had_pods = False
         """Some pod of ours has belonged to it."""
@@ -258,15 +283,15 @@ class Gang(Job):
         """The placeholders asked for and not yet seen: by name, the role and when to give up."""
         self.problem = ""
         """Why its placeholders could not be created."""
-        self.reserved_at = -1
-        """The version of the nodes on which its reservation was planned."""
-        self.fitting = 0
-        """How many members had room when it was last tried."""
         self.status: object = None
         """What its object's status was last worked out from."""
 
     def __repr__(self) -> str:
         return f"<Gang {self.name}>"
+
+    @property
+    def title(self) -> str:
+        return f"gang {self.name}"
 
     @property
     def want(self) -> Want:
@@ -278,19 +303,67 @@ class Gang(Job):
 
     @property
     def urgent(self) -> bool:
-        return any(task.urgent for task in self.pending) or any(t.live for t in self.members)
+        return any(task.urgent for task in self.pending) or self.incomplete
+
+    @property
+    def incomplete(self) -> bool:
+        """Whether it has members on nodes, and too few of them."""
+        live = [task for task in self.members if task.live]
+        return bool(live and not self.stands_with(live))
 
     @property
     def under_way(self) -> bool:
         """Whether it is past starting together."""
         return self.phase in (Phase.STARTED, Phase.POD_BY_POD)
 
+    @property
+    def succeeded(self) -> list[Ended]:
+        """These have done their part, and count towards the minimum."""
+        return [each for each in self.finished.values() if each.phase == "Succeeded"]
+
+    @property
+    def rigid(self) -> bool:
+        """Whether members that it cannot spare take others with them."""
+        if self.spec is None or self.phase is Phase.POD_BY_POD:
+            return False
+        return self.spec.disruption is Disruption.ALL or self.phase is not Phase.STARTED
+
+    def undeclared(self, members: Iterable[Task] | None = None) -> dict[str, int]:
+        """What its declared total has beyond the requests of these members, or of all."""
+        if self.spec is None or self.spec.placeholders or not self.spec.total:
+            return {}
+        pods = [
+            task.pod for task in (self.members if members is None else members) if not task.leaving
+        ]
+        have = total_of(pod.requests for pod in [*pods, *(each.pod for each in self.succeeded)])
+        rest = ((name, total - have.get(name, 0)) for name, total in self.spec.total.items())
+        return {name: amount for name, amount in rest if amount > 0 and name != "pods"}
+
+    def roster(self, spec: JobSpec, pending: Sequence[Task]) -> Roster[Task]:
+        live = [(t.role, t.placed.node) for t in self.members if t.placed and not t.leaving]
+        return Roster(spec, live + [(each.role, "") for each in self.succeeded], pending)
+
     def stands_with(self, members: Iterable[Task]) -> bool:
         """Whether these members would be enough for it to go on."""
-        if self.spec is None or self.phase is Phase.POD_BY_POD:
-            return True
-        single = self.spec.disruption is Disruption.SINGLE and self.phase is Phase.STARTED
-        return single or not self.spec.shortfall(task.role for task in members)[0]
+        return self.spec is None or not self.rigid or self.spec.stands_with(self._roles(members))
+
+    def stranded(self, members: Sequence[Task]) -> list[Task]:
+        """Those of these that would be of no use if it had no others."""
+        if self.spec is None or not self.rigid:
+            return []
+        fallen = {each.name for each in self.spec.fallen(self._roles(members))}
+        if "" in fallen:
+            return list(members)
+        paths = self.spec.paths
+        return [t for t in members if any(each.name in fallen for each in paths.get(t.role, ()))]
+
+    def _roles(self, members: Iterable[Task]) -> list[str]:
+        return [task.role for task in members] + [each.role for each in self.succeeded]
 
 
 BY_SERIAL = attrgetter("serial")
+
+
+def priority_of(tasks: Sequence[Task]) -> int:
+    """Pods that go together have the lowest of their priorities."""
+    return tasks[0].priority if len(tasks) == 1 else min(task.priority for task in tasks)

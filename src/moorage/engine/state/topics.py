@@ -1,6 +1,7 @@
 """What can make a rejected pod worth trying again.
 
-A topic is one of the names here, the name of a node's field, or a kind of object.
+A topic is one of the names here, the name of a node's field, a kind of object, or a queue whose
+use has changed.
 """
 
 from collections.abc import Hashable, Iterable, Iterator
@@ -9,11 +10,15 @@ from moorage.framework.step import Step
 from moorage.objects.node import Node
 
 ANY = "any"
+UNDECLARED = "undeclared"
+"""Never comes. A job that waits for it is tried again now and then."""
 NODE_ADDED = "node added"
 NODE_REMOVED = "node removed"
 QUEUES = "queues"
 """A queue came or went, or a failed application ended."""
 POD_ARRIVED = "pod arrived"
+NEW_KIND_OF_VICTIM = "new kind of victim"
+"""The first interruptible pod arrived, or one of a lower priority than any before."""
 POD_LEFT = "pod left"
 """Also a pod that shrank, and room no longer held."""
 
@@ -21,6 +26,8 @@ POD_LEFT = "pod left"
 def of_step(step: Step, evictable: bool = False) -> Iterator[Hashable]:
     """`evictable` says that the plugin blamed only the pods that are there."""
     reads = step.reads
+    if reads is None or not step.trusted:
+        yield UNDECLARED
     if reads is None:
         yield ANY
         return
@@ -36,7 +43,8 @@ def of_step(step: Step, evictable: bool = False) -> Iterator[Hashable]:
 
 def of_gate(step: Step) -> Iterable[Hashable]:
     """A gate sees no nodes."""
-    return step.kinds if step.reads else [ANY]
+    kinds = step.kinds if step.reads else [ANY]
+    return kinds if step.trusted else [*kinds, UNDECLARED]
 
 
 def of_node(old: Node, new: Node) -> Iterable[str]:

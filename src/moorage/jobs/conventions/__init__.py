@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
 
+from moorage.jobs.annotations import annotated
 from moorage.jobs.convention import Convention, Membership
 from moorage.jobs.conventions import coscheduling, kai, kubernetes, volcano, yunikorn
 from moorage.jobs.model import JobError, JobSettings, JobSpec
@@ -32,17 +33,15 @@ def membership_of(pod: Pod, settings: JobSettings = _DEFAULT_SETTINGS) -> Member
 
 def read_job(gang: Membership, group: Object | None, pods: Sequence[Pod]) -> JobSpec | None:
     """What a gang needs, given its object if that exists. Raises JobError."""
-    convention = gang.convention
+    convention, pods = gang.convention, sorted(pods, key=attrgetter("created"))
     if convention.kind is None:
-        pods = sorted(pods, key=attrgetter("created"))
-        return convention.read(pods[0], gang, pods)
+        spec = convention.read(pods[0], gang, pods)
+        return spec and annotated(spec, None, pods)
     where = f"{convention.kind.KIND} {gang.namespace}/{gang.name}"
     if group is None:
         raise JobError(f"waiting for {where} to exist")
     try:
         spec = convention.read(group, gang, pods)
+        return spec and annotated(spec, group, pods)
     except JobError as error:
         raise JobError(f"{where}: {error}") from None
-    for annotated in (group, *pods[:1]):
-        spec = spec and spec.annotated_by(annotated)
-    return spec

@@ -8,6 +8,8 @@ from moorage.objects.errors import printable
 from moorage.objects.meta import Int32, Object, Part
 from moorage.objects.pod import Pod
 
+_MAX_DEPTH = 16
+
 
 class KaiTopologyConstraint(Part, frozen=True):
     """The levels are node labels."""
@@ -19,12 +21,14 @@ class KaiTopologyConstraint(Part, frozen=True):
 class KaiSubGroup(Part, frozen=True):
     name: str = ""
     min_member: Int32 = 0
+    min_sub_group: Int32 | None = None
     parent: str | None = None
     topology_constraint: KaiTopologyConstraint | None = None
 
 
 class KaiSpec(Part, frozen=True):
     min_member: Int32 = 0
+    min_sub_group: Int32 | None = None
     sub_groups: tuple[KaiSubGroup, ...] = ()
     topology_constraint: KaiTopologyConstraint = KaiTopologyConstraint()
 
@@ -48,18 +52,31 @@ class PodGroups(Convention[KaiPodGroup]):
 
     def read(self, group: KaiPodGroup, gang: Membership, pods: Sequence[Pod]) -> JobSpec:
         fields, levels = group.spec, group.spec.topology_constraint
+        by_parent: dict[str, list[KaiSubGroup]] = {}
         for each in fields.sub_groups:
-            own = each.topology_constraint or KaiTopologyConstraint()
-            if own.required_topology_level not in ("", levels.required_topology_level):
-                raise JobError(
-                    f"the topologyConstraint of sub-group {printable(each.name)} "
-                    "is not supported; set it on the whole group"
-                )
-        parents = {each.parent for each in fields.sub_groups}
-        leaves = [each for each in fields.sub_groups if each.name not in parents]
+            by_parent.setdefault(each.parent or "", []).append(each)
+        groups = _below("", by_parent, _MAX_DEPTH)
+        if by_parent:
+            raise JobError(
+                f"the parent {printable(next(iter(by_parent)))} of a sub-group is missing, "
+                f"is its own ancestor, or is over {_MAX_DEPTH} deep"
+            )
         return job_spec(
             fields.min_member,
-            [Group(each.name, each.min_member) for each in leaves],
+            groups,
+            min_groups=fields.min_sub_group,
             required_topology=levels.required_topology_level,
             preferred_topology=levels.preferred_topology_level,
         )
+
+
+def _below(parent: str, by_parent: dict[str, list[KaiSubGroup]], depth: int) -> tuple[Group, ...]:
+    """Takes what it reads out of `by_parent`."""
+    groups = []
+    for each in by_parent.pop(parent, ()) if depth else ():
+        levels = each.topology_constraint or KaiTopologyConstraint()
+        required, preferred = levels.required_topology_level, levels.preferred_topology_level
+        below = _below(each.name, by_parent, depth - 1)
+        minimum = 0 if below else each.min_member
+        groups.append(Group(each.name, minimum, below, required, preferred, each.min_sub_group))
+    return tuple(groups)

@@ -1,5 +1,6 @@
 """Kubernetes' own gangs."""
 
+import dataclasses
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from moorage.jobs.convention import Convention, MemberCounts, Membership
-from moorage.jobs.model import JobError, JobSettings, JobSpec, job_spec
+from moorage.jobs.model import Disruption, JobError, JobSettings, JobSpec, job_spec
 from moorage.objects.meta import Int32, Object, Part
 from moorage.objects.pod import Pod
 
@@ -45,6 +46,8 @@ class KubernetesSpec(Part, frozen=True):
     scheduling_policy: SchedulingPolicy = SchedulingPolicy()
     scheduling_constraints: SchedulingConstraints = SchedulingConstraints()
     resource_claims: tuple[dict[str, Any], ...] = ()
+    disruption_mode: str | dict[str, Any] = ""
+    """`Pod` or `PodGroup` in 1.36, and from then on an object with the key `single` or `all`."""
 
 
 class KubernetesPodGroup(Object, frozen=True):
@@ -98,7 +101,9 @@ class PodGroups(Convention[KubernetesPodGroup]):
         if not (policy or topology):
             return None
         key = topology[0].key if topology else ""
-        return job_spec(policy.min_count if policy else 1, required_topology=key)
+        spec = job_spec(policy.min_count if policy else 1, required_topology=key)
+        single = fields.disruption_mode == "Pod" or "single" in fields.disruption_mode
+        return dataclasses.replace(spec, disruption=Disruption.SINGLE) if single else spec
 
     def status(
         self, group: KubernetesPodGroup, counts: MemberCounts, now: float, message: str

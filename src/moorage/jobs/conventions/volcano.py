@@ -58,7 +58,7 @@ class PodGroups(Convention[VolcanoPodGroup]):
         fields = group.spec
         if fields.sub_group_policy:
             raise JobError("spec.subGroupPolicy is not supported")
-        named = any(REQUIRED_TOPOLOGY in each.annotations for each in (group, *pods[:1]))
+        named = any(REQUIRED_TOPOLOGY in each.annotations for each in (group, *pods))
         if fields.network_topology and fields.network_topology.mode != "soft" and not named:
             raise JobError(
                 "spec.networkTopology names tiers of HyperNodes, which Moorage does not read; "
@@ -69,7 +69,9 @@ class PodGroups(Convention[VolcanoPodGroup]):
             roles = {}  # as in Volcano, where a job's lower minAvailable overrides its tasks'
         total = fields.min_resources or {}
         total = {name: each for name, each in total.items() if not name.startswith(_QUOTA_NAMES)}
-        return job_spec(fields.min_member, [Group(*role) for role in roles.items()], total)
+        return job_spec(
+            fields.min_member, [Group(*role) for role in roles.items() if role[0]], total
+        )
 
     def status(
         self, group: VolcanoPodGroup, counts: MemberCounts, now: float, message: str

@@ -62,8 +62,7 @@ def read_task_groups(pod: Pod) -> JobSpec | None:
     """The gang that the pod's annotations declare, if they do. Raises JobError."""
     annotations = pod.metadata.annotations
     text = annotations.get(TASK_GROUPS, "").strip()
-    spec = _read(text, annotations.get(POLICY_PARAMETERS, "")) if text else None
-    return spec and spec.annotated_by(pod)
+    return _read(text, annotations.get(POLICY_PARAMETERS, "")) if text else None
 
 
 @lru_cache(maxsize=64)  # every member of a gang usually carries the same text

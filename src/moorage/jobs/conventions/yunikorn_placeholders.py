@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace as replace_fields
 
-from moorage.jobs.model import PREFERRED_TOPOLOGY, REQUIRED_TOPOLOGY, JobSettings
+from moorage.jobs.model import DISRUPTION, PREFERRED_TOPOLOGY, REQUIRED_TOPOLOGY, JobSettings
 from moorage.jobs.yunikorn_labels import APP_ID, PLACEHOLDER, QUEUE, USER_INFO, USERNAME
 from moorage.objects.pod import Pod
 from moorage.objects.pod_parts import PodSpec
@@ -18,7 +18,7 @@ TASK_GROUPS = "yunikorn.apache.org/task-groups"
 TASK_GROUP_NAME = "yunikorn.apache.org/task-group-name"
 POLICY_PARAMETERS = "yunikorn.apache.org/schedulingPolicyParameters"
 
-_COPIED = (TASK_GROUPS, POLICY_PARAMETERS, REQUIRED_TOPOLOGY, PREFERRED_TOPOLOGY)
+_COPIED = (TASK_GROUPS, POLICY_PARAMETERS, REQUIRED_TOPOLOGY, PREFERRED_TOPOLOGY, DISRUPTION)
 _LABEL_VALUE = re.compile(r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?")
 
 

@@ -1,6 +1,7 @@
 """What a pod's unallocated claims ask for, and how the devices of one node can meet it."""
 
 from collections.abc import Callable, Container, Hashable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +25,7 @@ from moorage.plugins.dynamic_resources.selectors import (
     compile_selector,
 )
 
+_MAX_AVOIDED = 2
 _CANNOT = "cannot allocate all claims"
 _GAVE_UP = "timed out trying to allocate devices"
 _UNMODELLED = "node(s) had devices with {}, which Moorage does not model"
@@ -117,21 +119,37 @@ class Demand:
         except EvaluationError:
             return True
 
-    def solve(self, offers: Sequence[Offer], taken: Container[DeviceId]) -> Solution | str:
-        """The devices for each request, or one of REASONS.
+    def other_solutions(
+        self, first: Solution, offers: Sequence[Offer], taken: Container[DeviceId]
+    ) -> Iterator[Solution]:
+        """With later alternatives of `firstAvailable`; then without each device that it took."""
+        skips = range(1, max(map(len, self._requests), default=0))
+        used = [offer for _, devices in first for offer in devices][:_MAX_AVOIDED]
+        ways = [(offers, skip) for skip in skips]
+        ways += [([each for each in offers if each is not one], 0) for one in used]
+        for fewer, skip in ways:
+            with suppress(EvaluationError):
+                if not isinstance(found := self.solve(fewer, taken, skip), str) and found != first:
+                    yield found
+
+    def solve(
+        self, offers: Sequence[Offer], taken: Container[DeviceId], skip: int = 0
+    ) -> Solution | str:
+        """The devices for each request, passing over `skip` alternatives; or one of REASONS.
 
         Raises EvaluationError if there is no solution and a selector failed on some device.
         """
         notes: list[str | EvaluationError] = []
+        requests = [wishes[skip:] or wishes[-1:] for wishes in self._requests]
         options = tuple(
             tuple(self._option(wish, offers, taken, notes) for wish in wishes)
-            for wishes in self._requests
+            for wishes in requests
         )
         outcome = solve(Problem(options, tuple(_numbered(offers, a) for a in self._attributes)))
         if outcome.picks is not None:
             return [
                 (wishes[pick.option], [offers[index] for index in pick.devices])
-                for wishes, pick in zip(self._requests, outcome.picks, strict=True)
+                for wishes, pick in zip(requests, outcome.picks, strict=True)
             ]
         for note in notes:
             if isinstance(note, EvaluationError):

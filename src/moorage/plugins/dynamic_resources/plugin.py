@@ -18,7 +18,7 @@ from moorage.objects.node import Node
 from moorage.objects.pod import Pod
 from moorage.objects.resource_claims import DeviceClass, ResourceClaim, ResourceSlice
 from moorage.plugins._claims import controls
-from moorage.plugins.dynamic_resources.demand import REASONS, Demand, Unservable
+from moorage.plugins.dynamic_resources.demand import REASONS, Demand, Solution, Unservable
 from moorage.plugins.dynamic_resources.inventory import Grant, Inventory
 from moorage.plugins.dynamic_resources.offer import Offer
 from moorage.plugins.dynamic_resources.selectors import EvaluationError
@@ -107,13 +107,20 @@ class DynamicResources(PodPlugin):
 
     def allocate(self, pod: Pod, node: NodeInfo) -> Allocation:
         grants, open_ = self._split(self._claims(pod))
-        if open_:
-            demand, inventory = self._demand(open_), self._inventory
-            solution = demand.solve(inventory.supply.at(node), inventory.holders)
-            if isinstance(solution, str):  # only if a configuration turns Filter off
-                raise PluginError(self.name, "reserve", solution)
-            grants += map(Grant, open_, demand.allocations(solution, node.name))
-        return Allocation(detail=grants)
+        if not open_:
+            return Allocation(detail=grants)
+        demand, inventory = self._demand(open_), self._inventory
+
+        def granted(solution: Solution) -> list[Grant]:
+            return [*grants, *map(Grant, open_, demand.allocations(solution, node.name))]
+
+        offers = inventory.supply.at(node)
+        solution = demand.solve(offers, inventory.holders)
+        if isinstance(solution, str):  # only if a configuration turns Filter off
+            raise PluginError(self.name, "reserve", solution)
+        others = demand.other_solutions(solution, offers, inventory.holders)
+        fallbacks = (Allocation(detail=granted(each)) for each in others)
+        return Allocation(detail=granted(solution), fallbacks=fallbacks)
 
     async def pre_bind(self, pod: Pod, node: str) -> None:
         assert self.cluster.api is not None

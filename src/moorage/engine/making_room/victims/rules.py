@@ -1,121 +1,126 @@
-"""Whose room a pod may take, under each kind of preemption."""
+"""Whose room a job may take, under each right."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Sequence
+from enum import Enum
 
 import numpy as np
 
-from moorage.cluster.columns import Floats, Mask
-from moorage.engine.making_room.victims import facts as facts_of
-from moorage.engine.making_room.victims.facts import LEAF, PRIORITY, STAYS
+from moorage.cluster.columns import Mask
+from moorage.engine.state import running as pods
+from moorage.engine.state.running import Reach, Running
 from moorage.engine.state.tasks import Task
+from moorage.objects.size import accelerator_unit
 from moorage.queues import Claim, Queue
 
-Leaves = Mapping[Queue | None, int]
+
+class Order(Enum):
+    """What makes one set of victims cheaper than another."""
+
+    LEAST_WORK = "the cost in `losses`"
+    FEWEST = "the fewest pods"
+    SOONEST = "those that end soonest, then the fewest jobs"
 
 
-class Rules(ABC):
-    """One right to take room: which pods it reaches, and how they rank."""
+class Rules:
+    """One right to take room."""
 
-    key: Hashable
-    """Equal for rules with the same mask."""
-    reason = ""
-    """Why a victim has to go."""
-    evicts = True
+    order = Order.LEAST_WORK
+    claim: Claim | None = None
+    """If guarantees protect its victims."""
 
-    @abstractmethod
-    def mask(self, facts: Floats, leaves: Leaves) -> Mask:
-        """`eligible` over a victim table. It may include too many."""
+    def __init__(self, reason: str, reach: Reach) -> None:
+        self.reason = reason
+        """Why a victim has to go."""
+        self._reach = reach
 
-    @abstractmethod
-    def eligible(self, task: Task) -> bool: ...
+    @property
+    def evicts(self) -> bool:
+        return self.order is not Order.SOONEST
 
-    def may_take(self, victims: Sequence[Task]) -> bool:
-        """Whether these eligible pods, still in place, may go together."""
-        return True
+    def reach(self, lacking: Collection[str]) -> Reach:
+        """Given the resources that the job lacks."""
+        return self._reach
 
-    def rank(self, task: Task) -> float:
-        return facts_of.rank(task)
+    def vetoed(self, running: Running) -> Mask | None:
+        """Pods within its reach that it may not take after all."""
+        return None
+
+    def guards(self, task: Task) -> Sequence[Queue]:
+        """The queues whose guarantees protect this pod."""
+        claim, ask = self.claim, task.ask
+        return claim.guards.get(ask.application.queue, ()) if claim and ask else ()
 
 
-class ByPriority(Rules):
+def by_priority(below: int) -> Rules:
     """kube-scheduler's: any pod of lower priority."""
-
-    def __init__(self, below: int) -> None:
-        self.key = "priority", below
-        self.reason = f"it has a higher priority ({below})"
-        self.below = below
-
-    def mask(self, facts: Floats, leaves: Leaves) -> Mask:
-        return np.asarray(facts[PRIORITY] < self.below)
-
-    def eligible(self, task: Task) -> bool:
-        return task.pod.priority < self.below
+    return Rules(f"it has a higher priority ({below})", Reach(below - 1))
 
 
 class ByClaim(Rules):
     """A queue's: up to its guarantee from other queues, or by priority inside a leaf."""
 
-    def __init__(self, claim: Claim, now: float) -> None:
-        self.key = "claim", tuple(claim.leaves.items())
-        self.reason = claim.reason
+    claim: Claim
+
+    def __init__(self, claim: Claim) -> None:
+        super().__init__(claim.reason, Reach())
         self.claim = claim
-        self._now = now
+        self.shielding: dict[Queue, None] = {}
+        """The queues that `reach` left out, since they borrow nothing."""
 
-    def mask(self, facts: Floats, leaves: Leaves) -> Mask:
-        highest = np.array(
-            [self.claim.leaves.get(leaf, -np.inf) if leaf else -np.inf for leaf in leaves]
+    def reach(self, lacking: Collection[str]) -> Reach:
+        claim, by_leaf = self.claim, {}
+        for has in (False, True):
+            devices = (n for n in (*lacking, *claim.promised) if has and accelerator_unit(n))
+            pod = dict.fromkeys(("cpu", "memory", "pods", *devices), 1)
+            for leaf, highest in claim.leaves.items():
+                for queue in claim.guards.get(leaf, ()):
+                    if not claim.can_spare(queue, pod, pod, lacking):
+                        self.shielding[queue] = None
+                        break
+                else:
+                    by_leaf[leaf, has] = highest
+        return Reach(by_leaf=by_leaf)
+
+    def vetoed(self, running: Running) -> Mask | None:
+        return running.facts[pods.OPTED_OUT] > 0 if self.claim.spares_opted_out else None
+
+
+class Outlasting(Rules):
+    """A reservation's: nobody is evicted. A server is never waited for, since it may never end."""
+
+    order = Order.SOONEST
+
+    def __init__(self) -> None:
+        super().__init__("", Reach(ending=True))
+
+
+class Moving(Rules):
+    """Pods in no gang that may run elsewhere: the interruptible ones, or with `any_pod` all."""
+
+    order = Order.FEWEST
+
+    def __init__(self, any_pod: bool = False) -> None:
+        reach = Reach(np.inf) if any_pod else Reach(movable=True)
+        super().__init__("this pod is interruptible, and has room on another node", reach)
+        self.stranded: list[Task] = []
+        """Those found to have nowhere to go."""
+
+    def vetoed(self, running: Running) -> Mask | None:
+        vetoed = running.facts[pods.IN_GROUP] > 0
+        vetoed[[running.index[task] for task in self.stranded]] = True
+        return np.asarray(vetoed)
+
+
+class TakingBack(Rules):
+    """A reservation's: the interruptible pods that started in its room."""
+
+    def __init__(self, guests: Sequence[Task]) -> None:
+        super().__init__(
+            "this pod is interruptible, and ran in its reserved room", Reach(movable=True)
         )
-        return np.asarray(facts[PRIORITY] <= highest[facts[LEAF].astype(np.int64)])
+        self._guests = guests
 
-    def eligible(self, task: Task) -> bool:
-        return task.ask is not None and self.claim.eligible(task.ask, self._now)
-
-    def may_take(self, victims: Sequence[Task]) -> bool:
-        return self.claim.may_take([task.ask for task in victims if task.ask])
-
-
-class ForDaemonSet(Rules):
-    """A system DaemonSet's: its pod has one node to run on, and ignores guarantees and fences."""
-
-    reason = "it belongs to a DaemonSet, and can run on no other node"
-
-    def __init__(self, priority: int, now: float) -> None:
-        self.key = "pinned", priority
-        self._priority = priority
-        self._now = now
-
-    def mask(self, facts: Floats, leaves: Leaves) -> Mask:
-        return np.asarray((facts[PRIORITY] <= self._priority) & (facts[LEAF] > 0))
-
-    def eligible(self, task: Task) -> bool:
-        ask = task.ask
-        return (
-            ask is not None
-            and not ask.pinned
-            and ask.priority <= self._priority
-            and ask.protected_until <= self._now
-        )
-
-    def rank(self, task: Task) -> float:
-        return facts_of.pinned_rank(task)
-
-
-class ByWaiting(Rules):
-    """A reservation's: nobody is evicted, and the pods that end soonest are waited for."""
-
-    key = "waiting"
-    evicts = False
-
-    def __init__(self, now: float) -> None:
-        self._now = now
-
-    def mask(self, facts: Floats, leaves: Leaves) -> Mask:
-        return np.asarray(facts[STAYS] == 0)
-
-    def eligible(self, task: Task) -> bool:
-        # Waiting for a server to end would keep the reserved nodes idle for good.
-        return not facts_of.meant_to_stay(task)
-
-    def rank(self, task: Task) -> float:
-        return facts_of.ends(task, self._now)
+    def vetoed(self, running: Running) -> Mask | None:
+        vetoed = np.ones(running.facts.shape[1], bool)
+        vetoed[[running.index[task] for task in self._guests]] = False
+        return vetoed

@@ -1,10 +1,9 @@
-"""Disruption budgets. They steer the choice of victims, and never veto it."""
+"""Disruption budgets. They steer the choice of victims, and veto only moves."""
 
 from collections import Counter
 from collections.abc import Iterable
 
 from moorage.cluster.matching import PodSelector, SelectorIndex
-from moorage.cluster.undo import UndoLog
 from moorage.engine.state.tasks import Task
 from moorage.objects.kinds import PodDisruptionBudget
 from moorage.objects.pod import Pod
@@ -13,8 +12,7 @@ from moorage.objects.pod import Pod
 class Budgets:
     """Each budget has a number, which indexes `allowed`. Number 0 is no budget."""
 
-    def __init__(self, undo: UndoLog) -> None:
-        self._undo = undo
+    def __init__(self) -> None:
         self._numbers: dict[str, int] = {}
         self._budgets: dict[int, PodDisruptionBudget] = {}
         self._unused: list[int] = []
@@ -62,5 +60,4 @@ class Budgets:
     def spend(self, pod: Pod) -> None:
         """Count an eviction until the budget's controller does."""
         for number in self.covering(pod):
-            self._undo.record(self.allowed.__setitem__, number, self.allowed[number])
             self.allowed[number] -= 1

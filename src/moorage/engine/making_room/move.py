@@ -1,0 +1,94 @@
+"""Moving a few interruptible pods, where there is room enough but it lies in pieces."""
+
+from msgspec.structs import replace
+
+from moorage.engine.causes import NoRoom
+from moorage.engine.making_room.room import Room, When
+from moorage.engine.making_room.strategy import Strategy
+from moorage.engine.making_room.victims.rules import Moving
+from moorage.engine.placing.assessment import Assessment
+from moorage.engine.state import topics
+from moorage.engine.state.reservations import Purpose, Standing
+from moorage.engine.state.tasks import Task
+from moorage.jobs.wants import Wanted
+from moorage.objects.kinds import PodDisruptionBudget
+from moorage.objects.resources import total_of
+from moorage.objects.size import accelerators
+
+MAX_MOVES = 8
+"""For one job, and in the whole cluster at any one time."""
+MOVE_SECONDS = 60.0
+"""How long a move counts against that, and its place is kept after the pod's grace period."""
+_MAX_TRIES = 8
+
+
+class Move(Strategy):
+    def find(self, assessment: Assessment) -> Room | None:
+        wake, now = assessment.wake, self._clock.now
+        if not isinstance(assessment.cause, NoRoom) or assessment.never_preempts:
+            return None
+        if not self._ledger.any_interruptible:
+            wake.when(topics.NEW_KIND_OF_VICTIM, lambda: self._ledger.any_interruptible)
+            return None
+        if (room := self.plan(assessment, Moving())) is None:
+            return None
+        recent = [time for time in self._reservations.moves if time + MOVE_SECONDS > now]
+        if (over := len(recent) + len(room.victims) - MAX_MOVES) > 0:
+            wake.by(recent[over - 1] + MOVE_SECONDS)
+            return None
+        return room
+
+    def plan(self, assessment: Assessment, rules: Moving) -> Room | None:
+        """With a reservation for each pod that moves, on the node that it is to go to."""
+        wake, ledger = assessment.wake, self._ledger
+        needs = total_of(task.pod.requests for task in assessment.want.cheapest()).items()
+
+        def enough() -> bool:  # moving frees nothing in sum
+            return all(amount <= ledger.free_in_sum(name) for name, amount in needs)
+
+        if not enough():
+            for topic in (topics.POD_LEFT, topics.NODE_ADDED, "allocatable"):
+                wake.when(topic, enough)
+            return None
+        for _ in range(_MAX_TRIES):
+            hunt = self.hunt(assessment, rules)
+            room = self._search(assessment, hunt)
+            wake.topics |= {PodDisruptionBudget} if hunt.possible else set()
+            if room is None or not room.victims:
+                return None
+            if len(room.victims) > MAX_MOVES:
+                break
+            if (stranded := self._rehouse(room)) is None:
+                return room
+            rules.stranded.append(stranded)
+        wake.topics |= {topics.POD_LEFT, topics.NODE_ADDED}
+        return None
+
+    def _rehouse(self, room: Room) -> Task | None:
+        """Find each victim a node, or else give the first that has none."""
+        ledger, placer, reservations = self._ledger, self._placer, []
+        with ledger.undo.trial():
+            for task in room.victims + room.departing:
+                ledger.take_out(task)
+            for task, place in room.places.items():
+                ledger.place(task, place.node, place.pod)
+            for victim in sorted(room.victims, key=lambda task: -accelerators(task.pod.requests)):
+                spec = replace(victim.pod.spec, node_name="")
+                again = Task(replace(victim.pod, spec=spec), victim.profile, 0.0)
+                if not _is_ours_to_place(again) or (row := placer.find(again, snug=True)) is None:
+                    return victim
+                placer.put(again, row)
+                assert again.placed is not None
+                who = Standing.of(victim, Wanted((victim,)))
+                kept = Room(When.LATER, {victim: again.placed}).reserved(Purpose.MOVE, who, ())
+                gone = ledger.now + spec.termination_grace_period_seconds
+                kept.expires = self._clock.distant(gone + MOVE_SECONDS)
+                reservations.append(kept)
+        room.reservations = reservations
+        return None
+
+
+def _is_ours_to_place(task: Task) -> bool:
+    """Another scheduler, or an extender, might refuse the node that we have in mind."""
+    extenders = task.profile and task.profile.extenders
+    return task.profile is not None and not (extenders and extenders.having(task.pod, "filter"))

@@ -1,0 +1,81 @@
+"""Interruptible pods make way for a job if each has somewhere else to run."""
+
+import pytest
+
+from moorage.engine.making_room.move import MAX_MOVES, MOVE_SECONDS
+from moorage.objects.kinds import PodDisruptionBudget
+from tests.support.builders import in_queue, make, members, node, pod, pod_group, queues
+from tests.support.world import World, why
+
+INTERRUPTIBLE = {"moorage.dev/interruptible": "true"}
+
+
+def server(name, on="", annotations=INTERRUPTIBLE, cpu=1, **keywords):
+    keywords = {"labels": {"app": "s"}, "owner": "ReplicaSet"} | keywords
+    return pod(name, cpu, on=on, annotations=annotations, **keywords)
+
+
+def scattered(*servers, **options):
+    job = pod_group("g", 2), *members("g", 2, cpu=4, labels=in_queue("q"))
+    return World(*map(node, "abc"), *servers, *job, **options)
+
+
+def test_the_fewest_move_and_their_places_are_kept():
+    world = scattered(
+        server("a1", "a"), server("b1", "b"), server("c1", "c"), server("c2", "c")
+    ).run()
+    assert world.evicted == ["a1", "b1"]
+    world.finish("a1", "b1").add(pod("other", at=10)).run(5)
+    assert sorted(world.placed) == ["c1", "c2", "g-0", "g-1"]
+    world.add(server("a2", at=20), server("b2", at=20)).run()
+    assert (world.placed["a2"], world.placed["b2"], world.reserved) == ("c", "c", {})
+
+
+def test_a_place_is_not_kept_for_ever():
+    world = scattered(server("a1", "a"), server("b1", "b"), server("c1", "c", cpu=2)).run()
+    world.finish(*world.evicted).add(pod("other", at=10)).run(30 + MOVE_SECONDS + 1)
+    assert "other" in world.placed
+
+
+def test_a_queue_can_mark_its_pods():
+    config = queues({"name": "q"}, {"name": "s", "properties": INTERRUPTIBLE})
+    servers = (server(f"{on}1", on, {}, labels=in_queue("s")) for on in "abc")
+    assert len(scattered(*servers, queues=config).run().evicted) == 2
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"annotations": {}},
+        {"cpu": 2},
+        {"containers": [{"ports": [{"hostPort": 80}], "resources": {"requests": {"cpu": "1"}}}]},
+    ],
+    ids=["unmarked", "no room in sum", "no node would take them"],
+)
+def test_nobody_moves_unless_all_can(fields):
+    assert scattered(*(server(f"{on}1", on, **fields) for on in "abc")).run(60).evicted == []
+
+
+def test_a_budget_forbids_a_move_until_it_allows_it():
+    def budget(allowed):
+        spec = {"selector": {"matchLabels": {"app": "s"}}}
+        return make(PodDisruptionBudget, "s", spec=spec, status={"disruptionsAllowed": allowed})
+
+    world = scattered(budget(1), *(server(f"{on}1", on) for on in "abc")).run(60)
+    assert world.evicted == []
+    assert len(world.add(budget(2)).run(15).evicted) == 2
+
+
+def test_moves_are_paced():
+    running = [each for n in range(40) for each in (node(f"n{n}"), server(f"s{n}", f"n{n}"))]
+    world = World(*running, *(pod(f"whole{n}", 4) for n in range(12))).run()
+    assert len(world.evicted) == MAX_MOVES
+    assert len(world.finish(*world.evicted).run(MOVE_SECONDS - 1).evicted) == MAX_MOVES
+    assert len(world.run(2).evicted) == 12
+
+
+def test_explain_proposes_the_same_moves_for_pods_that_are_not_marked():
+    world = scattered(*(server(f"{on}1", on, {}) for on in "abc")).run()
+    remedies = [each.description for each in why(world.engine, "uid-g-0").remedies]
+    assert remedies[0] == "move pod default/b1 to node a, pod default/c1 to node a"
+    assert "add 2 nodes like a" in remedies
