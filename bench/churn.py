@@ -25,18 +25,15 @@ import sys
 import time
 import uuid
 from collections import Counter, deque
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from itertools import count, pairwise
 from pathlib import Path
 
-import aiohttp
-from prometheus_client.parser import text_string_to_metric_families
-
 from bench.live_store import Store
+from bench.observer import Observer
 from moorage.kube.client import Client, Manifest
-from moorage.kube.informer import Informer
 from moorage.kube.times import second_time
 from moorage.lifetime import Lifetime, run
 from moorage.objects.errors import MoorageError
@@ -52,7 +49,6 @@ CROWD, FLOW = "crowd", "flow"
 FULL_NODE = "node-0"
 NODE_CPU_MILLI = 8000
 STAY_SECONDS = 30
-PATIENCE_SECONDS = 900
 FLAT = 1.02
 _EVENTS_OF_A_POD = 6
 _PAST_PODS_AT_ONCE = 500
@@ -111,47 +107,15 @@ class Sample:
     bound: int
 
 
-class Churn:
+class Churn(Observer):
     def __init__(self, client: Client, scheduler: Process, url: str, crowd: int) -> None:
-        self.client, self.scheduler, self.url = client, scheduler, url
+        super().__init__(client, scheduler, url, FLOW)
         self.crowd = deque(range(crowd))
         self.samples: list[Sample] = []
-        self.waits: list[float] = []
-        """For each pod that fits, the seconds from asking for it to seeing it bound."""
-        self.unbound: dict[str, float] = {}
-        self.flow = Informer(client, Pod, self._seen, namespace=FLOW)
         self._random = random.Random(0)
 
-    def _seen(self, seen: Pod) -> None:
-        if seen.spec.node_name and (asked := self.unbound.pop(seen.name, None)):
-            self.waits.append(time.monotonic() - asked)
-
     async def submit(self, name: str, cpu_milli: int, **spec: object) -> None:
-        self.unbound[name] = time.monotonic()
-        await self.client.create(Pod, pod(FLOW, name, cpu_milli, **spec))
-
-    async def delete(self, namespace: str, name: str) -> None:
-        await self.client.delete(Pod, name, namespace, grace_seconds=0)
-
-    async def metric(self, name: str, **labels: str) -> float:
-        async with aiohttp.request("GET", f"{self.url}/metrics") as answer:
-            families = text_string_to_metric_families(await answer.text())
-        samples = (sample for family in families for sample in family.samples)
-        return sum(
-            s.value for s in samples if s.name == name and labels.items() <= s.labels.items()
-        )
-
-    async def until(self, what: str, check: Callable[[], Awaitable[bool]]) -> None:
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        while time.monotonic() < deadline:
-            self.scheduler.check()
-            try:
-                if await check():
-                    return
-            except aiohttp.ClientConnectionError:
-                pass  # it is not listening yet
-            await asyncio.sleep(0.3)
-        raise MoorageError(f"waited {PATIENCE_SECONDS} s until {what}")
+        await self.create(pod(FLOW, name, cpu_milli, **spec))
 
     async def crowd_is_told(self) -> bool:
         failed = await self.metric("scheduler_schedule_attempts_total", result="unschedulable")

@@ -30,6 +30,15 @@ class Store:
         found = await self._call("range", _within(folder) | {"keysOnly": True})
         return {b64decode(each["key"]).decode().rpartition("/")[2] for each in found.get("kvs", ())}
 
+    async def all(self, folder: str) -> dict[str, bytes]:
+        found, request = {}, _within(folder) | {"limit": 500}  # a reply may have 4 MiB
+        while page := (await self._call("range", request)).get("kvs"):
+            for each in page:
+                key = b64decode(each["key"]).decode().removeprefix("/registry/")
+                found[key] = b64decode(each["value"])
+            request["key"] = _key(f"{key}\0")
+        return found
+
     async def put(self, values: Mapping[str, bytes]) -> None:
         puts = (
             {"requestPut": {"key": _key(key), "value": b64encode(value).decode()}}
