@@ -64,6 +64,7 @@ def test_each_pod_that_waits_in_a_report_has_a_remedy_that_works(moorage, check_
         ("spark-plain.yaml", "q-cpu-mem-equal.yaml", ["urgent"], ["exec-2"]),
         ("elastic.yaml", "q-elastic.yaml", ["a", "b"], []),
         ("topology-on-workers.yaml", None, [], []),
+        ("kai-alias.yaml", None, ["w0", "w1"], []),
         ("kai-min-sub-group.yaml", None, ["w0"], []),
     ],
 )

@@ -5,6 +5,7 @@ from itertools import combinations
 
 import pytest
 
+from moorage.jobs.conventions.kai import KaiPodGroup, KaiTopology
 from moorage.jobs.conventions.volcano import VolcanoPodGroup
 from moorage.objects.kinds import PodDisruptionBudget
 from tests.support.builders import in_queue, make, members, node, pod, pod_group, queues
@@ -146,3 +147,42 @@ def test_against_trying_every_way_no_victim_is_needless():
         assert not victims or "g-0" in world.finish(*victims).run(15).placed, seed
         assert world.evicted == victims, seed
     assert evictions > 30
+
+
+def test_a_topology_that_comes_later_gives_an_alias_its_meaning():
+    levels = {"topology": "hall", "requiredTopologyLevel": "shelf"}
+    group = make(KaiPodGroup, "g", spec={"minMember": 1, "topologyConstraint": levels})
+    world = World(*racks(a=1), group, pod("p", annotations={"pod-group-name": "g"})).run()
+    assert not world.placed
+    hall = make(KaiTopology, "hall", spec={"levels": [{"nodeLabel": "rack", "alias": "shelf"}]})
+    assert world.add(hall).run(1).placed == {"p": "a0"}
+
+
+def test_sub_groups_each_take_a_domain_inside_the_jobs():
+    cluster = [
+        node(f"{zone}{rack}{n}", labels={"zone": zone, "rack": zone + rack})
+        for zone, sizes in {"a": (3, 1), "b": (2, 2)}.items()
+        for rack, size in zip("xy", sizes, strict=True)
+        for n in range(size)
+    ]
+    parts = [
+        {"name": n, "minMember": 2, "topologyConstraint": {"requiredTopologyLevel": "rack"}}
+        for n in "pq"
+    ]
+    spec = {"subGroups": parts, "topologyConstraint": {"requiredTopologyLevel": "zone"}}
+    pods = [
+        pod(
+            f"{part}{n}",
+            4,
+            priority=1,
+            annotations={"pod-group-name": "g"},
+            labels={"kai.scheduler/subgroup-name": part},
+        )
+        for part in "pq"
+        for n in range(2)
+    ]
+    world = World(*cluster, *fillers("bx0", "ax0"), make(KaiPodGroup, "g", spec=spec), *pods).run()
+    assert world.evicted == ["bx0"]
+    placed = world.finish("bx0").run().placed
+    assert {placed[f"{part}0"][:2] for part in "pq"} == {"bx", "by"}
+    assert all(placed[f"{part}0"][:2] == placed[f"{part}1"][:2] for part in "pq")

@@ -1,7 +1,7 @@
 """What a reader of one project's way of declaring jobs has to provide."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from msgspec.structs import replace
@@ -11,6 +11,9 @@ from moorage.objects.meta import Object
 from moorage.objects.pod import Pod
 
 T = TypeVar("T", bound=Object)
+
+Lookup = Callable[[type[Any], str], Any]
+"""Gives the cluster-wide object of a kind and name, or None."""
 
 
 class Membership(NamedTuple):
@@ -56,6 +59,8 @@ class Convention(ABC, Generic[T]):
     """None if the pods themselves do."""
     declares_several = False
     """Whether one object declares several gangs, told apart by `Membership.part`."""
+    related: tuple[type[Object], ...] = ()
+    """Other kinds that its objects refer to. A change to one has its gangs read again."""
     scheduler_name = ""
     """Whoever serves this name owns all the objects of the kind, even those with no pods."""
 
@@ -69,6 +74,10 @@ class Convention(ABC, Generic[T]):
 
         `group` is the declaring object, or the oldest pod if the convention has no kind.
         """
+
+    def resolved(self, group: T, get: Lookup) -> T:
+        """The object with what it refers to filled in, for `read`. Raises JobError."""
+        return group
 
     def status(self, group: T, counts: MemberCounts, now: float, message: str) -> dict[str, Any]:
         """The fields to merge into the object's status. `message` says why the gang waits."""

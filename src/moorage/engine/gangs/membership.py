@@ -98,6 +98,11 @@ class Memberships(EnginePart):
             self._forget_unreviewed(gang)
 
     def object_changed(self, group: Object) -> None:
+        if type(group) not in BY_KIND:
+            for gang in self.gangs.values():
+                if type(group) in gang.ref.convention.related:
+                    self.mark(gang)
+            return
         ref = Membership(BY_KIND[type(group)], group.namespace, group.name)
         if ref.convention.declares_several:
             for gang in self.gangs.values():

@@ -153,7 +153,8 @@ class Gangs(EnginePart):
             return None
         if declared_by_pods and gang.spec is not None and (gang.under_way or gang.slots):
             return gang.spec  # the pod that declared it may have gone
-        spec = read_job(gang.ref, self._memberships.group_of(gang), [t.pod for t in members])
+        group, pods = self._memberships.group_of(gang), [task.pod for task in members]
+        spec = read_job(gang.ref, group, pods, self._ledger.cluster.get)
         spec = spec or (gang.spec if declared_by_pods else None)
         if spec is not None and gang.spec is None and not members[0].bound:
             for warning in spec.warnings:

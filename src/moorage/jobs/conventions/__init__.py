@@ -5,7 +5,7 @@ from operator import attrgetter
 from typing import Any
 
 from moorage.jobs.annotations import annotated
-from moorage.jobs.convention import Convention, Membership
+from moorage.jobs.convention import Convention, Lookup, Membership
 from moorage.jobs.conventions import coscheduling, kai, kubernetes, volcano, yunikorn
 from moorage.jobs.model import JobError, JobSettings, JobSpec
 from moorage.objects.meta import Object
@@ -20,7 +20,8 @@ CONVENTIONS: tuple[Convention[Any], ...] = (
     kai.PodGroups(),
 )
 BY_KIND = {each.kind: each for each in CONVENTIONS if each.kind is not None}
-GROUP_KINDS: tuple[type[Object], ...] = tuple(BY_KIND)
+RELATED_KINDS = tuple(dict.fromkeys(kind for each in CONVENTIONS for kind in each.related))
+GROUP_KINDS: tuple[type[Object], ...] = (*RELATED_KINDS, *BY_KIND)
 _DEFAULT_SETTINGS = JobSettings()
 
 
@@ -31,7 +32,9 @@ def membership_of(pod: Pod, settings: JobSettings = _DEFAULT_SETTINGS) -> Member
     return None
 
 
-def read_job(gang: Membership, group: Object | None, pods: Sequence[Pod]) -> JobSpec | None:
+def read_job(
+    gang: Membership, group: Object | None, pods: Sequence[Pod], get: Lookup = lambda *_: None
+) -> JobSpec | None:
     """What a gang needs, given its object if that exists. Raises JobError."""
     convention, pods = gang.convention, sorted(pods, key=attrgetter("created"))
     if convention.kind is None:
@@ -41,7 +44,7 @@ def read_job(gang: Membership, group: Object | None, pods: Sequence[Pod]) -> Job
     if group is None:
         raise JobError(f"waiting for {where} to exist")
     try:
-        spec = convention.read(group, gang, pods)
+        spec = convention.read(convention.resolved(group, get), gang, pods)
         return spec and annotated(spec, group, pods)
     except JobError as error:
         raise JobError(f"{where}: {error}") from None

@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 
-from moorage.jobs.convention import Convention, Membership
+from msgspec.structs import replace
+
+from moorage.jobs.convention import Convention, Lookup, Membership
 from moorage.jobs.model import Group, JobError, JobSettings, JobSpec, job_spec
 from moorage.objects.errors import printable
 from moorage.objects.meta import Int32, Object, Part
@@ -12,8 +14,9 @@ _MAX_DEPTH = 16
 
 
 class KaiTopologyConstraint(Part, frozen=True):
-    """The levels are node labels."""
+    """The levels are node labels, or their aliases in the named Topology."""
 
+    topology: str = ""
     required_topology_level: str = ""
     preferred_topology_level: str = ""
 
@@ -41,14 +44,58 @@ class KaiPodGroup(Object, frozen=True):
     spec: KaiSpec = KaiSpec()
 
 
+class KaiLevel(Part, frozen=True):
+    node_label: str = ""
+    alias: str = ""
+
+
+class KaiTopologySpec(Part, frozen=True):
+    levels: tuple[KaiLevel, ...] = ()
+
+
+class KaiTopology(Object, frozen=True):
+    API_VERSION = "kai.scheduler/v1alpha1"
+    KIND = "Topology"
+    PLURAL = "topologies"
+    NAMESPACED = False
+
+    spec: KaiTopologySpec = KaiTopologySpec()
+
+
 class PodGroups(Convention[KaiPodGroup]):
     kind = KaiPodGroup
+    related = (KaiTopology,)
 
     def membership(self, pod: Pod, settings: JobSettings) -> Membership | None:
         if not (name := pod.metadata.annotations.get("pod-group-name")):
             return None
         role = pod.labels.get("kai.scheduler/subgroup-name", "")
         return Membership(self, pod.namespace, name, role)
+
+    def resolved(self, group: KaiPodGroup, get: Lookup) -> KaiPodGroup:
+        def by_label(levels: KaiTopologyConstraint) -> KaiTopologyConstraint:
+            topology = get(KaiTopology, levels.topology)
+            labels = {
+                each.alias: each.node_label
+                for each in (topology.spec.levels if topology else ())
+                if each.alias
+            }
+            required, preferred = levels.required_topology_level, levels.preferred_topology_level
+            return KaiTopologyConstraint(
+                levels.topology, labels.get(required, required), labels.get(preferred, preferred)
+            )
+
+        below = tuple(
+            replace(
+                each,
+                topology_constraint=each.topology_constraint and by_label(each.topology_constraint),
+            )
+            for each in group.spec.sub_groups
+        )
+        levels = by_label(group.spec.topology_constraint)
+        return replace(
+            group, spec=replace(group.spec, sub_groups=below, topology_constraint=levels)
+        )
 
     def read(self, group: KaiPodGroup, gang: Membership, pods: Sequence[Pod]) -> JobSpec:
         fields, levels = group.spec, group.spec.topology_constraint
