@@ -79,7 +79,7 @@ class ConsultingDecider(Decider):
             for task, before in attempts:  # it is all one attempt
                 task.attempts = before
 
-    def _assess(self, job: Job, want: Want) -> Assessment:
+    def _assess(self, job: Job, want: Want) -> Sequence[Task] | Assessment:
         ask = self._before_placing if self.turn else None
         return self._assessor.assess(job, want, keep=True, before_placing=ask)
 

@@ -1,5 +1,7 @@
 """The path of one job: ask the quota, place it, make room for it, or say why it waits."""
 
+from collections.abc import Sequence
+
 from moorage.engine.binding.attempts import Attempts
 from moorage.engine.causes import NoQueue
 from moorage.engine.gangs.phases import Gangs
@@ -51,11 +53,11 @@ class Decider(EnginePart):
             return
         draws = self._placer.ties.draws
         assessment = self._assess(job, want)
-        if (cause := assessment.cause) is None:
-            self._backlog.remove(job)
-            if isinstance(job, Gang):
+        if not isinstance(assessment, Assessment):
+            self._backlog.decided(job)
+            if type(job) is Gang:
                 self._gangs.placed(job)
-            self._attempts.start(job, assessment.placed)
+            self._attempts.start(job, assessment)
             return
         room = self._find_room(assessment)
         if room is None:
@@ -63,16 +65,16 @@ class Decider(EnginePart):
         else:
             self._making_room.take(job, room)
         if room is not None and room.when is When.AFTER_EVICTIONS:
-            self._waiting.for_victims(assessment, cause, just_evicted=bool(room.places))
+            self._waiting.for_victims(assessment, just_evicted=bool(room.places))
         else:
-            self._waiting.for_change(assessment, cause)
+            self._waiting.for_change(assessment)
             self._placer.ties.draws = draws  # so that being woken in vain changes nothing
 
     def _begin(self, job: Job, want: Want) -> bool:
         """Count the attempt. False if the job is in no queue, or gets a placeholder's room."""
         self._waiting.scale_ups.tried(job)
         self._reservations.leave_line(job)
-        for task in job.pending:
+        for task in want.tasks:
             task.attempts += 1
         if isinstance(job, Task) and job.barred is not None:
             self._outbox.tell([job], job.barred)
@@ -88,7 +90,7 @@ class Decider(EnginePart):
                 self._outbox.warn(job.pod, "Scheduling", conflict)
         return job.gang is None or job.hold is not None or not self._gangs.placeholders.swap(job)
 
-    def _assess(self, job: Job, want: Want) -> Assessment:
+    def _assess(self, job: Job, want: Want) -> Sequence[Task] | Assessment:
         return self._assessor.assess(job, want, keep=True)
 
     def _find_room(self, assessment: Assessment) -> Room | None:

@@ -62,7 +62,7 @@ class Intake(EnginePart):
             self._memberships.note(pod, self.profile_for(pod) is not None, True)
         elif task is None:
             task = ledger.tasks[uid] = Task(
-                pod, self.profile_for(pod), ledger.now, next(self._serials)
+                pod, self.profile_for(pod), self._clock.now, next(self._serials)
             )
             self._add(task)
         else:

@@ -24,7 +24,7 @@ from moorage.engine.making_room.preempt import PreemptByPriority, post_filter
 from moorage.engine.making_room.strategies import MakingRoom
 from moorage.engine.making_room.victims.rules import Moving
 from moorage.engine.objects import Objects
-from moorage.engine.placing.assessment import Assessor
+from moorage.engine.placing.assessment import Assessment, Assessor
 from moorage.engine.placing.diagnosis import Diagnosis, Rejection
 from moorage.engine.placing.placer import Placer
 from moorage.engine.state.recount import recount
@@ -205,7 +205,8 @@ class View(EnginePart):
         """What a decision would have against these pods now, without the holds of `lifted`."""
         try:
             with self._question(want, lifted) as job:
-                return self._assessor.assess(job, want, keep=False).cause
+                found = self._assessor.assess(job, want, keep=False)
+                return found.cause if isinstance(found, Assessment) else None
         except (PluginError, ValueError) as error:
             return Failure(str(error))
 
@@ -213,10 +214,9 @@ class View(EnginePart):
         """The fewest running pods, marked or not, that could go to these nodes and let it start."""
         with self._question(want, [*want.tasks, *lifted]) as job:
             assessment = self._assessor.assess(job, want, keep=False)
-            move = self._making_room.strategy(Move)
-            room = isinstance(assessment.cause, NoRoom) and move.plan(
-                assessment, Moving(any_pod=True)
-            )
+            room, move = None, self._making_room.strategy(Move)
+            if isinstance(assessment, Assessment) and isinstance(assessment.cause, NoRoom):
+                room = move.plan(assessment, Moving(any_pod=True))
         return (
             {each.job.pending[0]: next(iter(each.held)) for each in room.reservations}
             if room

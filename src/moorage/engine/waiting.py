@@ -35,8 +35,8 @@ class Waiting(EnginePart):
             self._tell(job, want, alike.cause, alike.doubtful)
         return alike is not None
 
-    def for_victims(self, assessment: Assessment, cause: Cause, just_evicted: bool) -> None:
-        job, departing = assessment.job, self._ledger.departing
+    def for_victims(self, assessment: Assessment, just_evicted: bool) -> None:
+        job, cause, departing = assessment.job, assessment.cause, self._ledger.departing
         if just_evicted:
             self._outbox.count("unschedulable", job.pending if isinstance(cause, NoRoom) else ())
             self._outbox.tell(job.pending, cause)
@@ -45,8 +45,8 @@ class Waiting(EnginePart):
         stuck_at = min((departing[task] for task in job.awaited or ()), default=at_once)
         self._backlog.park(job, (topics.POD_LEFT, topics.NODE_ADDED, topics.NODE_REMOVED), stuck_at)
 
-    def for_change(self, assessment: Assessment, cause: Cause) -> None:
-        job, want, wake = assessment.job, assessment.want, assessment.wake
+    def for_change(self, assessment: Assessment) -> None:
+        job, want, cause, wake = assessment.job, assessment.want, assessment.cause, assessment.wake
         backlog, doubtful = self._backlog, False
         if isinstance(cause, NoRoom) and (diagnosis := assessment.diagnosis):
             self._outbox.count("unschedulable", want.tasks)

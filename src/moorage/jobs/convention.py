@@ -59,6 +59,8 @@ class Convention(ABC, Generic[T]):
     """None if the pods themselves do."""
     declares_several = False
     """Whether one object declares several gangs, told apart by `Membership.part`."""
+    joined_by: tuple[str, ...] = ()
+    """If given, only a pod with one of these labels or annotations can be a member."""
     related: tuple[type[Object], ...] = ()
     """Other kinds that its objects refer to. A change to one has its gangs read again."""
     scheduler_name = ""

@@ -21,7 +21,7 @@ class Member(Protocol):
 M = TypeVar("M", bound=Member)
 
 
-@dataclass
+@dataclass(slots=True)
 class Wanted(Generic[M]):
     """Pods, the preferred first, and how many of them must be placed together."""
 

@@ -4,8 +4,8 @@ import asyncio
 import gc
 from itertools import count
 
-_YOUNG_EVERY_SECONDS = 30.0
-_ALL_EVERY_TURNS = 20
+_YOUNG_EVERY_SECONDS = 5.0  # each pass holds the loop, for as long as there are new objects
+_ALL_EVERY_TURNS = 120
 
 
 async def collect_now_and_then() -> None:

@@ -8,7 +8,7 @@ Rank = tuple[Any, ...]
 
 
 class Ranking(Generic[Item]):
-    """Lowest rank first. Different items must have different ranks.
+    """Lowest rank first. Ranks are of one length, and different items have different ones.
 
     Moving an item leaves its old entry in the heap, to be skipped when it surfaces.
     """
@@ -16,16 +16,17 @@ class Ranking(Generic[Item]):
     __slots__ = ("_heap", "ranks")
 
     def __init__(self) -> None:
-        self._heap: list[tuple[Rank, Item]] = []
+        self._heap: list[tuple[Any, ...]] = []
+        """Each entry is a rank's own values, which compare faster, then the rank and the item."""
         self.ranks: dict[Item, Rank] = {}
 
     def put(self, item: Item, rank: Rank) -> None:
         ranks = self.ranks
         if ranks.get(item) != rank:
             ranks[item] = rank
-            heappush(self._heap, (rank, item))
+            heappush(self._heap, (*rank, rank, item))
             if len(self._heap) > 2 * len(ranks) + 16:
-                self._heap = [(rank, item) for item, rank in ranks.items()]
+                self._heap = [(*rank, rank, item) for item, rank in ranks.items()]
                 heapify(self._heap)
 
     def discard(self, item: Item) -> None:
@@ -36,14 +37,14 @@ class Ranking(Generic[Item]):
     def pop(self) -> Item:
         """Remove and return the first."""
         item = self.first()
-        del self.ranks[heappop(self._heap)[1]]
+        del self.ranks[heappop(self._heap)[-1]]
         return item
 
     def first(self) -> Item:
         """Raises IndexError if there is none."""
         heap, ranks = self._heap, self.ranks
         while True:
-            rank, item = heap[0]
-            if ranks.get(item) is rank:
+            item: Item = heap[0][-1]
+            if ranks.get(item) is heap[0][-2]:
                 return item
             heappop(heap)

@@ -65,7 +65,7 @@ class Attempts(EnginePart):
                 attempt, placed.pod, placed.node, annotations, profile, task.attempts, task.seen_at
             )
             binds.append(task.bind)
-            task.cause, task.placed_at = None, ledger.now
+            task.cause, task.placed_at = None, self._clock.now
             self.open[task] = None
             if ledger.arrived(task):
                 self._backlog.notify(topics.NEW_KIND_OF_VICTIM)

@@ -27,11 +27,11 @@ BeforePlacing = Callable[[Want, Mapping[Task, str]], None]
 
 @dataclass
 class Assessment:
+    """Of a job that cannot start now."""
+
     job: Job
     want: Want
-    placed: Sequence[Task] = ()
-    cause: Cause | None = None
-    """None if the pods have been placed."""
+    cause: Cause
     stuck: Task | None = None
     """If the nodes are the cause, the first pod that found none."""
     diagnosis: Diagnosis | None = None
@@ -62,14 +62,15 @@ class Assessor(EnginePart):
 
     def assess(
         self, job: Job, want: Want, *, keep: bool, before_placing: BeforePlacing | None = None
-    ) -> Assessment:
-        """With `keep`, pods that fit stay placed. Otherwise nothing changes."""
+    ) -> Sequence[Task] | Assessment:
+        """The pods that fit, or why too few do. They stay placed only with `keep`."""
         confined = want.required or want.preferred or want.parts
         if keep and type(job) is Task and job.hold is None and not confined:
             return self._assess_pod(job, want, before_placing)
         held = {task: task.hold.placed.node for task in want.tasks if task.hold}
         assessment = self._assess_group(job, want, held, keep, before_placing)
-        assessment.held = held
+        if isinstance(assessment, Assessment):
+            assessment.held = held
         return assessment
 
     def _assess_group(
@@ -79,7 +80,7 @@ class Assessor(EnginePart):
         held: Mapping[Task, str],
         keep: bool,
         before_placing: BeforePlacing | None,
-    ) -> Assessment:
+    ) -> Sequence[Task] | Assessment:
         paid = all(task.hold and task.hold.kind is HoldKind.SLOT for task in want.tasks)
         with self._holds.trial(want.tasks) as trial:
             if not paid and (found := self._quota(job, want, want.cheapest())):
@@ -100,11 +101,11 @@ class Assessor(EnginePart):
                 trial.keep()
         if keep:
             self._use_up(job, held, plan.placed)
-        return Assessment(job, want, plan.placed)
+        return plan.placed
 
     def _assess_pod(
         self, task: Task, want: Want, before_placing: BeforePlacing | None
-    ) -> Assessment:
+    ) -> Sequence[Task] | Assessment:
         """The common case, which needs no trial."""
         if task.ask is not None and (found := self._quota(task, want, want.tasks)):
             return found
@@ -116,14 +117,14 @@ class Assessor(EnginePart):
         if self._reservations.respected and (found := self._totals(task, want)):
             return found
         self._placer.put(task, row)
-        return Assessment(task, want, want.tasks)
+        return want.tasks
 
     def _quota(self, job: Job, want: Want, tasks: Sequence[Task]) -> Assessment | None:
         if blocked := self._ledger.blocked(tasks):
-            return Assessment(job, want, cause=OverQuota(blocked))
+            return Assessment(job, want, OverQuota(blocked))
         if self._reservations.respected and (holder := self._reservations.holding_quota(tasks)):
             wake = Wake({(Reservations, holder.job), *(each.queue for each in holder.accounts[:1])})
-            return Assessment(job, want, cause=QuotaReserved(holder.job.title), wake=wake)
+            return Assessment(job, want, QuotaReserved(holder.job.title), wake=wake)
         return None
 
     def _use_up(self, job: Job, held: Mapping[Task, str], placed: Sequence[Task]) -> None:
@@ -169,7 +170,7 @@ class Assessor(EnginePart):
             cause = replace(cause, total=(name, job.spec.total[name]))
         else:
             cause = replace(cause, reserved_for=holders[0].title)
-        return Assessment(job, want, (), cause, task, diagnosis, None, wake)
+        return Assessment(job, want, cause, task, diagnosis, None, wake)
 
     def _no_room(self, job: Job, want: Want, plan: Plan, arranger: Arranger) -> Assessment:
         demand, free = arranger.demand, arranger.free()
@@ -202,7 +203,7 @@ class Assessor(EnginePart):
             others = f" and {len(holders) - 1} more" if holders[1:] else ""
             cause = replace(cause, reserved_for=holders[0].job.title + others)
             wake.topics |= {(Reservations, each.job) for each in holders}
-        return Assessment(job, want, (), cause, task, diagnosis, arranger, wake)
+        return Assessment(job, want, cause, task, diagnosis, arranger, wake)
 
     def _in_the_way(self, want: Want, arranger: Arranger, whole: Floats) -> list[Reservation]:
         """The reservations but for which there would be slots enough."""

@@ -151,8 +151,10 @@ class Backlog:
         )
 
     def pop(self) -> Job | None:
+        changes = self._ledger.changes
         while True:
-            self._follow_changes()
+            if changes.kept or changes.queues or self.resting or self._reservations.vacancies:
+                self._follow_changes()
             if (job := self._next()) is None:
                 return None
             if job in self._supplied and not any(still() for still in self._supplied[job].values()):
@@ -303,7 +305,7 @@ class Backlog:
     def decided(self, job: Job, *, leads: bool = False) -> None:
         """Unless it `leads` still, the next that is alike gets its turn."""
         self._reservations.decided(job)
-        if not leads:
+        if not leads and job.alike is not None:
             self._leave_alike(job)
 
     def _leave_alike(self, job: Job) -> None:

@@ -58,8 +58,8 @@ class Ledger:
 
     def arrived(self, task: Task) -> bool:
         """A placement is to last. Returns whether no victim of its kind has been seen before."""
-        assert task.placed is not None
-        self.changes.task(task, task.placed.node, freed=False)
+        if self.changes.kept and task.placed is not None:
+            self.changes.task(task, task.placed.node, freed=False)
         news = task.priority < self.lowest_priority
         if news:
             self.lowest_priority = task.priority
@@ -86,7 +86,7 @@ class Ledger:
         task.placed = placed
         if self.undo.recording:
             self.undo.record(setattr, task, "placed", old)
-        elif spot := placed or old:
+        elif self.changes.kept and (spot := placed or old):
             self.changes.task(task, spot.node, freed=old is not None)
 
     def changed(self, task: Task) -> None:

@@ -162,9 +162,11 @@ class Reservations:
     # What the job that is being decided must leave alone
 
     def show_to(self, job: Job, want: Want) -> None:
-        who = self._who = Standing.of(job, want) if self.by_job else None
-        self.respected = [r for r in self.by_job.values() if who and not self.passes(who, r)]
-        self._cleared = {task.nominated for task in want.tasks if task.hold} if who else ()
+        self._who, self.respected, self._cleared = None, (), ()
+        if self.by_job:
+            who = self._who = Standing.of(job, want)
+            self.respected = [each for each in self.by_job.values() if not self.passes(who, each)]
+            self._cleared = {task.nominated for task in want.tasks if task.hold}
 
     @contextmanager
     def planning(self, who: Standing) -> Iterator[None]:

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from enum import Enum
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ from moorage.queues import Ask
 
 NEVER = 1e13
 """Later than any time."""
+_NO_ROLES: Mapping[str, int] = {}
 
 
 class Stage(Enum):
@@ -195,7 +196,7 @@ class Task(Job):
     def want(self) -> "Want":
         gang = self.gang
         if gang is None or gang.spec is None or not gang.spec.has_topology:
-            return Wanted((self,))
+            return Wanted((self,), 1, _NO_ROLES)
         return gang.roster(gang.spec, ()).to_add(self)
 
     @property

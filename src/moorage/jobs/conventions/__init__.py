@@ -22,11 +22,15 @@ CONVENTIONS: tuple[Convention[Any], ...] = (
 BY_KIND = {each.kind: each for each in CONVENTIONS if each.kind is not None}
 RELATED_KINDS = tuple(dict.fromkeys(kind for each in CONVENTIONS for kind in each.related))
 GROUP_KINDS: tuple[type[Object], ...] = (*RELATED_KINDS, *BY_KIND)
+JOINED_BY = frozenset(key for each in CONVENTIONS for key in each.joined_by)
+_NOT_BY_KEY = tuple(each for each in CONVENTIONS if not each.joined_by)
 _DEFAULT_SETTINGS = JobSettings()
 
 
 def membership_of(pod: Pod, settings: JobSettings = _DEFAULT_SETTINGS) -> Membership | None:
-    for convention in CONVENTIONS:
+    meta = pod.metadata
+    plain = JOINED_BY.isdisjoint(meta.labels) and JOINED_BY.isdisjoint(meta.annotations)
+    for convention in _NOT_BY_KEY if plain else CONVENTIONS:
         if membership := convention.membership(pod, settings):
             return membership
     return None

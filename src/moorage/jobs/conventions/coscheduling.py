@@ -29,6 +29,7 @@ class CoschedulingPodGroup(Object, frozen=True):
 
 class PodGroups(Convention[CoschedulingPodGroup]):
     kind = CoschedulingPodGroup
+    joined_by = (POD_GROUP_LABEL,)
 
     def membership(self, pod: Pod, settings: JobSettings) -> Membership | None:
         name = pod.metadata.labels.get(POD_GROUP_LABEL)

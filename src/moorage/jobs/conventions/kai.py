@@ -64,6 +64,7 @@ class KaiTopology(Object, frozen=True):
 
 class PodGroups(Convention[KaiPodGroup]):
     kind = KaiPodGroup
+    joined_by = ("pod-group-name",)
     related = (KaiTopology,)
 
     def membership(self, pod: Pod, settings: JobSettings) -> Membership | None:

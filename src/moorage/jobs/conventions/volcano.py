@@ -43,13 +43,12 @@ class VolcanoPodGroup(Object, frozen=True):
 
 class PodGroups(Convention[VolcanoPodGroup]):
     kind = VolcanoPodGroup
+    joined_by = ("scheduling.k8s.io/group-name", "scheduling.volcano.sh/group-name")
     scheduler_name = "volcano"
 
     def membership(self, pod: Pod, settings: JobSettings) -> Membership | None:
         said = pod.metadata.annotations
-        name = said.get("scheduling.k8s.io/group-name") or said.get(
-            "scheduling.volcano.sh/group-name"
-        )
+        name = next(filter(None, map(said.get, self.joined_by)), "")
         if not name:
             return None
         return Membership(self, pod.namespace, name, said.get(_ROLE) or pod.labels.get(_ROLE, ""))

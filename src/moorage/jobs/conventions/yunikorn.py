@@ -37,6 +37,8 @@ class _Entry(msgspec.Struct, rename="camel"):
 
 
 class TaskGroups(Convention[Pod]):
+    joined_by = (TASK_GROUPS, TASK_GROUP_NAME)
+
     def membership(self, pod: Pod, settings: JobSettings) -> Membership | None:
         said = pod.metadata.annotations
         if not (said.get(TASK_GROUPS) or said.get(TASK_GROUP_NAME)):

@@ -16,6 +16,7 @@ from msgspec import inspect
 from msgspec.structs import replace
 
 from moorage.cpus import qos
+from moorage.jobs.conventions import JOINED_BY
 from moorage.jobs.conventions.yunikorn_placeholders import TASK_GROUPS
 from moorage.objects.conversion import FieldError, convert
 from moorage.objects.kinds import ConfigMap
@@ -32,11 +33,8 @@ KEYS = frozenset(
         "applicationId",
         "queue",
         "spark-app-selector",
-        "scheduling.x-k8s.io/pod-group",
-        "scheduling.k8s.io/group-name",
-        "scheduling.volcano.sh/group-name",
+        *JOINED_BY,
         "volcano.sh/task-spec",
-        "pod-group-name",
         "kai.scheduler/subgroup-name",
         # CPUs
         *qos.ANNOTATIONS,
