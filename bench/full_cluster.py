@@ -118,11 +118,10 @@ class FullCluster:
             level = "rack" if count * gpus <= 128 else "block"
             yield from job.gang([""] * count, level if rng.random() < 0.6 else "")
 
-    def queues(self, **more: int) -> str:
-        """`more` names further queues, with their guarantees."""
-        shares = {
-            f"team-{n}": max(1, int(0.8 * 8 * self.size / TEAMS)) for n in range(TEAMS)
-        } | more
+    def queues(self, large: int = 0) -> str:
+        """With `large`, a further queue of that name takes so many GPUs of the teams' guarantees."""
+        each = max(1, (int(0.8 * 8 * self.size) - large) // TEAMS)
+        shares = {f"team-{n}": each for n in range(TEAMS)} | ({"large": large} if large else {})
         properties = {"moorage.dev/priority-preemption": "true", "preemption.delay": "5s"}
         teams = [
             {"name": name, "resources": {"guaranteed": {GPU: gpus}}, "properties": properties}

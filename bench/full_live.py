@@ -9,7 +9,7 @@ import asyncio
 import statistics
 import sys
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Sequence
 from itertools import count, pairwise
 
 import aiohttp
@@ -173,7 +173,7 @@ async def _start(lifetime: Lifetime, plane: ControlPlane, queues: str) -> tuple:
 
 
 async def measure(
-    nodes: int, rows: Iterable[str], peer: bool, seconds: int, lifetime: Lifetime
+    nodes: int, rows: Sequence[str], peer: bool, seconds: int, lifetime: Lifetime
 ) -> None:
     """`rows` are names of `Trial`'s methods."""
     plane = await start_control_plane(
@@ -192,7 +192,9 @@ async def measure(
     for name in ("moorage", "kube-scheduler")[: 1 + peer]:
         async with Lifetime() as turn:
             if name == "moorage":
-                started = await _start(turn, plane, cluster.queues(large=4096))
+                started = await _start(
+                    turn, plane, cluster.queues(large=4096 * ("reclaim" in rows))
+                )
             else:
                 await store.erase("pods")
                 await store.put(pods)

@@ -122,9 +122,10 @@ class Assessor(EnginePart):
     def _quota(self, job: Job, want: Want, tasks: Sequence[Task]) -> Assessment | None:
         if blocked := self._ledger.blocked(tasks):
             return Assessment(job, want, OverQuota(blocked))
-        if self._reservations.respected and (holder := self._reservations.holding_quota(tasks)):
-            wake = Wake({(Reservations, holder.job), *(each.queue for each in holder.accounts[:1])})
-            return Assessment(job, want, QuotaReserved(holder.job.title), wake=wake)
+        if self._reservations.respected and (held := self._reservations.holding_quota(tasks)):
+            wake = Wake({(Reservations, holder) for holder in held.holders})
+            wake.when(held.account.queue, held.is_free)
+            return Assessment(job, want, QuotaReserved(held.holders[0].title), wake=wake)
         return None
 
     def _use_up(self, job: Job, held: Mapping[Task, str], placed: Sequence[Task]) -> None:

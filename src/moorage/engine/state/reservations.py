@@ -113,6 +113,18 @@ class Reservation:
         return self
 
 
+class HeldQuota(NamedTuple):
+    holders: Sequence[Job]
+    account: Account
+    resource: str
+    amount: int
+    """What they and the asker need together."""
+
+    def is_free(self) -> bool:
+        used = self.account.used.get(self.resource, 0)
+        return used + self.amount <= self.account.max.get(self.resource, math.inf)
+
+
 class Reservations:
     """At most one for each job, and the lines of jobs that were refused one for lack of places."""
 
@@ -215,15 +227,16 @@ class Reservations:
             mask &= (claim == 0) | (nodes.free(name) - amount >= claim)
         return mask
 
-    def holding_quota(self, tasks: Sequence[Task]) -> Reservation | None:
-        """A reservation of quota that these pods would take."""
+    def holding_quota(self, tasks: Sequence[Task]) -> HeldQuota | None:
+        """Reserved quota that these pods would take."""
         asks = [task.ask for task in tasks if task.ask]
         for account in asks[0].application.bounded if asks and not self._cleared else ():
             holders = [each for each in self.respected if account in each.accounts]
             for name, amount in demand_of(asks).items() if holders else ():
-                held = sum(each.demand.get(name, 0) for each in holders)
-                if account.used.get(name, 0) + held + amount > account.max.get(name, math.inf):
-                    return next((each for each in holders if each.demand.get(name)), None)
+                jobs = [each.job for each in holders if each.demand.get(name)]
+                amount += sum(each.demand.get(name, 0) for each in holders)
+                if jobs and not (held := HeldQuota(jobs, account, name, amount)).is_free():
+                    return held
         return None
 
     def totals(self) -> dict[str, int]:

@@ -31,7 +31,9 @@ def application(app: App, partition: str) -> Body:
         else:
             waiting.append(member)
             priority = max(priority, member.task.pod.priority)
-            reservations += [member.task.pod.uid] if member.task.hold else []
+            reservations += (
+                [member.task.pod.uid] if member.task.hold or member.task.job.awaited else []
+            )
         yield None
     yield from record(
         fields
