@@ -119,7 +119,7 @@ class FullCluster:
             yield from job.gang([""] * count, level if rng.random() < 0.6 else "")
 
     def queues(self, large: int = 0) -> str:
-        """With `large`, a further queue of that name takes so many GPUs of the teams' guarantees."""
+        """A further queue, `large`, may take so many GPUs of the teams' guarantees."""
         each = max(1, (int(0.8 * 8 * self.size) - large) // TEAMS)
         shares = {f"team-{n}": each for n in range(TEAMS)} | ({"large": large} if large else {})
         properties = {"moorage.dev/priority-preemption": "true", "preemption.delay": "5s"}

@@ -154,6 +154,8 @@ class Backlog:
         changes = self._ledger.changes
         while True:
             if changes.kept or changes.queues or self.resting or self._reservations.vacancies:
+                if not self._lacks.catch_up():
+                    return None  # so that the driver has a turn; we are still `ready`
                 self._follow_changes()
             if (job := self._next()) is None:
                 return None

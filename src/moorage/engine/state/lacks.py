@@ -21,6 +21,7 @@ from moorage.engine.state.tasks import Job
 
 MOST_SLOTS = 2**15 - 1
 _BARRED = -1
+_NODES_AT_ONCE = 64
 # The columns of `Lacks._terms`. What one pod needs follows them.
 _HOLD_RANK, _DEPARTING, _PRIORITY, _ENDING, _MOVABLE, _WHOLE, _MISSING, _NEEDS = range(8)
 
@@ -92,6 +93,17 @@ class Lacks:
     def next_time(self) -> float:
         """When a minimum run time next ends."""
         return self._ledger.clock.distant(self._unprotected_at) if self._of_job else math.inf
+
+    def catch_up(self) -> bool:
+        """After a large change, recount only some nodes, and return False while more are left."""
+        changes = self._ledger.changes
+        if len(changes.nodes) <= _NODES_AT_ONCE or not self.due:
+            return True
+        names = list(changes.nodes)
+        changes.nodes = dict.fromkeys(names[:_NODES_AT_ONCE]) | changes.edited_nodes
+        self._recount()
+        changes.nodes, changes.freed = dict.fromkeys(names[_NODES_AT_ONCE:]), True
+        return False
 
     def supplied(self) -> list[Job]:
         """The jobs for which a change has made enough slots."""

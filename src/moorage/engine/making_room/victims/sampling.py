@@ -37,13 +37,15 @@ def sampled(
 ) -> Iterator[tuple[Ground, Choice]]:
     """The cheapest first, by `costs`, which are rough and by unit."""
     missing = count - np.array([kind.slots(site.free)[each.nodes].sum() for each in grounds])
+    if not 0 < missing.min() <= _MAX_MISSING:
+        return
     options = [
         option
         for number, ground in enumerate(grounds)
         for row in ground.rows[: _MAX_NODES // len(grounds)]
         for option in _options(site, number, row, kind, int(missing[number]), toll.dead)
     ]
-    if not options or not 0 < missing.min() <= _MAX_MISSING:
+    if not options:
         return
     pairs = [(site.unit(pick)[0], n) for n, each in enumerate(options) for pick in each.picks]
     units, numbers = np.unique([unit for unit, _ in pairs], return_inverse=True)
