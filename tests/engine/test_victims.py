@@ -210,3 +210,40 @@ def test_no_victim_of_a_large_gang_can_be_given_back(size):
 
     assert slots(taken) >= size
     assert all(slots([unit for unit in taken if unit is not spared]) < size for spared in taken)
+
+
+def keeps_from(app, key):
+    term = {"labelSelector": {"matchLabels": {"app": app}}, "topologyKey": key}
+    return {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}
+
+
+def test_a_gang_evicts_what_keeps_it_out_of_a_rack_from_other_nodes():
+    cluster = [node(name, labels={"rack": "r"}) for name in "ab"]
+    running = [pod(f"x{on}", on=on, labels={"app": "x"}) for on in "ab"] + [pod("y", on="a")]
+    gang = members("g", 2, priority=1, affinity=keeps_from("x", "rack"))
+    world = World(*cluster, *running, pod_group("g", 2), *gang).run()
+    assert world.evicted == ["xa", "xb"]
+    assert sorted(world.finish("xa", "xb").run().placed) == ["g-0", "g-1", "y"]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_members_that_interact_take_no_victim_that_another_arrangement_spares(seed):
+    rng = random.Random(seed)
+    cluster = [node(f"n{n}", 16, gpu=8, labels={"rack": f"r{n // 2}"}) for n in range(4)]
+    running = [
+        pod(f"{on.name}-{n}", gpu=gpus, on=on.name, labels={"app": rng.choice("xyy")})
+        for on in cluster
+        for n, gpus in enumerate(rng.choice([(8,), (4, 4), (4, 2, 1), (2, 2, 2, 2)]))
+    ]
+    shy = keeps_from(rng.choice("gx"), "kubernetes.io/hostname")
+    large, small = (
+        members("g", 4, {"app": "g"}, gpu=rng.choice(sizes), priority=1, affinity=shy)
+        for sizes in ((2, 4, 8), (1, 2))
+    )
+
+    def victims(pods):
+        return World(*cluster, *pods, pod_group("g", 4), *large[:2], *small[2:]).run().evicted
+
+    assert (taken := victims(running))
+    for spared in taken:
+        assert victims(each for each in running if each.name == spared or each.name not in taken)

@@ -28,8 +28,11 @@ from moorage.jobs.wants import Wanted
 
 _MAX_CONFIRMATIONS = 3
 _MAX_PAYERS = 256
+_BARRED = -1e30  # the room of a node that an extender has refused
 # Each try of a node runs the filters, so these bound the work when slots keep being wrong.
 _MAX_TRIES, _MAX_COMPARED = 500, 64
+# Sparing a victim may mean arranging the job afresh. These bound the victims, and the pods placed.
+_MAX_CLEARED, _MAX_REARRANGED = 128, 1024
 
 
 class Hunt(EnginePart):
@@ -86,14 +89,25 @@ class Hunt(EnginePart):
 
     def run(self) -> Room | None:
         """The cheapest plan found."""
-        want, demand = self._want, self._demand
         if not self.possible or (self._debts and not self._payers):
             return None
+        best = self._build_up()
+        if self.rules.evicts and (self._want.parts or not self._demand.plain):
+            # Slots do not tell the whole story, so neither do they tell whom the job can spare.
+            plans = [best and self._pare_down(best[1].victims), best]
+            if best is None or (best[1].victims and self.eligible.sum() <= _MAX_CLEARED):
+                plans += map(self._pare_down, self._clearings())
+            best = min(filter(None, plans), key=lambda each: each[0], default=None)
+        return best and best[1]
+
+    def _build_up(self) -> tuple[int, Room] | None:
+        """Take victims as the job's pods come to need their room."""
+        want, demand = self._want, self._demand
         if not want.parts:
             layouts = self._chooser(self._start, self._payers).layouts(want, None)
             for layout in layouts[:_MAX_CONFIRMATIONS]:
                 if found := self._attempt(layout.nodes, layout):
-                    return found[1]
+                    return found
             if demand.plain or not (layouts or self._debts):
                 return None
         # Group by group; or pod by pod, if the filters have refused what the slots allowed.
@@ -106,8 +120,22 @@ class Hunt(EnginePart):
                 default=None,
             )
             if best is not None:
-                return best[1]
+                return best
         return None
+
+    def _clearings(self) -> Iterator[list[Task]]:
+        """For each of the likeliest domains, as many victims as the rules and our bounds allow."""
+        running, losses, survey = self._running, self.losses, self._survey(self._start)
+        most = min(_MAX_CLEARED, _MAX_REARRANGED // self._want.count)
+        grounds = survey.grounds(self._want, None, survey.levels[-1])
+        for ground in islice(grounds, _MAX_CONFIRMATIONS if most >= self._want.count else 0):
+            rows = dict.fromkeys(ground.rows + np.flatnonzero(ground.nodes).tolist())
+            there = (index for row in rows for index in running.on(self._names[row]))
+            tasks = [running.tasks[n] for n in islice(filter(self.eligible.item, there), most)]
+            toll = Toll()
+            for task in sorted(tasks, key=lambda task: losses.alone((task,))):
+                toll = (losses.add(toll, [task]) or (toll,))[0]
+            yield sorted(losses.victims(toll.dead), key=BY_SERIAL)
 
     def waits(self, wake: Wake, diagnosis: Diagnosis | None) -> None:
         """After a search that failed: note what could change that."""
@@ -145,7 +173,7 @@ class Hunt(EnginePart):
         if self._ledger.departing:
             free = free + running.usage(names, self._still_there(running.in_state(pods.DEPARTING)))
         if extenders := self._placer.pipeline(lead := self._want.tasks[0]).profile.extenders:
-            free[:, extenders.barred(lead.pod, Nodes(self._ledger.cluster))] = -1e30
+            free[:, extenders.barred(lead.pod, Nodes(self._ledger.cluster))] = _BARRED
         return free
 
     def _still_there(self, chosen: Mask) -> Mask:
@@ -190,17 +218,41 @@ class Hunt(EnginePart):
                     return None
                 if layout is None:  # a layout has none to spare, and slots are optimistic
                     self._give_back(placed)
-                if (toll := self.losses.total(self._picks)) is None:
-                    return None
-                victims = sorted(self.losses.victims(toll.dead), key=BY_SERIAL)
-                if self.rules.evicts and not self._quota_admits(placed, victims):
-                    return None
-                departing = [task for task in self._lifted if task.leaving]
-                places = {task: task.placed for task in placed if task.placed}
-                when = When.AFTER_EVICTIONS if self.rules.evicts else When.LATER
-                return self.losses.price(toll), Room(when, places, victims, departing, self.rules)
+                return self._outcome(placed)
         finally:
             arranger.maker = None
+
+    def _pare_down(self, victims: Sequence[Task]) -> tuple[int, Room] | None:
+        """Take all these, then spare each with which the job can be arranged in any way."""
+        undo, arranger, want = self._ledger.undo, self._arranger, self._want
+        picks, allowed = [(task,) for task in victims], (self._start > _BARRED / 2).all(axis=0)
+        jobs = len(set(map(self._running.job_of, victims)))
+        if not 0 < jobs * want.count <= _MAX_REARRANGED or not (toll := self.losses.total(picks)):
+            return None
+
+        def fits(_: object = None) -> bool:
+            with undo.trial():
+                roomy = self._demand.hosts(want, arranger.free()).any()
+                return bool(roomy and arranger.plan(want, allowed).placed)
+
+        with undo.trial():
+            self._take(toll, picks, self._running.rows[self._running.in_state(pods.DEPARTING)])
+            if not (self._pay() and fits()):
+                return None
+            self._spare(fits)
+            placed = arranger.plan(want, allowed).placed
+            return self._outcome(placed) if placed else None
+
+    def _outcome(self, placed: Sequence[Task]) -> tuple[int, Room] | None:
+        if (toll := self.losses.total(self._picks)) is None:
+            return None
+        victims = sorted(self.losses.victims(toll.dead), key=BY_SERIAL)
+        if self.rules.evicts and not self._quota_admits(placed, victims):
+            return None
+        departing = [task for task in self._lifted if task.leaving]
+        places = {task: task.placed for task in placed if task.placed}
+        when = When.AFTER_EVICTIONS if self.rules.evicts else When.LATER
+        return self.losses.price(toll), Room(when, places, victims, departing, self.rules)
 
     def _lift(self, tasks: Iterable[Task]) -> None:
         for task in tasks:
@@ -239,20 +291,28 @@ class Hunt(EnginePart):
         return ledger.blocked(placed) is None
 
     def _give_back(self, placed: Sequence[Task]) -> None:
-        """Put back each victim beside which the pods fit, where they are or elsewhere."""
-        ledger, by_node = self._ledger, dict[str, list[Task]]()
+        """Put back each victim beside which the pods fit where they are."""
+        by_node: dict[str, list[Task]] = {}
         for task in placed:
             assert task.placed is not None
             by_node.setdefault(task.placed.node, []).append(task)
         distant = [t for t in placed if not self._placer.pipeline(t).is_local(t.pod)]
 
+        def fits(returned: list[Task]) -> bool:
+            nodes = dict.fromkeys(task.placed.node for task in returned if task.placed)
+            near = [task for node in nodes for task in by_node.get(node, ())]
+            return all(map(self._still_fits, near + distant[:_MAX_COMPARED]))
+
+        self._spare(fits)
+
+    def _spare(self, fits: Callable[[list[Task]], bool]) -> None:
+        """Put victims back, the dearest first, if the job `fits` once they have returned."""
+
         def can_return(tasks: list[Task]) -> bool:
-            with ledger.undo.trial() as trial:
+            with self._ledger.undo.trial() as trial:
                 for task in tasks:
                     self._lifted[task]()
-                nodes = dict.fromkeys(task.placed.node for task in tasks if task.placed)
-                near = [task for node in nodes for task in by_node.get(node, ())]
-                if all(map(self._still_fits, near + distant[:_MAX_COMPARED])):
+                if fits(tasks):
                     trial.keep()
             for task in tasks if trial.kept else ():
                 del self._lifted[task]
