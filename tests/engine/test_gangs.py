@@ -390,3 +390,21 @@ def test_a_reservation_is_dropped_when_the_gang_can_no_longer_fit():
     world = World(*nodes(2), pod("job", 4, on="n0"), pod_group("g", 2), *members("g", 2, cpu=4))
     assert "small" not in world.run().add(pod("small")).run().placed
     assert "small" in world.add(node("n0", unschedulable=True)).run(15).placed
+
+
+@pytest.mark.parametrize(
+    ("owner", "count", "start"),
+    [("second", 4, 0), ("first", 4, 2), ("second", 1, 1)],
+    ids=["a second run", "a second wave", "a last step"],
+)
+def test_members_that_succeeded_count_for_their_own_run_alone(owner, count, start):
+    def of_job(job, name, **keywords):
+        meta = {"ownerReferences": [{"kind": "Job", "name": job, "uid": job, "controller": True}]}
+        return pod(name, 2, labels={"scheduling.x-k8s.io/pod-group": "g"}, meta=meta, **keywords)
+
+    done = [of_job("first", f"done{n}", status={"phase": "Succeeded"}) for n in range(4)]
+    world = World(node("a"), pod_group("g", 4), *done).run(5)
+    for n in range(count):
+        world.add(of_job(owner, f"new{n}", at=15)).run(0.5)
+    assert len(world.run(5).placed) == start
+    assert len(world.add(node("b")).run(15).placed) == count

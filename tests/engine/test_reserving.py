@@ -3,7 +3,8 @@
 import pytest
 
 from moorage.engine.making_room.reserve import PLACES
-from tests.support.builders import in_queue, members, node, pod, pod_group, queues
+from moorage.jobs.conventions.volcano import VolcanoPodGroup
+from tests.support.builders import in_queue, make, members, node, pod, pod_group, queues
 from tests.support.world import World
 
 INTERRUPTIBLE = {"moorage.dev/interruptible": "true"}
@@ -98,3 +99,85 @@ def test_no_borrower_starts_in_room_that_is_about_to_be_reclaimed(size):
     assert "late" not in world.placed and world.evicted == []
     assert len(world.run(2).evicted) == 2
     assert "g-0" in world.finish(*world.evicted).run().placed
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        gang("g", 3, cpu=4),
+        [pod_group("g", 2, {"moorage.dev/required-topology": "rack"})],
+        [pod("server", priority=5, owner="ReplicaSet")],
+        [pod("agent", on="b", owner="DaemonSet")],
+    ],
+    ids=["it grows", "it gets a topology", "a service passes it", "another scheduler binds one"],
+)
+def test_room_is_not_kept_for_a_gang_that_can_no_longer_start(change):
+    world = half_cleared().add(pod("small", at=5)).run(60)
+    assert "small" not in world.placed
+    assert "small" in world.add(*change).run(15).placed
+    assert world.reserved == {}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [node("a", 2), pod("server", 2, priority=5, owner="ReplicaSet", labels=in_queue("q", "s"))],
+    ids=["no node is large enough", "a service takes the quota"],
+)
+def test_nor_is_quota(change):
+    config = queues({"name": "q", "resources": {"max": {"vcore": 4}}})
+    running = pod("r", on="b", labels=in_queue("q", "r"))
+    waiting = gang("g", 1, cpu=4, labels=in_queue("q", "g"))
+    world = World(node("a"), node("b", 2), running, *waiting, queues=config).run()
+    assert "small" not in world.add(pod("small", at=20, labels=in_queue("q"))).run(60).placed
+    assert "small" in world.add(change).run(15).placed
+
+
+@pytest.mark.parametrize(
+    "event",
+    [lambda w: w.add(node("c", 0)), lambda w: w.engine.configure(w.engine.profiles, None)],
+    ids=["a node is added", "a reload"],
+)
+def test_an_interruptible_service_still_goes_after_the_reservation_is_planned_afresh(event):
+    world = half_cleared().add(pod("guest", annotations=INTERRUPTIBLE, owner="ReplicaSet")).run()
+    event(world)
+    assert world.run(15).reserved == {"gang default/g": {"a", "b"}}
+    assert world.finish("busy").run().evicted == ["guest"]
+
+
+def test_an_interruptible_pod_gives_back_reserved_quota_too():
+    config = queues({"name": "other"}, {"name": "q", "resources": {"max": {"vcore": 8}}})
+    cluster = node("a"), node("b"), node("c", 2, labels={"small": "yes"})
+    busy = pod("busy", 4, on="a", labels=in_queue("other"))
+    world = World(*cluster, busy, *gang("g", 2, cpu=4, labels=in_queue("q", "g")), queues=config)
+    guest = {"annotations": INTERRUPTIBLE, "nodeSelector": {"small": "yes"}, "at": 11}
+    assert world.run().add(pod("guest", labels=in_queue("q"), **guest)).run().placed["guest"] == "c"
+    assert world.finish("busy").run(15).evicted == ["guest"]
+    assert sorted(world.finish("guest").run().placed) == ["g-0", "g-1"]
+
+
+def test_a_gang_that_never_preempts_admits_no_interruptible_pod():
+    waiting = gang("g", 2, cpu=4, preemptionPolicy="Never")
+    world = World(node("a"), node("b"), pod("busy", 4, on="a"), *waiting).run()
+    assert "guest" not in world.add(pod("guest", annotations=INTERRUPTIBLE, at=5)).run().placed
+    assert (sorted(world.finish("busy").run().placed), world.evicted) == (["g-0", "g-1"], [])
+
+
+def declared(name, cpu):
+    return make(VolcanoPodGroup, name, spec={"minMember": 1, "minResources": {"cpu": str(cpu)}})
+
+
+def member_of(group, name, **keywords):
+    return pod(name, annotations={"scheduling.k8s.io/group-name": group}, **keywords)
+
+
+def test_a_pod_for_which_a_total_is_kept_does_not_wait_behind_one_that_looks_alike():
+    drivers = member_of("x", "x-driver", on="a"), member_of("y", "y-driver")
+    world = World(node("a", 5), declared("x", 1), declared("y", 4), *drivers).run()
+    world.add(member_of("x", "x-executor", at=11)).run(5).add(member_of("y", "y-executor", at=12))
+    assert sorted(world.run().placed) == ["x-driver", "y-driver", "y-executor"]
+
+
+def test_a_gang_starts_when_its_declared_total_is_lowered():
+    world = World(node("a"), declared("x", 9), member_of("x", "driver")).run(60)
+    assert world.placed == {}
+    assert "driver" in world.add(declared("x", 2)).run(15).placed

@@ -102,6 +102,8 @@ class Intake(EnginePart):
         if pod.metadata.deletion_timestamp is not None or task.leaving:
             ledger.set_leaving(task, True)
         self._note_victim(task)
+        if self._reservations.by_job:
+            self._backlog.wake_overtaken(task)
         self._backlog.notify(topics.POD_ARRIVED)
 
     def _note_victim(self, task: Task) -> None:

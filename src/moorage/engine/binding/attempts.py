@@ -51,8 +51,7 @@ class Attempts(EnginePart):
         binds = []
         if job.awaited:
             ledger.set_awaited(job, ())
-        if self._reservations.by_job:
-            self._reservations.started(job, tasks)
+        job.guests = ()
         for index, task in enumerate(tasks):
             placed, profile, pod = task.placed, task.profile, task.pod
             assert placed is not None and profile is not None
@@ -73,6 +72,10 @@ class Attempts(EnginePart):
                 ledger.settle(task, True)
             if task.gang is not None:
                 self._review(task.gang)
+        if self._reservations.by_job:
+            self._reservations.started(job, tasks)
+            for task in tasks:
+                self._backlog.wake_overtaken(task)
         try:
             for bind in binds:
                 slow |= _reserve(bind)

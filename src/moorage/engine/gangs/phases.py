@@ -113,6 +113,7 @@ class Gangs(EnginePart):
                 self._delete_placeholders(members)
             gang.phase, gang.since = Phase.NEW if gang.phase is Phase.NEW else Phase.WAITING, None
             return
+        before = gang.spec
         try:
             spec = gang.spec = self._read(gang, members)
         except JobError as error:
@@ -124,6 +125,8 @@ class Gangs(EnginePart):
         if spec is None:
             self._release_members(gang, pending)
             return
+        if before and before.total != spec.total:
+            self._backlog.remove(gang)  # so that the same pods count as a new offer
         live = [task for task in members if task.placed is not None]
         for task in members if spec.role_of else ():
             task.role = spec.role_of.get(task.pod.name, task.role)
@@ -136,6 +139,8 @@ class Gangs(EnginePart):
         self._note_start(gang, spec, live)
         if self._timed_out(gang, spec, live):
             self._expire(gang, spec, members)
+        elif not live and gang.earlier_run(spec) and not self._paused(gang):
+            self._await_company(gang, pending)  # these may be the first pods of a second run
         elif gang.phase is Phase.POD_BY_POD or (gang.under_way and spec.placeholders):
             self._release_members(gang, pending)
         elif gang.under_way and gang.stands_with(live):
@@ -259,10 +264,7 @@ class Gangs(EnginePart):
             self._offer(gang, want)
             self._leave_out(gang, pending, want.tasks)
         elif not pending or not self._paused(gang):
-            self._withdraw(gang)
-            for task in pending:
-                self._attempts.withdraw(task)  # it was on its own while the gang ran
-                task.cause = Gathering(gang.name)
+            self._await_company(gang, pending)
         elif spec.placeholders:
             self._create(
                 gang, spec, pending, Counter(want.roles) - Counter(t.role for t in pending)
@@ -270,6 +272,12 @@ class Gangs(EnginePart):
         else:
             cause = TooFewMembers(gang.name, max(spec.min_members - missing, 0), spec.min_members)
             self._keep_waiting(gang, pending, cause)
+
+    def _await_company(self, gang: Gang, pending: Sequence[Task]) -> None:
+        self._withdraw(gang)
+        for task in pending:
+            self._attempts.withdraw(task)  # it was on its own while the gang ran
+            task.cause = Gathering(gang.name)
 
     def _grow(self, gang: Gang, spec: JobSpec, pending: Sequence[Task]) -> None:
         """It runs. Further pods go one by one, unless their own group must start together."""

@@ -65,6 +65,7 @@ class Hunt(EnginePart):
         self.lacking = sorted({*short, *(debt.resource for debt in debts)}) or self._demand.names
         self.reach = rules.reach(self.lacking)
         reached = self.eligible = running.reached(self.reach)
+        reached[[running.index[task] for task in rules.beyond_reach]] = True
         if (vetoed := rules.vetoed(running)) is not None:
             self.eligible = reached & ~vetoed
         if rules.evicts:  # a rigid gang is safe if any member is

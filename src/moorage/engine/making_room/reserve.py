@@ -42,8 +42,7 @@ class TakeBack(Strategy):
     """Interruptible pods may run in reserved room, and go when only they are left in the way."""
 
     def find(self, assessment: Assessment) -> Room | None:
-        own = self._reservations.by_job.get(assessment.job)
-        if own is None or not (guests := [task for task in own.guests if task.live]):
+        if not (guests := assessment.job.staying_guests):
             return None
         return self._search(assessment, self.hunt(assessment, TakingBack(guests)))
 
@@ -62,7 +61,14 @@ class Reserve(Strategy):
             return None
         if own is None and isinstance(cause, OverQuota) and isinstance(job, Gang):
             return self._quota(assessment, cause.blocked)
-        return _AS_IT_IS if own else None
+        if own is None:
+            return None
+        if isinstance(cause, OverQuota) and self._quota_free_at(assessment, cause.blocked) is None:
+            return None
+        if own.node_version != self._ledger.node_version and not self._could_fit(assessment):
+            return None
+        assessment.wake.topics |= _NODE_CHANGES
+        return _AS_IT_IS
 
     def _nodes(self, assessment: Assessment, own: Reservation | None) -> Room | None:
         if not self._could_use_nodes(assessment, own) or self._is_too_young(assessment):
@@ -100,7 +106,7 @@ class Reserve(Strategy):
 
     def _plan(self, assessment: Assessment, who: Standing) -> Room | None:
         with self._reservations.planning(who):
-            hunt = self.hunt(assessment, Outlasting(), stacked=True)
+            hunt = self.hunt(assessment, Outlasting(assessment.job), stacked=True)
             if (room := hunt.run()) is None:
                 return None
         ends = self._running.facts[ENDS, [self._running.index[task] for task in room.victims]]
@@ -111,7 +117,7 @@ class Reserve(Strategy):
     def _without_a_plan(self, assessment: Assessment, has_rivals: bool) -> None:
         """Either others' reservations are in the way, or it could never start."""
         others = [job for job in self._reservations.by_job if job is not assessment.job]
-        alone = self.hunt(assessment, Outlasting())
+        alone = self.hunt(assessment, Outlasting(assessment.job))
         assessment.hopeless = not (others and alone.run())
         if assessment.hopeless:
             alone.waits(assessment.wake, assessment.diagnosis)
@@ -132,7 +138,7 @@ class Reserve(Strategy):
                 return False
         if assessment.hopeless:
             return False
-        hunt = self.hunt(assessment, Outlasting())
+        hunt = self.hunt(assessment, Outlasting(assessment.job))
         if not hunt.possible:
             assessment.hopeless = isinstance(job, Gang)
             hunt.waits(assessment.wake, diagnosis)
@@ -162,24 +168,41 @@ class Reserve(Strategy):
             assessment.wake.lacks += assessment.arranger.demand.any_slot(within=elsewhere)
 
     def _quota(self, assessment: Assessment, blocked: Blocked) -> Room | None:
-        job, want, running = assessment.job, assessment.want, self._running
+        job, want = assessment.job, assessment.want
         who, line = Standing.of(job, want), blocked.queue.account
         if self._is_too_young(assessment):
             return None
         if (rivals := self._rivals(who, line, 1)) is None:
             assessment.line = line
             return None
-        ending = np.flatnonzero(running.reached(Reach(ending=True)) & running.under(blocked.queue))
+        until = self._quota_free_at(assessment, blocked)
+        if until is None or not self._could_fit(assessment):
+            return None
+        assessment.wake.topics |= _NODE_CHANGES
+        new = Reservation(Purpose.QUOTA, who, until=until, line=line).with_quota_of(want.cheapest())
+        return Room(When.LATER, reservations=[new], ousted=rivals)
+
+    def _could_fit(self, assessment: Assessment) -> bool:
+        hunt = self.hunt(assessment, Outlasting(assessment.job))
+        if not hunt.possible:
+            hunt.waits(assessment.wake, None)
+        return hunt.possible
+
+    def _quota_free_at(self, assessment: Assessment, blocked: Blocked) -> float | None:
+        """As `Reservation.until`. None if services hold too much of it."""
+        running = self._running
+        going = running.reached(Reach(ending=True))
+        going[[running.index[task] for task in assessment.job.staying_guests]] = True
+        ending = np.flatnonzero(going & running.under(blocked.queue))
         ending = ending[np.argsort(running.facts[ENDS, ending], kind="stable")]
         freed = np.cumsum(running.requests([blocked.resource], ending)[0])
         owed = blocked.queue.staying(blocked.resource) + blocked.needed - blocked.limit
-        last = int(np.searchsorted(freed, owed))
-        if (owed > 0 and last == len(freed)) or not self.hunt(assessment, Outlasting()).possible:
+        if owed <= 0:
+            return -math.inf
+        if (last := int(np.searchsorted(freed, owed))) == len(freed):
             return None
-        new = Reservation(Purpose.QUOTA, who, line=line).with_quota_of(want.cheapest())
-        if owed > 0 and (end := float(running.facts[ENDS, ending[last]])) < NEVER:
-            new.until = end
-        return Room(When.LATER, reservations=[new], ousted=rivals)
+        end = float(running.facts[ENDS, ending[last]])
+        return end if end < NEVER else -math.inf
 
     def _due(self, job: Job) -> float:
         if isinstance(job, Gang):

@@ -13,7 +13,7 @@ from moorage.queues.ordering import peers
 def likeness(job: Job, want: Want, placer: Placer, reservations: Reservations) -> Hashable:
     """All that a decision reads of the job, but its age. None if it is like no other."""
     tasks, lead = want.tasks, want.tasks[0]
-    own = want.parts or want.anchors or job.urgent or job in reservations.by_job
+    own = want.parts or want.anchors or job.urgent or job.guests or job in reservations.by_job
     if (
         own
         or lead.profile is None
@@ -46,5 +46,10 @@ def likeness(job: Job, want: Want, placer: Placer, reservations: Reservations) -
             lead.pod.namespace if lead.pod.critical or (lead.ask and lead.ask.pinned) else "",
         ),
         (type(job), lead.gang is None, lead.placeholder, bool(depends_on(lead.pod))),
-        frozenset(job.undeclared().items()) if isinstance(job, Gang) else None,
+        frozenset(job.undeclared().items()) if isinstance(job, Gang) else _keeper(lead.gang),
     )
+
+
+def _keeper(gang: Gang | None) -> Gang | None:
+    """The gang, if it may keep room that only its own later pods can use."""
+    return gang if gang and gang.spec and gang.spec.total and not gang.spec.placeholders else None

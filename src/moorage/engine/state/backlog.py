@@ -348,8 +348,16 @@ class Backlog:
 
     def wake(self, job: Job) -> None:
         """Something about the job itself has changed."""
+        self._reservations.doubt(job)
         self._leave_alike(job)
         self._wake(job)
+
+    def wake_overtaken(self, task: Task) -> None:
+        """A pod has been placed and charged, perhaps in what is reserved for others."""
+        for job in self._reservations.overtaken_by(task):
+            self._reservations.doubt(job)
+            if job.stage in _ASLEEP:
+                self._wake(job)
 
     def _wake(self, job: Job) -> None:
         if job.stage is Stage.GATED:

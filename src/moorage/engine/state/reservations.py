@@ -54,6 +54,7 @@ class Standing(NamedTuple):
     """Its place in its leaf."""
     lasts: float
     interruptible: bool
+    evicts: bool
     exempt: bool
     """Some of its members are on nodes and need the rest, or it has one node to run on."""
     continues: bool
@@ -74,6 +75,7 @@ class Standing(NamedTuple):
             (application_rank(application) if application else (), first),
             max(task.lasts for task in tasks),
             all(task.interruptible for task in tasks),
+            all(task.pod.spec.preemption_policy != "Never" for task in tasks),
             job.incomplete if isinstance(job, Gang) else bool(lead.ask and lead.ask.pinned),
             not lead.placeholder and bool(depends_on(lead.pod)),
             owner_of(lead),
@@ -98,13 +100,24 @@ class Reservation:
     since: float = 0.0
     serial: int = 0
     node_version: int = 0
+    """That of the ledger when it was planned, or -1 if something else has put the plan in doubt."""
     expires: float = math.inf
-    guests: list[Task] = field(default_factory=list)
-    """The interruptible pods that started in its room."""
 
     @property
     def job(self) -> Job:
         return self.standing.job
+
+    def is_taken_by(self, task: Task) -> bool:
+        """Whether a pod that is placed and charged is on its nodes, or in its quota."""
+        if task.placed is not None and task.placed.node in self.held:
+            return True
+        return task.ask is not None and any(
+            not HeldQuota((), account, name, amount).is_free()
+            for account in task.ask.application.bounded
+            if account in self.accounts
+            for name, amount in self.demand.items()
+            if task.ask.resources.get(name)
+        )
 
     def with_quota_of(self, tasks: Sequence[Task]) -> "Reservation":
         if asks := [task.ask for task in tasks if task.ask]:
@@ -161,7 +174,7 @@ class Reservations:
             return isinstance(who.job, Task) and who.job.gang is holder.job
         if who.continues or self._ledger.now + who.lasts <= reservation.until:
             return True
-        if who.interruptible and purpose is Purpose.WAITING and who.job not in self.by_job:
+        if _may_be_guest(who, reservation) and who.job not in self.by_job:
             return True
         if purpose is Purpose.RECLAIM and who.guarantor:
             return True
@@ -253,7 +266,6 @@ class Reservations:
         new.serial = old.serial if old else next(self._serials)
         new.node_version = self._ledger.node_version
         if old is not None:
-            new.guests = [task for task in old.guests if task.live]
             self._release(old, vacates=old.line != new.line)
         if new.purpose is Purpose.MOVE:
             self.moves.append(self._ledger.now)
@@ -314,15 +326,27 @@ class Reservations:
     def started(self, job: Job, tasks: Sequence[Task]) -> None:
         """The job that was being decided has been placed."""
         self.withdraw(job)
-        who, nodes = self._who, {task.placed.node for task in tasks if task.placed}
-        for each in self.by_job.values() if who and who.job is job else ():
-            assert who is not None
+        if (who := self._who) is None or who.job is not job:
+            return
+        for each in self.by_job.values():
+            guest = _may_be_guest(who, each) and not (who.exempt or outranks(who, each.standing))
+            if guest and any(map(each.is_taken_by, tasks)):
+                each.job.guests = [*each.job.staying_guests, *tasks]
+        for each in self.by_job.values():
             if each.purpose is Purpose.MOVE and each.standing.owner == who.owner:
                 self.drop(each.job)  # a pod that was moved has come back
                 return
-            guest = who.interruptible and each.purpose is Purpose.WAITING and not who.exempt
-            if guest and not nodes.isdisjoint(each.held) and not outranks(who, each.standing):
-                each.guests = [task for task in each.guests if task.live] + list(tasks)
+
+    def doubt(self, job: Job) -> None:
+        """Its reservation may no longer lead to a start, so its next attempt plans afresh."""
+        if own := self.by_job.get(job):
+            own.node_version = -1
+
+    def overtaken_by(self, task: Task) -> list[Job]:
+        """The jobs that may never start now that this pod is placed, since it may never end."""
+        waiting = (Purpose.WAITING, Purpose.QUOTA) if task.is_service else ()
+        own = (each for each in self.by_job.values() if each.purpose in waiting)
+        return [each.job for each in own if task not in each.job.guests and each.is_taken_by(task)]
 
     # The lines
 
@@ -370,6 +394,12 @@ class Reservations:
         if by_ask and self._ledger.tree:
             return by_ask[first_in_turn(by_ask, self._ledger.tree.root)[0]]
         return min(jobs, key=lambda job: (job.pending[0].sort_key, job.pending[0].serial))
+
+
+def _may_be_guest(who: Standing, reservation: Reservation) -> bool:
+    """It may use the room only if the holder can take it back."""
+    holder = reservation.standing
+    return who.interruptible and reservation.purpose is Purpose.WAITING and holder.evicts
 
 
 def owner_of(task: Task) -> str:

@@ -25,9 +25,6 @@ EMPTY, STAYING, DEPARTING, STUCK, HELD = range(5)
 CPU_AMOUNT = 1e-7
 """What a millicore counts for in `AMOUNT`, for a pod with no accelerators."""
 
-_MEANT_TO_STAY = frozenset(
-    ("DaemonSet", "Node", "ReplicaSet", "ReplicationController", "StatefulSet")
-)
 _SPARE_NUMBERS = 4096
 
 
@@ -171,14 +168,14 @@ class Running:
         leaf = self.leaf(ask.application.queue) + bool(amount) if ask and queued else 0
         budget = min(ledger.budgets.covering(pod), default=0)
         self.numbers[:, index] = state, self._node_numbers[node], leaf, index, budget, task.serial
-        started, controller = task.started, pod.controller
+        started = task.started
         self.facts[:, index] = (
             priority,
             started,
             min(min(started, task.placed_at) + task.lasts, NEVER),
             ask.protected_until if ask else -math.inf,
             ask is not None and not ask.preemptible,
-            controller is not None and controller.kind in _MEANT_TO_STAY,
+            task.is_service,
             task.profile is not None and not (ask and ask.pinned) and task.interruptible,
             task.gang is not None,
             amount or max(requests.get("cpu", 0), 1) * CPU_AMOUNT,

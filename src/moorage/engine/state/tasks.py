@@ -21,6 +21,9 @@ from moorage.queues import Ask
 NEVER = 1e13
 """Later than any time."""
 _NO_ROLES: Mapping[str, int] = {}
+_MEANT_TO_STAY = frozenset(
+    ("DaemonSet", "Node", "ReplicaSet", "ReplicationController", "StatefulSet")
+)
 
 
 class Stage(Enum):
@@ -78,6 +81,7 @@ class Job(ABC):
         "awaited",
         "errors",
         "failures",
+        "guests",
         "offered",
         "order",
         "retry_at",
@@ -100,11 +104,18 @@ class Job(ABC):
         self.retry_at = 0.0
         self.awaited: set[Task] | None = None
         """The pods that must leave before its holds become room."""
+        self.guests: Sequence[Task] = ()
+        """The interruptible pods that started in room or quota reserved for it."""
 
     @property
     @abstractmethod
     def title(self) -> str:
         """What messages call it."""
+
+    @property
+    def staying_guests(self) -> list["Task"]:
+        """Those that it could still evict."""
+        return [task for task in self.guests if task.live and task.interruptible]
 
     @property
     def gang_name(self) -> str:
@@ -210,6 +221,12 @@ class Task(Job):
         if said is None and self.ask is not None:
             return self.ask.application.queue.properties.interruptible
         return said is not None and said.strip().lower() == "true"
+
+    @property
+    def is_service(self) -> bool:
+        """Whether it is meant to run for ever, so that nobody waits for its end."""
+        controller = self.pod.controller
+        return controller is not None and controller.kind in _MEANT_TO_STAY
 
     @property
     def started(self) -> float:
@@ -319,8 +336,30 @@ class Gang(Job):
 
     @property
     def succeeded(self) -> list[Ended]:
-        """These have done their part, and count towards the minimum."""
-        return [each for each in self.finished.values() if each.phase == "Succeeded"]
+        """These have done their part, and count towards the minimum.
+
+        Those of an earlier run do not, if this run has enough pods of its own.
+        """
+        done = {uid: each for uid, each in self.finished.items() if each.phase == "Succeeded"}
+        if done and self.spec and (earlier := self.earlier_run(self.spec)):
+            own = [each for uid, each in done.items() if uid not in earlier]
+            if self.spec.stands_with(each.role for each in (*own, *self.members)):
+                return own
+        return list(done.values())
+
+    def earlier_run(self, spec: JobSpec) -> set[str]:
+        """The UIDs of a whole gang that succeeded, older than its members and of other owners."""
+        if len(self.finished) < spec.min_members or not self.members:
+            return set()
+        owners = {owner.uid for task in self.members if (owner := task.pod.controller)}
+        first = min(task.pod.created for task in self.members)
+        found = {
+            uid: role
+            for uid, (phase, role, pod) in self.finished.items()
+            if phase == "Succeeded" and pod.created < first
+            if not (pod.controller and pod.controller.uid in owners)
+        }
+        return set(found) if spec.stands_with(found.values()) else set()
 
     @property
     def rigid(self) -> bool:

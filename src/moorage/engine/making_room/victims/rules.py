@@ -8,7 +8,7 @@ import numpy as np
 from moorage.cluster.columns import Mask
 from moorage.engine.state import running as pods
 from moorage.engine.state.running import Reach, Running
-from moorage.engine.state.tasks import Task
+from moorage.engine.state.tasks import Job, Task
 from moorage.objects.size import accelerator_unit
 from moorage.queues import Claim, Queue
 
@@ -27,6 +27,8 @@ class Rules:
     order = Order.LEAST_WORK
     claim: Claim | None = None
     """If guarantees protect its victims."""
+    beyond_reach: Sequence[Task] = ()
+    """Further pods that it may count as gone."""
 
     def __init__(self, reason: str, reach: Reach) -> None:
         self.reason = reason
@@ -90,8 +92,9 @@ class Outlasting(Rules):
 
     order = Order.SOONEST
 
-    def __init__(self) -> None:
+    def __init__(self, job: Job) -> None:
         super().__init__("", Reach(ending=True))
+        self.beyond_reach = job.staying_guests  # `TakingBack` has these
 
 
 class Moving(Rules):
