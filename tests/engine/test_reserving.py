@@ -181,3 +181,40 @@ def test_a_gang_starts_when_its_declared_total_is_lowered():
     world = World(node("a"), declared("x", 9), member_of("x", "driver")).run(60)
     assert world.placed == {}
     assert "driver" in world.add(declared("x", 2)).run(15).placed
+
+
+def test_small_pods_cannot_starve_a_declared_total():
+    running = [pod(f"r{n}", on="a") for n in range(4)]
+    world = World(node("a"), *running, declared("x", 4), member_of("x", "driver")).run()
+    for n in range(4):
+        world.finish(f"r{n}").run().add(pod(f"small{n}", at=20)).run(15)
+    assert list(world.placed) == ["driver"]
+
+
+def test_a_total_that_services_leave_no_room_for_is_not_reserved():
+    server = pod("server", on="a", owner="ReplicaSet")
+    world = World(node("a"), server, declared("x", 4), member_of("x", "driver")).run()
+    assert "small" in world.add(pod("small", at=20)).run().placed
+
+
+def test_two_drivers_do_not_split_a_quota_that_only_one_job_fits():
+    def spark(name, role):
+        return member_of(name, f"{name}-{role}", labels=in_queue("q", name))
+
+    config = queues({"name": "q", "resources": {"max": {"vcore": 6}}})
+    drivers = declared("x", 4), declared("y", 4), spark("x", "driver"), spark("y", "driver")
+    world = World(node("a", 64), *drivers, queues=config).run(5)
+    world.add(*(spark("x", n) for n in range(3))).run(15)
+    assert sorted(world.placed) == ["x-0", "x-1", "x-2", "x-driver"]
+    assert "4 more cpu would take queue root.q past its maximum" in world.why("y-driver")
+    assert list(world.finish(*world.placed).run(15).placed) == ["y-driver"]
+
+
+def test_a_declared_total_is_evicted_for_in_the_quota_too():
+    queue = {"name": "q", "resources": {"max": {"vcore": 4}}}
+    config = queues(queue | {"properties": {"moorage.dev/priority-preemption": "true"}})
+    running = [pod(f"r{n}", on="a", at=n, labels=in_queue("q", f"r{n}")) for n in range(3)]
+    driver = member_of("x", "driver", priority=5, labels=in_queue("q", "x"))
+    world = World(node("a", 64), *running, declared("x", 3), driver, queues=config).run(30)
+    assert world.evicted == ["r1", "r2"]
+    assert sorted(world.finish("r1", "r2").run(15).placed) == ["driver", "r0"]

@@ -19,14 +19,16 @@ from moorage.engine.placing.assessment import Assessment
 from moorage.engine.state import topics
 from moorage.engine.state.reservations import (
     NODES,
+    OUTLASTING,
     Purpose,
     Reservation,
     Reservations,
     Standing,
     displaces,
 )
-from moorage.engine.state.running import ENDS, Reach
+from moorage.engine.state.running import DEPARTING, ENDS, Reach
 from moorage.engine.state.tasks import NEVER, Gang, Job, Task
+from moorage.objects.resources import total_of
 from moorage.queues import Blocked
 
 # A job that is younger holds no nodes idle yet. YuniKorn waits as long before it reserves.
@@ -51,7 +53,9 @@ class Reserve(Strategy):
     def find(self, assessment: Assessment) -> Room | None:
         job, cause = assessment.job, assessment.cause
         own = self._reservations.by_job.get(job)
-        own = own if own and own.purpose in (Purpose.WAITING, Purpose.QUOTA) else None
+        own = own if own and own.purpose in OUTLASTING else None
+        if isinstance(cause, NoRoom) and cause.total:
+            return self._sum(assessment)
         if isinstance(cause, NoRoom):
             sound = own and job.awaited and own.node_version == self._ledger.node_version
             return (
@@ -74,7 +78,7 @@ class Reserve(Strategy):
         if not self._could_use_nodes(assessment, own) or self._is_too_young(assessment):
             return None
         who = Standing.of(assessment.job, assessment.want)
-        kept = _AS_IT_IS if own and own.purpose is Purpose.QUOTA else None
+        kept = _AS_IT_IS if own and own.purpose is not Purpose.WAITING else None
         rivals = self._rivals(who, NODES, PLACES)
         room = None if rivals is None else self._plan(assessment, who)
         if rivals is not None and room is None:
@@ -128,11 +132,9 @@ class Reserve(Strategy):
 
     def _could_use_nodes(self, assessment: Assessment, own: Reservation | None) -> bool:
         """A gang could; under queues, so could a pod for which no one pod's end makes room."""
-        job, cause, diagnosis = assessment.job, assessment.cause, assessment.diagnosis
-        assert isinstance(cause, NoRoom) and diagnosis is not None
-        if cause.total:
-            assessment.hopeless = True
-        elif isinstance(job, Task):
+        job, diagnosis = assessment.job, assessment.diagnosis
+        assert diagnosis is not None
+        if isinstance(job, Task):
             assessment.hopeless = not (len(diagnosis.feasible) or diagnosis.evictable().any())
             if self._ledger.tree is None or job.gang or self._due(job) == math.inf:
                 return False
@@ -166,6 +168,27 @@ class Reserve(Strategy):
         elsewhere = partial(self._elsewhere, assessment, own)
         if assessment.arranger is not None:
             assessment.wake.lacks += assessment.arranger.demand.any_slot(within=elsewhere)
+
+    def _sum(self, assessment: Assessment) -> Room | None:
+        """One gang at a time keeps its declared total free, wherever that comes free."""
+        job, want, running = assessment.job, assessment.want, self._running
+        needs = total_of([job.to_come, *(task.pod.requests for task in want.cheapest())])
+        needs = {name: needs[name] for name in job.to_come}
+        going = running.reached(Reach(ending=True)) | running.in_state(DEPARTING)
+        coming = running.usage(list(needs), going).sum(axis=1).tolist()
+        assessment.hopeless = any(
+            amount > self._ledger.free_in_sum(name) + more
+            for (name, amount), more in zip(needs.items(), coming, strict=True)
+        )
+        if assessment.hopeless or self._is_too_young(assessment):
+            return None
+        if (rivals := self._rivals(who := Standing.of(job, want), Purpose.SUM, 1)) is None:
+            assessment.line = Purpose.SUM
+            return None
+        assessment.wake.topics |= _NODE_CHANGES
+        new = Reservation(Purpose.SUM, who, line=Purpose.SUM).with_quota_of(want.cheapest())
+        new.demand = needs
+        return Room(When.LATER, reservations=[new], ousted=rivals)
 
     def _quota(self, assessment: Assessment, blocked: Blocked) -> Room | None:
         job, want = assessment.job, assessment.want

@@ -11,6 +11,7 @@ from moorage.engine.placing.assessment import Assessment, Assessor
 from moorage.engine.placing.placer import Placer
 from moorage.engine.state.running import DEPARTING
 from moorage.engine.state.shared import EnginePart, SharedState
+from moorage.objects.resources import total_of
 from moorage.queues.accounts import demand_of
 
 
@@ -44,7 +45,7 @@ class Strategy(EnginePart, ABC):
         job, want, running = assessment.job, assessment.want, self._running
         debts = []
         if asks := [task.ask for task in want.cheapest() if task.ask]:
-            demand = demand_of(asks)
+            demand = total_of([demand_of(asks), job.to_come])
             debts += [
                 Debt(queue, name, queue.staying(name) + demand[name] - most)
                 for queue in asks[0].application.queue.lineage

@@ -14,10 +14,12 @@ from moorage.engine.placing.placer import Placer
 from moorage.engine.state import topics
 from moorage.engine.state.backlog import Wake
 from moorage.engine.state.lacks import slots_in
-from moorage.engine.state.reservations import Purpose, Reservation, Reservations
+from moorage.engine.state.reservations import Reservation, Reservations
 from moorage.engine.state.shared import EnginePart, SharedState
 from moorage.engine.state.tasks import Gang, HoldKind, Job, Task, Want
-from moorage.objects.resources import total_of
+from moorage.objects.resources import Resources, total_of
+from moorage.queues import Blocked
+from moorage.queues.accounts import demand_of
 
 _REWORDING = frozenset((topics.NODE_ADDED, "taints", "unschedulable", "allocatable"))
 
@@ -120,9 +122,10 @@ class Assessor(EnginePart):
         return want.tasks
 
     def _quota(self, job: Job, want: Want, tasks: Sequence[Task]) -> Assessment | None:
-        if blocked := self._ledger.blocked(tasks):
+        rest = job.to_come
+        if blocked := self._ledger.blocked(tasks) or (_blocked_with(rest, tasks) if rest else None):
             return Assessment(job, want, OverQuota(blocked))
-        if self._reservations.respected and (held := self._reservations.holding_quota(tasks)):
+        if self._reservations.respected and (held := self._reservations.holding_quota(tasks, rest)):
             wake = Wake({(Reservations, holder) for holder in held.holders})
             wake.when(held.account.queue, held.is_free)
             return Assessment(job, want, QuotaReserved(held.holders[0].title), wake=wake)
@@ -138,18 +141,14 @@ class Assessor(EnginePart):
                 self._backlog.notify(topics.POD_LEFT)
 
     def needed_in_sum(self, job: Job, want: Want) -> dict[str, int]:
-        """What the nodes must have free in all, if that is more than these pods request.
-
-        A gang's declared total may cover pods to come, such as a driver's executors.
-        """
-        own = (
-            job.undeclared() if isinstance(job, Gang) and not (job.urgent or job.under_way) else {}
-        )
-        others = self._reservations.totals()
+        """What the nodes must have free in all, if that is more than these pods request."""
+        own, others = job.to_come, self._reservations.totals()
         if not (own or others):
             return {}
         needs = total_of([own, *(task.pod.requests for task in want.cheapest())])
-        return {name: n + others.get(name, 0) for name, n in needs.items() if name in own | others}
+        return {
+            name: n + others.get(name, 0) for name, n in needs.items() if name in {*own, *others}
+        }
 
     def _totals(self, job: Job, want: Want) -> Assessment | None:
         for name, amount in self.needed_in_sum(job, want).items():
@@ -159,15 +158,13 @@ class Assessor(EnginePart):
 
     def _short_in_sum(self, job: Job, want: Want, name: str, amount: int) -> Assessment:
         holders = [
-            each.job
-            for each in self._reservations.respected
-            if each.purpose is Purpose.TOTAL and name in each.demand
+            each.job for each in self._reservations.respected if each.in_sum and name in each.demand
         ]
         wake = Wake({topics.NODE_ADDED, "allocatable", *((Reservations, each) for each in holders)})
         wake.when(topics.POD_LEFT, lambda: amount <= self._ledger.free_in_sum(name))
         task, diagnosis = want.tasks[0], self._placer.diagnose(want.tasks[0])
         cause = NoRoom(diagnosis.tally(), (), job.gang_name, want.count)
-        if isinstance(job, Gang) and job.spec and name in job.undeclared():
+        if isinstance(job, Gang) and job.spec and name in job.to_come:
             cause = replace(cause, total=(name, job.spec.total[name]))
         else:
             cause = replace(cause, reserved_for=holders[0].title)
@@ -216,6 +213,20 @@ class Assessor(EnginePart):
             (each, reservations.claimed(demand.names, [each])) for each in reservations.respected
         )
         return [each for each, claim in claims if claim is not None and claim[:, usable].any()]
+
+
+def _blocked_with(rest: Resources, tasks: Sequence[Task]) -> Blocked | None:
+    """The bound that admits these pods, but not the rest of their gang's declared total."""
+    asks = tuple(task.ask for task in tasks if task.ask)
+    demand, found = total_of([rest, demand_of(asks)]), []
+    for account in asks[0].application.bounded if asks else ():
+        for name, limit in account.max.items():
+            if name in rest and (used := account.used.get(name, 0)) + demand[name] > limit:
+                whose = account.kind, account.name, account.queue
+                found.append(
+                    Blocked(*whose, name, demand[name], used, limit, asks, demand, account)
+                )
+    return max(found, key=lambda each: each.never, default=None)
 
 
 def _topology(want: Want) -> str:

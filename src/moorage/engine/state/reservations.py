@@ -37,9 +37,14 @@ NODES = "nodes"
 class Purpose(Enum):
     WAITING = "its job waits for running pods to end"
     QUOTA = "its job waits for quota"
+    SUM = "its gang waits for the nodes to have its declared total free"
     RECLAIM = "its job will evict when its delay is up"
     TOTAL = "its gang has started, and has declared pods that are still to come"
     MOVE = "a pod is being moved there"
+
+
+OUTLASTING = (Purpose.WAITING, Purpose.QUOTA, Purpose.SUM)
+"""The purposes of those that wait for running pods to end."""
 
 
 class Standing(NamedTuple):
@@ -94,7 +99,7 @@ class Reservation:
     """When the job expects to start, if that is known."""
     demand: Resources = field(default_factory=dict)
     accounts: Sequence[Account] = ()
-    """Where `demand` is kept free. For `TOTAL` it is kept free on the nodes too, in sum."""
+    """Where `demand` is kept free."""
     line: Hashable = None
     """In which it has one of the few places."""
     since: float = 0.0
@@ -107,9 +112,14 @@ class Reservation:
     def job(self) -> Job:
         return self.standing.job
 
+    @property
+    def in_sum(self) -> bool:
+        """Whether `demand` is kept free on the nodes too, in sum."""
+        return self.purpose in (Purpose.SUM, Purpose.TOTAL)
+
     def is_taken_by(self, task: Task) -> bool:
         """Whether a pod that is placed and charged is on its nodes, or in its quota."""
-        if task.placed is not None and task.placed.node in self.held:
+        if self.in_sum or (task.placed is not None and task.placed.node in self.held):
             return True
         return task.ask is not None and any(
             not HeldQuota((), account, name, amount).is_free()
@@ -121,7 +131,7 @@ class Reservation:
 
     def with_quota_of(self, tasks: Sequence[Task]) -> "Reservation":
         if asks := [task.ask for task in tasks if task.ask]:
-            self.demand = total_of(ask.resources for ask in asks)
+            self.demand = total_of([self.job.to_come, *(ask.resources for ask in asks)])
             self.accounts = asks[0].application.bounded
         return self
 
@@ -240,12 +250,12 @@ class Reservations:
             mask &= (claim == 0) | (nodes.free(name) - amount >= claim)
         return mask
 
-    def holding_quota(self, tasks: Sequence[Task]) -> HeldQuota | None:
-        """Reserved quota that these pods would take."""
+    def holding_quota(self, tasks: Sequence[Task], rest: Resources) -> HeldQuota | None:
+        """Reserved quota that these pods, and the `rest` of their job, would take."""
         asks = [task.ask for task in tasks if task.ask]
         for account in asks[0].application.bounded if asks and not self._cleared else ():
             holders = [each for each in self.respected if account in each.accounts]
-            for name, amount in demand_of(asks).items() if holders else ():
+            for name, amount in total_of([demand_of(asks), rest]).items() if holders else ():
                 jobs = [each.job for each in holders if each.demand.get(name)]
                 amount += sum(each.demand.get(name, 0) for each in holders)
                 if jobs and not (held := HeldQuota(jobs, account, name, amount)).is_free():
@@ -255,7 +265,7 @@ class Reservations:
     def totals(self) -> dict[str, int]:
         """What must stay free on the nodes in sum."""
         respected = () if self._cleared else self.respected
-        return total_of(each.demand for each in respected if each.purpose is Purpose.TOTAL)
+        return total_of(each.demand for each in respected if each.in_sum)
 
     # Making and ending them
 
@@ -344,7 +354,7 @@ class Reservations:
 
     def overtaken_by(self, task: Task) -> list[Job]:
         """The jobs that may never start now that this pod is placed, since it may never end."""
-        waiting = (Purpose.WAITING, Purpose.QUOTA) if task.is_service else ()
+        waiting = OUTLASTING if task.is_service else ()
         own = (each for each in self.by_job.values() if each.purpose in waiting)
         return [each.job for each in own if task not in each.job.guests and each.is_taken_by(task)]
 

@@ -118,6 +118,13 @@ class Job(ABC):
         return [task for task in self.guests if task.live and task.interruptible]
 
     @property
+    def to_come(self) -> Mapping[str, int]:
+        """What must be free for its later pods, such as a driver's executors, before it starts."""
+        if not isinstance(self, Gang) or self.under_way or not (rest := self.undeclared()):
+            return {}
+        return {} if self.urgent else rest
+
+    @property
     def gang_name(self) -> str:
         return self.name if isinstance(self, Gang) else ""
 
