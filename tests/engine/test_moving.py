@@ -3,6 +3,7 @@
 import pytest
 
 from moorage.engine.making_room.move import MAX_MOVES, MOVE_SECONDS
+from moorage.jobs.conventions.volcano import VolcanoPodGroup
 from moorage.objects.kinds import PodDisruptionBudget
 from tests.support.builders import in_queue, make, members, node, pod, pod_group, queues
 from tests.support.world import World, why
@@ -79,3 +80,23 @@ def test_explain_proposes_the_same_moves_for_pods_that_are_not_marked():
     remedies = [each.description for each in why(world.engine, "uid-g-0").remedies]
     assert remedies[0] == "move pod default/b1 to node a, pod default/c1 to node a"
     assert "add 2 nodes like a" in remedies
+
+
+def test_a_moved_pods_replacement_cannot_take_the_room_back_by_priority():
+    world = World(node("a"), node("b"), pod("fixed", 3, on="b"), server("s1", "a", priority=5))
+    assert world.add(pod("whole", 4)).run().evicted == ["s1"]
+    world.add(server("s2", priority=5, at=10)).run().finish("s1").run(15)
+    assert world.placed == {"fixed": "b", "whole": "a", "s2": "b"}
+
+
+def test_no_pod_moves_whose_queue_would_not_admit_it_again():
+    config = queues({"name": "q"}, {"name": "s", "resources": {"max": {"vcore": 2}}})
+    servers = (server(f"{on}1", on, labels=in_queue("s")) for on in "abc")
+    assert scattered(*servers, queues=config).run(60).evicted == []
+
+
+def test_no_pod_moves_for_one_that_a_declared_total_keeps_out():
+    group = make(VolcanoPodGroup, "x", spec={"minMember": 1, "minResources": {"cpu": "7"}})
+    driver = pod("driver", on="a", annotations={"scheduling.k8s.io/group-name": "x"})
+    world = World(node("a"), node("b"), group, driver, server("s1", "b"), server("s2")).run(60)
+    assert (world.evicted, sorted(world.placed)) == ([], ["driver", "s1"])

@@ -218,3 +218,13 @@ def test_a_declared_total_is_evicted_for_in_the_quota_too():
     world = World(node("a", 64), *running, declared("x", 3), driver, queues=config).run(30)
     assert world.evicted == ["r1", "r2"]
     assert sorted(world.finish("r1", "r2").run(15).placed) == ["driver", "r0"]
+
+
+def test_a_pod_passes_a_borrowers_reserved_quota_once_within_its_own_guarantee():
+    leaves = [{"name": "a", "resources": {"guaranteed": {"vcore": 2}}}, {"name": "b"}]
+    config = queues({"name": "p", "resources": {"max": {"vcore": 6}}, "queues": leaves})
+    running = [pod(f"r{leaf}", 2, on="n", labels=in_queue(f"p.{leaf}", leaf)) for leaf in "ab"]
+    waiting = gang("g", 1, cpu=6, labels=in_queue("p.b", "g"))
+    world = World(node("n", 64), *running, *waiting, queues=config).run()
+    assert "s" not in world.add(pod("s", at=10, labels=in_queue("p.a", "s"))).run(60).placed
+    assert "s" in world.finish("ra").run(15).placed

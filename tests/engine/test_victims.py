@@ -244,6 +244,24 @@ def test_members_that_interact_take_no_victim_that_another_arrangement_spares(se
     def victims(pods):
         return World(*cluster, *pods, pod_group("g", 4), *large[:2], *small[2:]).run().evicted
 
-    assert (taken := victims(running))
+    taken = victims(running)
+    assert taken
     for spared in taken:
         assert victims(each for each in running if each.name == spared or each.name not in taken)
+
+
+@pytest.mark.parametrize("minimum", [2, 3], ids=["a spare member", "a missing member"])
+def test_a_member_never_evicts_its_own_gang(minimum):
+    late = members("g", 3, cpu=2, priority=5)[2]
+    world = World(node("a"), pod_group("g", minimum), *members("g", 2, cpu=2, on="aa"), late)
+    assert world.run(60).evicted == []
+
+
+def test_an_executor_never_evicts_its_driver():
+    def spark(role, **keywords):
+        return pod(role, labels={"spark-role": role, "spark-app-selector": "s"} | own, **keywords)
+
+    own, config = in_queue("b"), two_queues(**{"moorage.dev/priority-preemption": "true"})
+    running = spark("driver", on="a", at=5), borrower("other", priority=1)
+    world = World(node("a", 2), *running, spark("executor", priority=5), queues=config, now=100)
+    assert world.run().evicted == ["other"]

@@ -68,6 +68,9 @@ class Hunt(EnginePart):
         reached[[running.index[task] for task in rules.beyond_reach]] = True
         if (vetoed := rules.vetoed(running)) is not None:
             self.eligible = reached & ~vetoed
+        if rules.evicts and (own := running.needed_by(want.tasks)):
+            self.eligible = self.eligible.copy()
+            self.eligible[own] = False
         if rules.evicts:  # a rigid gang is safe if any member is
             units, safe = running.numbers[pods.UNIT], np.zeros(len(reached), bool)
             safe[units[(running.numbers[pods.STATE] == pods.STAYING) & ~self.eligible]] = True

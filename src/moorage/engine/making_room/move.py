@@ -14,6 +14,7 @@ from moorage.jobs.wants import Wanted
 from moorage.objects.kinds import PodDisruptionBudget
 from moorage.objects.resources import total_of
 from moorage.objects.size import accelerators
+from moorage.queues.accounts import find_blocked
 
 MAX_MOVES = 8
 """For one job, and in the whole cluster at any one time."""
@@ -41,10 +42,11 @@ class Move(Strategy):
     def plan(self, assessment: Assessment, rules: Moving) -> Room | None:
         """With a reservation for each pod that moves, on the node that it is to go to."""
         wake, ledger = assessment.wake, self._ledger
-        needs = total_of(task.pod.requests for task in assessment.want.cheapest()).items()
+        needs = total_of(task.pod.requests for task in assessment.want.cheapest())
+        needs |= self._assessor.needed_in_sum(assessment.job, assessment.want)
 
         def enough() -> bool:  # moving frees nothing in sum
-            return all(amount <= ledger.free_in_sum(name) for name, amount in needs)
+            return all(amount <= ledger.free_in_sum(name) for name, amount in needs.items())
 
         if not enough():
             for topic in (topics.POD_LEFT, topics.NODE_ADDED, "allocatable"):
@@ -72,7 +74,11 @@ class Move(Strategy):
                 ledger.take_out(task)
             for task, place in room.places.items():
                 ledger.place(task, place.node, place.pod)
+                ledger.charge(task)
             for victim in sorted(room.victims, key=lambda task: -accelerators(task.pod.requests)):
+                if victim.ask is not None and find_blocked([victim.ask]):
+                    return victim  # its queue would not admit the pod that replaces it
+                ledger.charge(victim)
                 spec = replace(victim.pod.spec, node_name="")
                 again = Task(replace(victim.pod, spec=spec), victim.profile, 0.0)
                 if not _is_ours_to_place(again) or (row := placer.find(again, snug=True)) is None:

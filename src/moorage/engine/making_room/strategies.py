@@ -15,6 +15,7 @@ from moorage.engine.making_room.reclaim import Reclaim
 from moorage.engine.making_room.reserve import Reserve, TakeBack
 from moorage.engine.making_room.room import Room, When
 from moorage.engine.making_room.strategy import Strategy
+from moorage.engine.making_room.victims.rules import Order
 from moorage.engine.placing.assessment import Assessment, Assessor
 from moorage.engine.placing.placer import Placer
 from moorage.engine.state.shared import EnginePart, SharedState
@@ -88,7 +89,9 @@ class MakingRoom(EnginePart):
         self._reservations.drop(job)
         if room.rules is not None:
             self._attempts.evict(room.victims, room.rules.reason, room.places)
-        kind = HoldKind.NOMINATION if self._ledger.tree is None else HoldKind.RECLAIM
+        # A moved pod may have the higher priority, and its replacement must not take the room back.
+        moving = room.rules is not None and room.rules.order is Order.FEWEST
+        kind = HoldKind.RECLAIM if moving or self._ledger.tree else HoldKind.NOMINATION
         for task, placed in room.places.items():
             self._holds.keep(task, kind, placed)
         if isinstance(job, Gang):

@@ -20,6 +20,7 @@ from moorage.engine.state.tasks import Gang, HoldKind, Job, Task, Want
 from moorage.objects.resources import Resources, total_of
 from moorage.queues import Blocked
 from moorage.queues.accounts import demand_of
+from moorage.queues.preemption import guarantor
 
 _REWORDING = frozenset((topics.NODE_ADDED, "taints", "unschedulable", "allocatable"))
 
@@ -128,6 +129,12 @@ class Assessor(EnginePart):
         if self._reservations.respected and (held := self._reservations.holding_quota(tasks, rest)):
             wake = Wake({(Reservations, holder) for holder in held.holders})
             wake.when(held.account.queue, held.is_free)
+            asks = [task.ask for task in tasks if task.ask]
+            if guarantor(asks) is None:  # once within its guarantee, it may pass a borrower
+                for queue in (
+                    each for each in asks[0].application.queue.lineage if each.guaranteed
+                ):
+                    wake.when(queue, lambda: guarantor(asks) is not None)
             return Assessment(job, want, QuotaReserved(held.holders[0].title), wake=wake)
         return None
 

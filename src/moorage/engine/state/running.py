@@ -252,6 +252,13 @@ class Running:
         names = self._names.get(task, ((), ()))[0]
         return sorted((t for name in names for t in self._dependents.get(name, ())), key=BY_SERIAL)
 
+    def needed_by(self, tasks: Sequence[Task]) -> list[int]:
+        """The pods of these pending ones' own job: their gang's members, and their owners."""
+        gang = tasks[0].gang
+        owners = [self._known_as.get(name) for task in tasks for name in depends_on(task.pod)]
+        own = (*owners, *(gang.members if gang else ()))
+        return [self.index[task] for task in own if task in self.index]
+
     def job_of(self, task: Task) -> Job:
         """Its gang, or that of the pod on which it depends, or else that pod or itself."""
         needed = self._names.get(task, ((), ()))[1]

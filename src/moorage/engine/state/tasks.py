@@ -44,7 +44,7 @@ class HoldKind(Enum):
     NOMINATION = "nomination"
     """Pods of lower priority are being evicted for it, as under kube-scheduler."""
     RECLAIM = "reclaim"
-    """Pods are being evicted for it by the rules of the queues."""
+    """Pods are being evicted for it by the rules of the queues, or moved."""
     SLOT = "slot"
     """Its gang owns the room already. The quota stays good even if the maximum is lowered."""
 
