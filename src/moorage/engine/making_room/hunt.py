@@ -229,7 +229,7 @@ class Hunt(EnginePart):
     def _pare_down(self, victims: Sequence[Task]) -> tuple[int, Room] | None:
         """Take all these, then spare each with which the job can be arranged in any way."""
         undo, arranger, want = self._ledger.undo, self._arranger, self._want
-        picks, allowed = [(task,) for task in victims], (self._start > _BARRED / 2).all(axis=0)
+        picks, allowed = [(task,) for task in victims], self._start.min(axis=0) > _BARRED / 2
         jobs = len(set(map(self._running.job_of, victims)))
         if not 0 < jobs * want.count <= _MAX_REARRANGED or not (toll := self.losses.total(picks)):
             return None

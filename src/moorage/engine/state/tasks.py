@@ -350,7 +350,7 @@ class Gang(Job):
         done = {uid: each for uid, each in self.finished.items() if each.phase == "Succeeded"}
         if done and self.spec and (earlier := self.earlier_run(self.spec)):
             own = [each for uid, each in done.items() if uid not in earlier]
-            if self.spec.stands_with(each.role for each in (*own, *self.members)):
+            if self.spec.stands_with([each.role for each in own] + [t.role for t in self.members]):
                 return own
         return list(done.values())
 
