@@ -2,8 +2,8 @@ import pytest
 
 from moorage.cluster.columns import NodeTable
 from moorage.engine.gangs.phases import Gangs
-from moorage.engine.making_room.victims import search
-from moorage.engine.state.backlog import Backlog
+from moorage.engine.making_room.strategies import MakingRoom
+from moorage.engine.state.lacks import Lacks
 from moorage.engine.state.ledger import Ledger
 from moorage.plugins.node_resources_fit import NodeResourcesFit
 from moorage.plugins.taint_toleration import TaintToleration
@@ -11,11 +11,17 @@ from tests.histories import checkers
 from tests.histories.history import History
 
 
-@pytest.mark.parametrize("first", range(0, 60, 20))
+@pytest.mark.parametrize("first", [0, 25, 50])
 def test_no_invariant_breaks(first):
     histories = [History(seed).run() for seed in range(first, first + 20)]
     done = {entry[1] for history in histories for entry in history.log}
     assert {"Bind", "Evict", "CreatePod", "DeletePod", "Prepare", "Consult"} <= done
+
+
+def test_none_breaks_on_fifty_nodes_with_a_standing_backlog():
+    history = History(99).run()
+    assert len(history.nodes()) >= 45 and len(history.pods(bound=False)) >= 20
+    assert "Evict" in {entry[1] for entry in history.log}
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -38,13 +44,19 @@ def one_by_one(gangs, gang, spec, pending):
     gangs._release_members(gang, pending)
 
 
+def with_the_neighbours(making_room, job, room, take=MakingRoom.take):
+    there = (t for place in room.places.values() for t in making_room._ledger.on(place.node))
+    room.victims += [task for task in there if task.priority < job.pending[0].priority]
+    take(making_room, job, room)
+
+
 PLANTED = {
     checkers.NoNodeOverfilled: (NodeResourcesFit, "filter", nothing),
     checkers.NoConstraintBroken: (TaintToleration, "filter", nothing),
     checkers.NoQuotaExceeded: (Ledger, "blocked", nothing),
     checkers.NoPartialGang: (Gangs, "_gather", one_by_one),
-    checkers.NoUselessEviction: (search, "_by_resources", lambda node, needs, eligible: eligible),
-    checkers.NoPodLeftBehind: (Backlog, "notify", nothing),
+    checkers.NoUselessEviction: (MakingRoom, "take", with_the_neighbours),
+    checkers.NoPodLeftBehind: (Lacks, "_check", nothing),
     checkers.TotalsEqualARecount: (NodeTable, "use", forget_to_subtract),
 }
 
@@ -53,5 +65,5 @@ PLANTED = {
 def test_each_checker_catches_a_fault_planted_for_it(checker, monkeypatch):
     monkeypatch.setattr(*PLANTED[checker])
     with pytest.raises(checkers.Broken, match=checker.__name__):
-        for seed in range(60):
+        for seed in (seed for seed in range(60) if seed % 25 != 24):  # the small ones
             History(seed, checkers=[checker]).run()

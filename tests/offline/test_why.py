@@ -199,7 +199,7 @@ async def test_trials_on_a_running_engine_agree_and_leave_no_trace(read, name):
 
 
 def test_on_a_large_input_remedies_are_marked_as_trials(moorage, tmp_path, monkeypatch):
-    monkeypatch.setattr(explaining, "REPLAN_BUDGET", 0)
+    monkeypatch.setattr(explaining, "_SMALL_BUDGET", 0)
     path = write(tmp_path / "in.yaml", *SITUATIONS["too large"][0])
     assert "request at most 4 cpu (if it is next in the queue)" in moorage("explain", path).out
 

@@ -28,6 +28,7 @@ T = TypeVar("T")
 MAX_JOBS_REMEDIED = 50
 REPLAN_BUDGET = 40_000
 """What all the plans that try remedies may cost together, where loading a node or a pod is 1."""
+_SMALL_COST, _SMALL_BUDGET = 2_000, 200_000  # a small cluster can afford a plan for every remedy
 
 _LEAST_COST = 200  # building an engine is not free
 _ATTEMPT_COST = 10
@@ -71,7 +72,7 @@ class PlanExplainer:
         self._outcome = outcome = plan.outcome()
         cost = _LEAST_COST + len(plan.dump.of(Node)) + len(plan.dump.of(Pod))
         cost += _ATTEMPT_COST * view.attempts.total() + _PREEMPTION_COST * view.preemption_attempts
-        self._plans_left = REPLAN_BUDGET // cost
+        self._plans_left = (_SMALL_BUDGET if cost <= _SMALL_COST else REPLAN_BUDGET) // cost
         evictions = {each.pod.uid: each for each in plan.evictions.values()}
         explainer = Explainer(
             view,
