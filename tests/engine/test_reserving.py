@@ -98,3 +98,20 @@ def test_no_borrower_starts_in_room_that_is_about_to_be_reclaimed(size):
     assert "late" not in world.placed and world.evicted == []
     assert len(world.run(2).evicted) == 2
     assert "g-0" in world.finish(*world.evicted).run().placed
+
+
+def test_jobs_that_outrank_each_other_in_a_circle_come_to_rest():
+    """In each queue the older gang is beyond the guarantee, and the younger within it."""
+    config = queues(*({"name": name, "resources": {"guaranteed": {"vcore": 4}}} for name in "xyz"))
+    running = [
+        each
+        for n in range(60)
+        for each in (node(f"n{n}"), pod(f"r{n}", 4, on=f"n{n}", schedulerName="other"))
+    ]
+    world = World(*running, queues=config, also_ours=())
+    for at, size in enumerate([2, 1]):
+        for name in "xyz":
+            world.add(
+                *gang(f"{name}{size}", size, cpu=4, at=at, labels=in_queue(name, f"{name}{size}"))
+            )
+    assert len(world.run(60).reserved) == PLACES

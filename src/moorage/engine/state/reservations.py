@@ -379,7 +379,9 @@ def owner_of(task: Task) -> str:
 
 
 def displaces(one: Standing, other: Standing) -> bool:
-    return outranks(one, other) and not outranks(other, one)
+    """Unlike `outranks` this has no cycles, so jobs cannot oust each other for ever."""
+    falls = one.priority == other.priority and other.guarantor and not one.guarantor
+    return outranks(one, other) and not (falls or outranks(other, one))
 
 
 def outranks(one: Standing, other: Standing) -> bool:
