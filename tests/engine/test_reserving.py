@@ -228,3 +228,31 @@ def test_a_pod_passes_a_borrowers_reserved_quota_once_within_its_own_guarantee()
     world = World(node("n", 64), *running, *waiting, queues=config).run()
     assert "s" not in world.add(pod("s", at=10, labels=in_queue("p.a", "s"))).run(60).placed
     assert "s" in world.finish("ra").run(15).placed
+
+
+def test_jobs_that_outrank_each_other_in_a_circle_come_to_rest():
+    """In each queue the older gang is beyond the guarantee, and the younger within it."""
+    config = queues(*({"name": name, "resources": {"guaranteed": {"vcore": 4}}} for name in "xyz"))
+    running = [
+        each
+        for n in range(60)
+        for each in (node(f"n{n}"), pod(f"r{n}", 4, on=f"n{n}", schedulerName="other"))
+    ]
+    world = World(*running, queues=config, also_ours=())
+    for at, size in enumerate([2, 1]):
+        for name in "xyz":
+            world.add(
+                *gang(f"{name}{size}", size, cpu=4, at=at, labels=in_queue(name, f"{name}{size}"))
+            )
+    assert len(world.run(60).reserved) == PLACES
+
+
+def test_a_pod_that_reclaimed_reserved_room_for_its_guarantee_is_no_guest():
+    config = queues({"name": "owner", "resources": {"guaranteed": {"vcore": 4}}}, {"name": "b"})
+    running = [pod(f"r{on}", 4, on=on, labels=in_queue("b", on)) for on in "ab"]
+    waiting = gang("g", 2, cpu=4, labels=in_queue("b", "g"))
+    world = World(node("a"), node("b"), *running, *waiting, queues=config).run()
+    world.add(pod("own", 4, annotations=INTERRUPTIBLE, labels=in_queue("owner"))).run(30)
+    (victim,) = world.evicted
+    assert "own" in world.finish(victim).run().placed
+    assert world.finish(*{"ra", "rb"} - {victim}).run(60).evicted == [victim]
