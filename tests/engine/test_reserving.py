@@ -185,7 +185,7 @@ def test_a_gang_starts_when_its_declared_total_is_lowered():
 
 def test_small_pods_cannot_starve_a_declared_total():
     running = [pod(f"r{n}", on="a") for n in range(4)]
-    world = World(node("a"), *running, declared("x", 4), member_of("x", "driver")).run()
+    world = World(node("a"), *running, declared("x", 4), member_of("x", "driver")).run(60)
     for n in range(4):
         world.finish(f"r{n}").run().add(pod(f"small{n}", at=20)).run(15)
     assert list(world.placed) == ["driver"]
@@ -193,7 +193,7 @@ def test_small_pods_cannot_starve_a_declared_total():
 
 def test_a_total_that_services_leave_no_room_for_is_not_reserved():
     server = pod("server", on="a", owner="ReplicaSet")
-    world = World(node("a"), server, declared("x", 4), member_of("x", "driver")).run()
+    world = World(node("a"), server, declared("x", 4), member_of("x", "driver")).run(60)
     assert "small" in world.add(pod("small", at=20)).run().placed
 
 
@@ -256,3 +256,20 @@ def test_a_pod_that_reclaimed_reserved_room_for_its_guarantee_is_no_guest():
     (victim,) = world.evicted
     assert "own" in world.finish(victim).run().placed
     assert world.finish(*{"ra", "rb"} - {victim}).run(60).evicted == [victim]
+
+
+def test_an_owner_reclaims_from_a_borrower_whose_room_was_only_held_at_first():
+    outranks = {"name": "b", "properties": {"moorage.dev/priority-preemption": "true"}}
+    config = queues({"name": "owner", "resources": {"guaranteed": {"vcore": 4}}}, outranks)
+    low, high = pod("low", 4, on="a", labels=in_queue("b")), {"cpu": 4, "priority": 5}
+    world = World(node("a"), low, pod("x", labels=in_queue("b"), **high), queues=config, now=100)
+    world.run().add(pod("own", labels=in_queue("owner"), **high)).run(15)
+    assert world.finish("low").run(15).evicted == ["low", "x"]
+
+
+def test_a_guest_goes_once_a_declared_total_is_no_longer_in_the_way_too():
+    world = World(node("a", 6), declared("x", 3), member_of("x", "driver")).run()
+    world.add(*gang("g", 1, cpu=5, at=5)).run(5)
+    assert "guest" in world.add(pod("guest", annotations=INTERRUPTIBLE, at=15)).run().placed
+    assert world.add(node("b", 0)).run(800).evicted == []
+    assert world.run(100).evicted == ["guest"]

@@ -86,10 +86,12 @@ def _may_preempt(asks: Sequence[Ask]) -> bool:
 def guarantor(asks: Sequence[Ask]) -> Queue | None:
     """The nearest queue that guarantees what these asks need, if they stay within that."""
     guaranteed = [queue for queue in asks[0].application.queue.lineage if queue.guaranteed]
-    nearest = None
-    for name, amount in demand_of(asks).items() if guaranteed else ():
+    if not guaranteed:
+        return None
+    nearest, more = None, demand_of(asks)  # those for which room is held are charged already
+    for name in dict.fromkeys(name for ask in asks for name in ask.resources):
         if queue := next((each for each in guaranteed if name in each.guaranteed), None):
-            if queue.staying(name) + amount > queue.guaranteed[name]:
+            if queue.staying(name) + more.get(name, 0) > queue.guaranteed[name]:
                 return None
             nearest = queue if nearest is None or nearest in queue.lineage else nearest
     return nearest

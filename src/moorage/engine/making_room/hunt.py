@@ -22,6 +22,7 @@ from moorage.engine.state import running as pods
 from moorage.engine.state import topics
 from moorage.engine.state.backlog import Wake
 from moorage.engine.state.lacks import less_claims, slots_in
+from moorage.engine.state.reservations import Reservations
 from moorage.engine.state.shared import EnginePart, SharedState
 from moorage.engine.state.tasks import BY_SERIAL, Task, Want
 from moorage.jobs.wants import Wanted
@@ -149,6 +150,9 @@ class Hunt(EnginePart):
             self.possible and (self._debts or demand.kinds[1:] or not demand.plain)
         ):
             wake.topics.add(topics.POD_LEFT)
+        if self.possible and self.rules.evicts:  # the room that victims free may be claimed
+            claiming = (each for each in self._reservations.respected if each.claims or each.in_sum)
+            wake.topics |= {(Reservations, each.job) for each in claiming}
         if self.possible and not demand.plain and diagnosis is not None:
             wake.topics |= diagnosis.wake_topics()
 

@@ -33,6 +33,8 @@ from moorage.queues import Blocked
 
 # A job that is younger holds no nodes idle yet. YuniKorn waits as long before it reserves.
 RESERVE_AFTER_SECONDS = 2.0
+# A declared total is kept from every node at once, so its gang first waits longer.
+RESERVE_SUM_AFTER_SECONDS = 60.0
 PLACES = 4
 SHARE = 0.2
 """Of the nodes, for all reservations together, unless there is only one."""
@@ -180,7 +182,11 @@ class Reserve(Strategy):
             amount > self._ledger.free_in_sum(name) + more
             for (name, amount), more in zip(needs.items(), coming, strict=True)
         )
-        if assessment.hopeless or self._is_too_young(assessment):
+        if assessment.hopeless:
+            return None
+        due = self._clock.distant(_waiting_since(job) + RESERVE_SUM_AFTER_SECONDS)
+        if due > self._clock.now:
+            assessment.wake.by(due)
             return None
         if (rivals := self._rivals(who := Standing.of(job, want), Purpose.SUM, 1)) is None:
             assessment.line = Purpose.SUM
@@ -229,8 +235,7 @@ class Reserve(Strategy):
 
     def _due(self, job: Job) -> float:
         if isinstance(job, Gang):
-            since = min(task.pod.created or task.seen_at for task in job.pending)
-            return since + RESERVE_AFTER_SECONDS
+            return _waiting_since(job) + RESERVE_AFTER_SECONDS
         return self._clock.distant(job.pending[0].seen_at + RESERVE_AFTER_SECONDS)
 
     def _is_too_young(self, assessment: Assessment) -> bool:
@@ -248,3 +253,7 @@ class Reserve(Strategy):
         return (
             others if len(others) < places and self._reservations.is_next(who.job, line) else None
         )
+
+
+def _waiting_since(job: Job) -> float:
+    return min(task.pod.created or task.seen_at for task in job.pending)

@@ -143,8 +143,9 @@ class Assessor(EnginePart):
         for task in held.keys() - placed:
             self._ledger.settle(task, False)
         for task, node in held.items():
+            # Even where it is used: unlike a hold, a pod can be evicted.
+            self._ledger.changes.task(task, node, freed=True)
             if not task.placed or task.placed.node != node:
-                self._ledger.changes.task(task, node, freed=True)
                 self._backlog.notify(topics.POD_LEFT)
 
     def needed_in_sum(self, job: Job, want: Want) -> dict[str, int]:
