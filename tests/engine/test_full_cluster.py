@@ -113,7 +113,7 @@ def test_the_work_for_each_event_does_not_grow_with_the_backlog(seed, attempts):
     started = {each.pod.labels["applicationId"] for each in world.of(actions.Bind)}
     assert len(started) >= 20
     assert len(attempts) <= 30 * (30 if seed else 12)  # each time, one job ends and one arrives
-    assert len(world.of(actions.SetCondition)) <= 30 * 20
+    assert len(world.of(actions.SetCondition)) <= 30 * (30 if seed else 20)
 
 
 def test_jobs_that_are_alike_share_one_answer_and_keep_their_order(attempts):

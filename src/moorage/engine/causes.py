@@ -24,6 +24,8 @@ WAITING_FOR_GANG = "WaitingForGang"
 NO_QUEUE = "ApplicationRejected"
 SCHEDULER_ERROR = "SchedulerError"
 
+_ANOTHER = "another job"
+
 
 class Cause(ABC):
     """`str` words it."""
@@ -244,6 +246,8 @@ class NoRoom(Cause):
     @property
     def gist(self) -> Hashable:
         """On a busy cluster the counts change all the time, and a gang has many pods to tell."""
+        if self.reserved_for not in ("", _ANOTHER):  # and reservations pass from job to job
+            return replace(self, reserved_for=_ANOTHER).gist
         if not self.gang:
             return str(self)
         tally = self.tally
