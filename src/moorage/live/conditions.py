@@ -20,7 +20,7 @@ from moorage.objects.pod import Pod
 
 log = logging.getLogger(__name__)
 
-WRITERS = 16
+WRITERS = 4
 _CONFLICT_TRIES = 5
 
 

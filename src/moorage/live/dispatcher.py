@@ -3,9 +3,9 @@
 import asyncio
 import logging
 import time
-from collections import Counter
-from collections.abc import Coroutine, Sequence
-from contextlib import suppress
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Coroutine, Sequence
+from contextlib import asynccontextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -26,6 +26,7 @@ from moorage.engine.causes import NO_QUEUE
 from moorage.framework import binding
 from moorage.framework.profile import Profile, Profiles
 from moorage.framework.step import PluginError
+from moorage.jobs.model import STARTS_WITH
 from moorage.kube.client import Client
 from moorage.kube.errors import KubeError, NotSent
 from moorage.kube.lease import NotLeader
@@ -47,7 +48,9 @@ log = logging.getLogger(__name__)
 MAX_OPEN_BINDS = 256
 # Decisions made in a row find the CPU's caches warm, so deciding resumes only with room for many.
 _RESUME_AT_OPEN_BINDS = 192
-CONCURRENT_WRITES = 32
+# Beyond a few, a busy API server gets no more done, and only answers everyone else later.
+CONCURRENT_WRITES = 8
+_BINDS_OF_ONE_GANG = 8
 DRAIN_SECONDS = 5.0
 _VOID_SECONDS = 3.0
 
@@ -69,7 +72,7 @@ class Dispatcher:
         self._conditions = ConditionWriter(client, driver.faults)
         self._faults = driver.faults
         self._watches = watches
-        self._open_binds = self._open_writes = 0
+        self._open_binds = self._open_writes = self._queued_in_gangs = 0
         self._full = False
         self._driver = driver
         self._engine = driver.engine
@@ -80,7 +83,11 @@ class Dispatcher:
         """Each with the profile whose plugins it calls."""
         self._preparing: dict[int, asyncio.Task[None]] = {}
         self._consulting: set[asyncio.Task[None]] = set()
+        self._gang_turns = defaultdict[int, asyncio.Semaphore](
+            partial(asyncio.Semaphore, _BINDS_OF_ONE_GANG)
+        )
         self._all_marked: dict[str, asyncio.Barrier] = {}
+        """Both are for the actions that are being handed over together."""
         self._write_turn = asyncio.Semaphore(CONCURRENT_WRITES)
 
     def start(self, lifetime: Lifetime) -> None:
@@ -109,6 +116,7 @@ class Dispatcher:
 
     def carry_out(self, actions: Sequence[Action]) -> None:
         together = Counter(each.together for each in actions if type(each) is Evict)
+        self._gang_turns.clear()
         self._all_marked = {gang: asyncio.Barrier(n) for gang, n in together.items() if gang}
         for action in actions:
             try:
@@ -121,8 +129,11 @@ class Dispatcher:
         match action:
             case Bind():
                 self._open_binds += 1
-                node = self._engine.view.node(action.node)
-                self._start(action, self._bind(action, node), action.profile)
+                node, turn = self._engine.view.node(action.node), None
+                if STARTS_WITH in action.annotations:
+                    self._queued_in_gangs += 1
+                    turn = self._gang_turns[action.attempt]
+                self._start(action, self._bind(action, node, turn), action.profile)
             case Prepare():
                 work = self._start(action, self._prepare(action), action.binds[0].profile)
                 self._preparing[action.attempt] = work
@@ -150,7 +161,8 @@ class Dispatcher:
     def _pace(self) -> None:
         """Hold back decisions and Events according to how much is under way."""
         most = _RESUME_AT_OPEN_BINDS if self._full else MAX_OPEN_BINDS
-        self._full = self._open_binds >= most
+        # Members that only wait for their own gang hardly delay anyone else.
+        self._full = self._open_binds - self._queued_in_gangs * 0.9 >= most
         self.recorder.give_way(bool(self._open_binds or self._open_writes))
 
     def _start(
@@ -204,10 +216,23 @@ class Dispatcher:
         self._faults.failed(pod, error)
         return PluginError("Moorage", hook, repr(error))
 
-    async def _bind(self, bind: Bind, node: Node | None) -> None:
+    @asynccontextmanager
+    async def _turn_in_gang(self, turn: asyncio.Semaphore) -> AsyncIterator[None]:
+        """So that other pods need not wait behind all the members of a large gang."""
+        try:
+            await turn.acquire()
+        finally:
+            self._queued_in_gangs -= 1
+        try:
+            yield
+        finally:
+            turn.release()
+
+    async def _bind(self, bind: Bind, node: Node | None, turn: asyncio.Semaphore | None) -> None:
         pod, began = bind.pod, time.monotonic()
         try:
-            failure = await self._try_binders(bind, node)
+            async with self._turn_in_gang(turn) if turn else nullcontext():
+                failure = await self._try_binders(bind, node)
         except BaseException:  # cancelled, or no longer the leader
             self._driver.post(pod, self._engine.bind_failed, bind, "the scheduler is stopping")
             raise
