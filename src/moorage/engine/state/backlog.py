@@ -234,11 +234,11 @@ class Backlog:
             self.remove(job)
         self._rest(job, stage, dict.fromkeys(topics), until)
 
-    def wait(self, job: Job, wake: Wake, who: Standing | None = None) -> None:
+    def wait(self, job: Job, wake: Wake) -> None:
         """Park a job that has just been tried."""
         self._rest(job, Stage.PARKED, wake.conditions | dict.fromkeys(wake.topics), wake.at)
         if wake.lacks:
-            self._lacks.watch(who or Standing.of(job, job.want), wake.lacks)
+            self._lacks.watch(Standing.of(job, job.want), wake.lacks)
 
     def _rest(
         self, job: Job, stage: Stage, topics: Mapping[Hashable, Condition | None], until: float
