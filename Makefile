@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install browser demo lint test test-peers soak bench
+.PHONY: install browser demo lint manifests test test-peers soak bench
 
 install: $(INSTALLED)
 
@@ -27,6 +27,10 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The plain manifests in deploy/ come from the chart.
+manifests: $(INSTALLED)
+	$(BIN)/python deploy/render.py
 
 test: lint browser
 	$(BIN)/pytest --numprocesses 2 --dist loadfile

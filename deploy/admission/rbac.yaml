@@ -1,3 +1,4 @@
+# Rendered from deploy/chart by `make manifests`.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -15,11 +16,11 @@ rules:
   - apiGroups: [scheduling.k8s.io]
     resources: [priorityclasses]
     verbs: [list, watch]
-  # It registers itself by server-side apply, for which a name restricts `create` too.
+  # Not `create`, or a replica that is still stopping could register again after an uninstall.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
     resourceNames: [moorage-admission]
-    verbs: [create, patch]
+    verbs: [patch]
   # To tell them which users the ConfigMaps trust.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [validatingadmissionpolicies]
@@ -31,7 +32,8 @@ kind: ClusterRoleBinding
 metadata:
   name: moorage-admission
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: moorage-admission}
-subjects: [{kind: ServiceAccount, name: moorage-admission, namespace: moorage}]
+subjects:
+  - {kind: ServiceAccount, name: moorage-admission, namespace: moorage}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -43,10 +45,6 @@ rules:
     resources: [configmaps]
     resourceNames: [yunikorn-configs, yunikorn-defaults]
     verbs: [list, watch]
-  # Its replicas share their certificates through a Secret.
-  - apiGroups: [""]
-    resources: [secrets]
-    verbs: [create]
   - apiGroups: [""]
     resources: [secrets]
     resourceNames: [moorage-admission]
@@ -58,4 +56,5 @@ metadata:
   name: moorage-admission
   namespace: moorage
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: moorage-admission}
-subjects: [{kind: ServiceAccount, name: moorage-admission, namespace: moorage}]
+subjects:
+  - {kind: ServiceAccount, name: moorage-admission, namespace: moorage}

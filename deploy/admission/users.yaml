@@ -1,3 +1,4 @@
+# Rendered from deploy/chart by `make manifests`.
 # A pod with no user would escape its submitter's limits. The webhook gives each one a user, and
 # this refuses those that it missed, as before it has first started.
 apiVersion: admissionregistration.k8s.io/v1

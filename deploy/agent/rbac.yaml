@@ -1,3 +1,4 @@
+# Rendered from deploy/chart by `make manifests`.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -27,17 +28,16 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
-  # Only for the dynamic policy's reclaimed resources, pressure taint and evictions.
+  # For its offer and its pressure taint, and to take them back once they are turned off.
   - apiGroups: [""]
     resources: [nodes, nodes/status]
     verbs: [patch]
-  - apiGroups: [""]
-    resources: [pods/eviction]
-    verbs: [create]
+  - {"apiGroups":[""],"resources":["pods/eviction"],"verbs":["create"]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
   name: moorage-agent
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: moorage-agent}
-subjects: [{kind: ServiceAccount, name: moorage-agent, namespace: moorage}]
+subjects:
+  - {kind: ServiceAccount, name: moorage-agent, namespace: moorage}

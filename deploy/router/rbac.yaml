@@ -1,12 +1,32 @@
+# Rendered from deploy/chart by `make manifests`.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
   name: moorage-router
+  namespace: default
+---
+# Bind this to Prometheus's service account.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: moorage-router-metrics-reader
+rules:
+  - {nonResourceURLs: [/metrics], verbs: [get]}
+---
+# To ask the API server who is reading the metrics port, and whether they may.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: moorage-router-auth
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "system:auth-delegator"}
+subjects:
+  - {kind: ServiceAccount, name: moorage-router, namespace: default}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
   name: moorage-router
+  namespace: default
 rules:
   - apiGroups: [""]
     resources: [pods]
@@ -25,21 +45,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
   name: moorage-router
+  namespace: default
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: moorage-router}
-subjects: [{kind: ServiceAccount, name: moorage-router}]
----
-# To ask the API server who is reading the metrics port, and whether they may.
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
-metadata:
-  name: moorage-router-auth
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "system:auth-delegator"}
-subjects: [{kind: ServiceAccount, name: moorage-router}]
----
-# Bind this to Prometheus's service account.
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
-metadata:
-  name: moorage-router-metrics-reader
-rules:
-  - {nonResourceURLs: [/metrics], verbs: [get]}
+subjects:
+  - {kind: ServiceAccount, name: moorage-router, namespace: default}

@@ -1,33 +1,88 @@
+# Rendered from deploy/chart by `make manifests`.
+# GKE admits a pod of this class only in a namespace that has a quota for it.
+apiVersion: v1
+kind: ResourceQuota
+metadata:
+  name: moorage-scheduler
+  namespace: moorage
+spec:
+  hard: {pods: "1000"}
+  scopeSelector:
+    matchExpressions:
+      - {scopeName: PriorityClass, operator: In, values: [system-cluster-critical]}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: moorage-scheduler
+  namespace: moorage
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {app.kubernetes.io/name: moorage, app.kubernetes.io/component: scheduler}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: moorage-scheduler
+  namespace: moorage
+  labels: {app.kubernetes.io/name: moorage, app.kubernetes.io/component: scheduler}
+spec:
+  clusterIP: None # for Prometheus to find each replica
+  selector: {app.kubernetes.io/name: moorage, app.kubernetes.io/component: scheduler}
+  ports:
+    - {name: https, port: 10259, targetPort: https}
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: moorage-scheduler
+  namespace: moorage
+  labels: {app.kubernetes.io/name: moorage, app.kubernetes.io/component: scheduler}
 spec:
-  replicas: 2 # a leader and a standby
+  replicas: 2
+  selector:
+    matchLabels: {app.kubernetes.io/name: moorage, app.kubernetes.io/component: scheduler}
   template:
+    metadata:
+      labels: {app.kubernetes.io/name: moorage, app.kubernetes.io/component: scheduler}
     spec:
       serviceAccountName: moorage-scheduler
       priorityClassName: system-cluster-critical
       tolerations:
-        - {key: node-role.kubernetes.io/control-plane, operator: Exists, effect: NoSchedule}
+        - effect: NoSchedule
+          key: node-role.kubernetes.io/control-plane
+          operator: Exists
       topologySpreadConstraints:
         - maxSkew: 1
           topologyKey: kubernetes.io/hostname
           whenUnsatisfiable: ScheduleAnyway
           labelSelector:
-            matchLabels: {}
+            matchLabels: {app.kubernetes.io/name: moorage, app.kubernetes.io/component: scheduler}
       securityContext:
         runAsNonRoot: true
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: scheduler
-          image: moorage
+          image: moorage:0.1.0
+          imagePullPolicy: IfNotPresent
+          resources:
+            limits:
+              memory: 2Gi
+            requests:
+              cpu: 500m
+              memory: 512Mi
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
           args:
             - run
             - --scheduler-name=moorage
             - --leader-elect
             - --secure-port=10259
-            - --bind-address=0.0.0.0
+            - --bind-address=0.0.0.0 # IPv6 too
             - --logging-format=json
           env:
             - name: NAMESPACE # the only place where it looks for queues
@@ -36,10 +91,6 @@ spec:
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
           ports:
             - {name: https, containerPort: 10259}
-          # No CPU limit: a throttled leader could miss renewing its Lease.
-          resources:
-            requests: {cpu: 500m, memory: 512Mi}
-            limits: {memory: 2Gi}
           startupProbe:
             httpGet: {path: /livez, port: https, scheme: HTTPS}
             periodSeconds: 2
@@ -51,29 +102,7 @@ spec:
           readinessProbe:
             httpGet: {path: /readyz, port: https, scheme: HTTPS}
             timeoutSeconds: 5
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: tmp, mountPath: /tmp} # for the self-signed certificate
       volumes:
         - {name: tmp, emptyDir: {medium: Memory, sizeLimit: 1Mi}}
----
-apiVersion: policy/v1
-kind: PodDisruptionBudget
-metadata:
-  name: moorage-scheduler
-spec:
-  maxUnavailable: 1
-  selector:
-    matchLabels: {}
----
-apiVersion: v1
-kind: Service
-metadata:
-  name: moorage-scheduler
-spec:
-  clusterIP: None # for Prometheus to find each replica
-  ports:
-    - {name: https, port: 10259, targetPort: https}

@@ -1,7 +1,4 @@
 namespace: moorage
-labels:
-  - pairs: {app.kubernetes.io/name: moorage, app.kubernetes.io/component: scheduler}
-    includeSelectors: true
 resources:
   - rbac.yaml
   - deployment.yaml

@@ -1,3 +1,4 @@
+# Rendered from deploy/chart by `make manifests`.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -51,7 +52,7 @@ rules:
     resources: [csidrivers, csinodes, csistoragecapacities, storageclasses, volumeattachments]
     verbs: [list, watch]
   - apiGroups: [resource.k8s.io]
-    resources: [deviceclasses, resourceclaims, resourceslices]
+    resources: [deviceclasses, devicetaintrules, resourceclaims, resourceslices]
     verbs: [list, watch]
   - apiGroups: [topology.node.k8s.io]
     resources: [noderesourcetopologies]
@@ -65,13 +66,6 @@ rules:
     verbs: [create]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
-metadata:
-  name: moorage-scheduler-read
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: moorage-scheduler-read}
-subjects: [{kind: ServiceAccount, name: moorage-scheduler, namespace: moorage}]
----
-apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: moorage-scheduler-write
@@ -82,18 +76,23 @@ rules:
   - apiGroups: [""]
     resources: [pods/status]
     verbs: [patch]
-  # `create` is only for the placeholders of task groups; `delete` is also for preemption.
   - apiGroups: [""]
     resources: [pods]
-    verbs: [create, delete]
+    verbs: [delete]
+  # Only for the placeholders of task groups.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [create]
   - apiGroups: [""]
     resources: [persistentvolumeclaims, persistentvolumes]
     verbs: [get, patch]
+  # It makes a claim for a pod that asks for a DeviceClass's extended resource.
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims]
-    verbs: [get, patch]
+    verbs: [create, delete, get, patch]
+  # From Kubernetes 1.36, writing an allocation takes `binding` too.
   - apiGroups: [resource.k8s.io]
-    resources: [resourceclaims/status]
+    resources: [resourceclaims/binding, resourceclaims/status]
     verbs: [patch]
   - apiGroups: [events.k8s.io]
     resources: [events]
@@ -108,15 +107,26 @@ rules:
   # In kube-system, `moorage.NAME` for each scheduler name served, so that no two copies both lead.
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
-    resourceNames: [moorage.moorage, moorage.default-scheduler, moorage.volcano, moorage.yunikorn]
+    resourceNames:
+      - moorage.moorage
     verbs: [create, get, list, update, watch]
+  - {"apiGroups":["coordination.k8s.io"],"resourceNames":["moorage.default-scheduler","moorage.volcano","moorage.yunikorn"],"resources":["leases"],"verbs":["create","get","list","update","watch"]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: moorage-scheduler-read
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: moorage-scheduler-read}
+subjects:
+  - {kind: ServiceAccount, name: moorage-scheduler, namespace: moorage}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
   name: moorage-scheduler-write
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: moorage-scheduler-write}
-subjects: [{kind: ServiceAccount, name: moorage-scheduler, namespace: moorage}]
+subjects:
+  - {kind: ServiceAccount, name: moorage-scheduler, namespace: moorage}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -130,16 +140,8 @@ rules:
     verbs: [list, watch]
   - apiGroups: [""]
     resources: [configmaps]
-    resourceNames: [moorage-last-valid-queues]
+    resourceNames: [moorage-last-valid-queues, moorage-usage]
     verbs: [get]
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: RoleBinding
-metadata:
-  name: moorage-scheduler-read
-  namespace: moorage
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: moorage-scheduler-read}
-subjects: [{kind: ServiceAccount, name: moorage-scheduler, namespace: moorage}]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -147,15 +149,28 @@ metadata:
   name: moorage-scheduler-write
   namespace: moorage
 rules:
-  # Not by name, since the Lease is named after whichever scheduler name you serve first.
+  # Not by name, since the configuration may give the Lease any.
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     verbs: [create, get, list, update, watch]
-  # Its copy of the queues, for a restart while they are deleted or invalid.
+  # Its copy of the queues, and their past usage. A name restricts `create` only by server-side apply.
   - apiGroups: [""]
     resources: [configmaps]
     resourceNames: [moorage-last-valid-queues]
     verbs: [create, patch]
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [moorage-usage]
+    verbs: [create, patch, update]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: moorage-scheduler-read
+  namespace: moorage
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: moorage-scheduler-read}
+subjects:
+  - {kind: ServiceAccount, name: moorage-scheduler, namespace: moorage}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -163,4 +178,5 @@ metadata:
   name: moorage-scheduler-write
   namespace: moorage
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: moorage-scheduler-write}
-subjects: [{kind: ServiceAccount, name: moorage-scheduler, namespace: moorage}]
+subjects:
+  - {kind: ServiceAccount, name: moorage-scheduler, namespace: moorage}

@@ -1,3 +1,4 @@
+# Rendered from deploy/chart by `make manifests`.
 # Queues trust the user that a pod names. This has the API server itself refuse a forged one, so it
 # holds while the webhook is down, or not installed. docs/admission.md has the rules.
 apiVersion: admissionregistration.k8s.io/v1

@@ -1,3 +1,4 @@
+# Rendered from deploy/chart by `make manifests`.
 # What the agent publishes. Leave this out if another project has already defined it.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
@@ -5,6 +6,7 @@ metadata:
   name: noderesourcetopologies.topology.node.k8s.io
   annotations:
     api-approved.kubernetes.io: unapproved, a schemaless stand-in for the upstream definition
+    helm.sh/resource-policy: keep # other programs may come to use it
 spec:
   group: topology.node.k8s.io
   scope: Cluster

@@ -1,0 +1,3 @@
+{{- if .Values.shadow.enabled }}
+{{- include "moorage.scheduler.running" (list . "shadow") }}
+{{- end }}

@@ -1,0 +1,3 @@
+{{- if .Values.shadow.enabled }}
+{{- include "moorage.scheduler.reading" (list . "shadow") }}
+{{- end }}
