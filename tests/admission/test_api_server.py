@@ -244,3 +244,24 @@ async def test_clients_that_stall_in_a_review_are_shed_and_pods_still_get_in(clu
 
     await eventually(lambda: held() <= 64 << 20)
     await wait_for_pods(sue, SUE)
+
+
+async def test_without_a_namespace_it_finds_the_queues_as_the_scheduler_does(cluster, sue):
+    trusting = {"admissionController.accessControl.externalUsers": f"^{SUE}$"}
+    await cluster.client.create(ConfigMap, queues("partitions: [{name: default}]", **trusting))
+    port = free_port()
+    flags = "--kubeconfig", cluster.kubeconfig, "--listen", f"127.0.0.1:{port}"
+    cluster.start_moorage("admission", *flags, "--url", f"https://127.0.0.1:{port}")
+
+    await wait_for_pods(sue, "'schedulerName': 'moorage'", annotations=FORGED)
+    namesake = {"metadata": {"name": "yunikorn-configs", "namespace": "team"}}
+    await sue.create(ConfigMap, namesake | {"data": {"queues.yaml": "not ours: ["}})
+
+    async def refuses_a_bad_edit():
+        data = {"service.policyGroup": "bad", "bad.yaml": "partitions: ["}
+        defaults = {"metadata": {"name": "yunikorn-defaults"}, "data": data}
+        answer = await dry_run(cluster.client, "/api/v1/namespaces/moorage/configmaps", defaults)
+        return "the configuration is not valid" in answer
+
+    await eventually(refuses_a_bad_edit)
+    await wait_for_pods(sue, "'schedulerName': 'moorage'", annotations=FORGED)

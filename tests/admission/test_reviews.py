@@ -229,7 +229,7 @@ def test_a_deployments_replica_set_is_left_alone():
 def validate(data, name="yunikorn-configs", ns="moorage", defaults=None):
     stored = {"yunikorn-defaults": ConfigMap(data=defaults or {})}
     asked = request("ConfigMap", {"metadata": {"name": name}, "data": data}, ns=ns)
-    return review_config_map(asked, "moorage", stored)
+    return review_config_map(asked, ["moorage"], stored)
 
 
 def test_only_the_schedulers_config_maps_are_judged_and_as_merged():

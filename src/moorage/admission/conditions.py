@@ -7,7 +7,11 @@ from moorage.admission.settings import Patterns, Settings
 from moorage.jobs.yunikorn_labels import USER_INFO, USERNAME
 from moorage.queues import CONFIG_MAP_NAMES
 
-EDITS_QUEUES = f"object.metadata.?name.orValue('') in {json.dumps(CONFIG_MAP_NAMES)}"
+# Helm writes every object at each upgrade, which must work while the webhook is down.
+EDITS_QUEUES = (
+    f"object.metadata.?name.orValue('') in {json.dumps(CONFIG_MAP_NAMES)} && (oldObject == null"
+    " || object.?data != oldObject.?data || object.?binaryData != oldObject.?binaryData)"
+)
 POD_WITHOUT_USER = (
     "request.operation == 'CREATE' && request.kind.kind == 'Pod'"
     f" && !object.?metadata.?annotations[?'{USER_INFO}'].hasValue()"

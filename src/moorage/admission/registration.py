@@ -78,6 +78,13 @@ class Endpoint:
         }
 
 
+async def has_run_before(client: Client, namespace: str) -> bool:
+    try:
+        return bool((await client.get(_Secret, NAME, namespace)).data)
+    except NotFound:
+        return False
+
+
 class Registration:
     """Replicas share the authorities through a Secret, and each issues its own certificate."""
 
@@ -90,6 +97,7 @@ class Registration:
         self._scope = scope
         self._fail_closed = fail_closed
         self._settings = Settings()
+        self._queue_namespaces = [endpoint.namespace]
         self._changed = asyncio.Event()
         self._signer = b""
         self._bundle = b""
@@ -131,9 +139,9 @@ class Registration:
             await self._client.patch(_Secret, NAME, self._endpoint.namespace, patch)
         return authorities
 
-    def follow(self, settings: Settings) -> None:
+    def follow(self, settings: Settings, queue_namespaces: list[str]) -> None:
         """The API server is told whom the settings trust, so that it knows while we are down."""
-        self._settings = settings
+        self._settings, self._queue_namespaces = settings, queue_namespaces
         self._changed.set()
 
     async def register(self) -> None:
@@ -169,8 +177,8 @@ class Registration:
             early = mutate("look-again", "Ignore", ("NotIn", spared), [conditions.POD_WITHOUT_USER])
             mutating.append(early | {"reinvocationPolicy": "IfNeeded", "timeoutSeconds": 2})
         validate = partial(self._webhook, path="/validate-conf", resources={"": ["configmaps"]})
-        own = "In", [self._endpoint.namespace]
-        validating = [validate("validate", "Fail", own, [conditions.EDITS_QUEUES])]
+        queues = "In", self._queue_namespaces
+        validating = [validate("validate", "Fail", queues, [conditions.EDITS_QUEUES])]
         for kind, webhooks in ((_Mutating, mutating), (_Validating, validating)):
             await self._client.apply(kind, {"metadata": {"name": NAME}, "webhooks": webhooks}, NAME)
         await self._share_trust(settings)

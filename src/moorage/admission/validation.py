@@ -1,6 +1,6 @@
 """Refuses an edit of the ConfigMaps that the scheduler would refuse."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import msgspec
 
@@ -14,10 +14,12 @@ from moorage.queues.configmaps import check_document_kept, merge_keys
 _MAX_SHOWN = 20
 
 
-def review_config_map(request: Request, namespace: str, stored: Mapping[str, ConfigMap]) -> Verdict:
+def review_config_map(
+    request: Request, namespaces: Collection[str], stored: Mapping[str, ConfigMap]
+) -> Verdict:
     """`stored` has the scheduler's ConfigMaps, by name, as they are before the edit."""
     written = request.kind.kind == "ConfigMap" and request.operation in ("CREATE", "UPDATE")
-    if not written or request.namespace != namespace:
+    if not written or request.namespace not in namespaces:
         return Verdict()
     edited = msgspec.json.decode(request.object, type=ConfigMap)
     if edited.name not in CONFIG_MAP_NAMES:

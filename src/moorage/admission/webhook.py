@@ -14,7 +14,7 @@ import msgspec
 from aiohttp import web
 
 from moorage.admission.mutation import Mutator, Scope
-from moorage.admission.registration import TIMEOUT_SECONDS, Endpoint, Registration
+from moorage.admission.registration import TIMEOUT_SECONDS, Endpoint, Registration, has_run_before
 from moorage.admission.review import Request, Verdict, read_request, write_response
 from moorage.admission.settings import Settings, read_settings
 from moorage.admission.validation import review_config_map
@@ -22,6 +22,7 @@ from moorage.kube.client import Client, connect
 from moorage.kube.credentials import load_credentials
 from moorage.kube.errors import KubeError
 from moorage.kube.informer import Informer, failing
+from moorage.kube.queue_maps import QueueMaps
 from moorage.lifetime import Lifetime, in_thread
 from moorage.objects.duration import parse_duration
 from moorage.objects.errors import InputError
@@ -82,11 +83,11 @@ def _is_https(url: str) -> bool:
 
 
 class Webhook:
-    def __init__(self, client: Client, namespace: str, scope: Scope) -> None:
+    def __init__(self, client: Client, queue_maps: QueueMaps, scope: Scope) -> None:
         self.settings = Settings()
-        self.on_settings: Callable[[Settings], None] = lambda settings: None
+        self.on_settings: Callable[[], None] = lambda: None
         self._client = client
-        self._namespace = namespace
+        self._queue_maps = queue_maps
         self._scope = scope
         self._maps: dict[str, ConfigMap] = {}
         """As in the scheduler, one that is deleted stays in force."""
@@ -94,31 +95,28 @@ class Webhook:
         self._started = False
         self._namespaces = Informer(client, Namespace)
         self._priority_classes = Informer(client, PriorityClass)
-        self._config_maps = [
-            Informer(
-                client,
-                ConfigMap,
-                self._on_config_map,
-                namespace=namespace,
-                fields=f"metadata.name={name}",
-            )
-            for name in CONFIG_MAP_NAMES
-        ]
         self.informers: list[Informer[Any]] = [self._namespaces, self._priority_classes]
-        self.informers += self._config_maps
 
-    async def watch(self, lifetime: Lifetime) -> None:
+    async def watch(self, lifetime: Lifetime, *, first_run: bool) -> None:
         """Returns once it knows enough to answer."""
         for informer in self.informers:
             informer.start(lifetime)
+        await self._queue_maps.start(lifetime, self._client, self._on_config_map)
+        self.informers += self._queue_maps.informers
         for informer in self.informers:
             await informer.synced.wait()
+        self._maps = {m.name: m for m in self._queue_maps.current(first_run=first_run) if m}
         self._read_settings(None)
         self._started = True
 
     def _on_config_map(self, changed: ConfigMap) -> None:
-        self._maps[changed.name] = changed
-        if self._started and self.settings.hot_refresh:
+        if not self._started:
+            return
+        try:
+            self._maps |= {each.name: each for each in self._queue_maps.current() if each}
+        except InputError as error:
+            log.error("%s", error)
+        if self.settings.hot_refresh:
             self._read_settings(self.settings)
 
     def _read_settings(self, previous: Settings | None) -> None:
@@ -130,7 +128,7 @@ class Webhook:
             log.error("reading the settings without any binaryData: %s", error)
             entries = merge_keys(ConfigMap(each.metadata, each.data) for each in maps)
         self.settings, warnings = read_settings(entries, previous)
-        self.on_settings(self.settings)
+        self.on_settings()
         for warning in warnings:
             log.warning("%s", warning)
 
@@ -154,7 +152,8 @@ class Webhook:
         # A large document takes long enough to read that pods would wait behind it. A thread cannot
         # be stopped, so it keeps its turn even after its request has been given up.
         await self._validating.acquire()
-        check = partial(review_config_map, request, self._namespace, dict(self._maps))
+        namespaces = self._queue_maps.possible_namespaces
+        check = partial(review_config_map, request, namespaces, dict(self._maps))
         work = asyncio.create_task(in_thread(check))
         work.add_done_callback(lambda _: self._validating.release())
         return await asyncio.shield(work)
@@ -211,16 +210,19 @@ async def start_webhook(lifetime: Lifetime, options: Options) -> Address:
     # Beside a cluster, the kubeconfig's namespace is its user's, and holds no pods of ours.
     own = "" if options.url and not options.namespace else namespace
     scope = Scope(options.scheduler_names, not options.only_named, own)
-    webhook = Webhook(client, namespace, scope)
-    await webhook.watch(lifetime)
+    queue_maps = QueueMaps(namespace, search=not options.namespace)
+    webhook = Webhook(client, queue_maps, scope)
+    first_run = tls is None and not await has_run_before(client, namespace)
+    await webhook.watch(lifetime, first_run=first_run)
     registration = None
     if tls is None:
         folder = tempfile.TemporaryDirectory(prefix="moorage-admission-")
         lifetime.defer("serving certificate", folder.cleanup)
         endpoint = Endpoint(namespace, options.service, options.url)
         registration = Registration(client, endpoint, scope, options.fail_closed, Path(folder.name))
-        registration.follow(webhook.settings)
-        webhook.on_settings = registration.follow
+        follow = registration.follow
+        webhook.on_settings = lambda: follow(webhook.settings, queue_maps.possible_namespaces)
+        webhook.on_settings()
         await registration.issue()
         tls = server_tls(registration.certificate)
     routes = [

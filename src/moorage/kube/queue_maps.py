@@ -75,7 +75,7 @@ class QueueMaps:
         if found and not self.namespace:
             keys = " and ".join(sorted(each.key for each in found)[:6])
             first, *others = {each.namespace for each in found}
-            if others or not (first_run or first in (self._own, *_USUAL_NAMESPACES)):
+            if others or not (first_run or first in self.possible_namespaces):
                 raise InputError(
                     f"cannot tell whether to take the queues from {keys}; "
                     "give --namespace, with the namespace that holds yours"
@@ -84,6 +84,11 @@ class QueueMaps:
             log.info("taking the queues from %s", keys)
         ours = {each.name: each for each in found if each.namespace == self.namespace}
         return ours.get(CONFIG_MAP_NAMES[0]), ours.get(CONFIG_MAP_NAMES[1])
+
+    @property
+    def possible_namespaces(self) -> list[str]:
+        """Where the queues are, or else where they would be taken from if they appeared."""
+        return [self.namespace] if self.namespace else sorted({self._own, *_USUAL_NAMESPACES})
 
     def filled_in(self, maps: Maps) -> Maps:
         """With the last valid version of a map that is gone, as during a forced replace."""

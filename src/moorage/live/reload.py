@@ -16,11 +16,11 @@ from moorage.file_watch import follow
 from moorage.framework.profile import Profiles
 from moorage.framework.settings import read_settings
 from moorage.kube.client import Client
+from moorage.kube.queue_maps import COPY_NAME, NO_MAPS, Maps, QueueMaps, same_content
 from moorage.lifetime import Lifetime, in_thread
 from moorage.live.driver import Driver
 from moorage.live.options import Options
 from moorage.live.plugin_sets import PluginSets
-from moorage.live.queue_maps import COPY_NAME, NO_MAPS, Maps, QueueMaps, same_content
 from moorage.live.watches import Watches, kinds_needed
 from moorage.objects.errors import InputError, MoorageError
 from moorage.objects.kinds import ConfigMap

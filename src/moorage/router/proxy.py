@@ -6,14 +6,13 @@ from time import monotonic
 from typing import cast
 
 from moorage.lifetime import Lifetime
-from moorage.objects.errors import MoorageError
 from moorage.router.framing import Incoming, RequestReader, header_lines, status_line
 from moorage.router.pages import JSON, LocalReply, Pages
 from moorage.router.relay import Relay
 from moorage.router.service import MemoryClaim, Service, out_of_room
 from moorage.routing import apis
 from moorage.routing.refusal import REASON_HEADER, SHUTTING_DOWN, Refusal
-from moorage.web.server import Address
+from moorage.web.server import Address, listening_sockets
 
 # Longer than load balancers keep an idle connection, so that they are the ones to close it.
 _IDLE_SECONDS = 620.0
@@ -31,16 +30,18 @@ class Proxy:
 
     async def start(self, lifetime: Lifetime, address: Address) -> Address:
         loop = asyncio.get_running_loop()
-        try:
-            self._server = await loop.create_server(lambda: _Client(self), *address, backlog=4096)
-        except (OSError, UnicodeError) as error:
-            raise MoorageError(f"cannot listen on {address}: {error}") from None
+        sockets = await listening_sockets(address)
+        self._servers = [
+            await loop.create_server(lambda: _Client(self), sock=sock, backlog=4096)
+            for sock in sockets
+        ]
         lifetime.defer("proxy", self._close)
         lifetime.spawn("proxy's timeouts", self._sweep())
-        return Address(address.host, self._server.sockets[0].getsockname()[1])
+        return Address(address.host, sockets[0].getsockname()[1])
 
     def stop_accepting(self) -> None:
-        self._server.close()
+        for server in self._servers:
+            server.close()
         for client in list(self.clients):
             client.close_if_idle()
 
@@ -57,7 +58,8 @@ class Proxy:
                 client.check_time(now)
 
     def _close(self) -> None:
-        self._server.close()
+        for server in self._servers:
+            server.close()
         for client in list(self.clients):
             client.shut_down()
 

@@ -62,23 +62,32 @@ async def serve(
     lifetime.defer(f"server on {address}", runner.cleanup)
     lifetime.defer(f"port {address}", connections.stop_listening)
     assert runner.server is not None
-    try:
-        sockets = await _bind(address)
-    except (OSError, UnicodeError) as error:
-        number = getattr(error, "errno", None) or 0
-        why = os.strerror(number) if number > 0 else error
-        raise MoorageError(f"cannot listen on {address}: {why}") from None
+    sockets = await listening_sockets(address)
     for sock in sockets:
         connections.listen(sock, runner.server, tls)
     return Address(address.host, sockets[0].getsockname()[1])
 
 
-async def _bind(address: Address) -> list[socket.socket]:
-    """A listening socket for each address that the host has."""
-    loop = asyncio.get_running_loop()
-    server = await loop.create_server(asyncio.Protocol, *address, start_serving=False)
-    sockets = [socket.socket(fileno=os.dup(bound.fileno())) for bound in server.sockets]
-    server.close()
+async def listening_sockets(address: Address) -> list[socket.socket]:
+    """One for each address of the host. As in Go, `0.0.0.0` and `::` each mean IPv4 and IPv6."""
+    try:
+        if address.host in ("0.0.0.0", "::") and socket.has_dualstack_ipv6():
+            both = socket.create_server(
+                ("::", address.port), family=socket.AF_INET6, dualstack_ipv6=True
+            )
+            sockets = [both]
+        else:
+            host = "0.0.0.0" if address.host == "::" else address.host
+            server = await asyncio.get_running_loop().create_server(
+                asyncio.Protocol, host, address.port, start_serving=False
+            )
+            sockets = [socket.socket(fileno=os.dup(bound.fileno())) for bound in server.sockets]
+            server.close()
+    except (OSError, UnicodeError) as error:
+        number = getattr(error, "errno", None) or 0
+        why = os.strerror(number) if number > 0 else error
+        raise MoorageError(f"cannot listen on {address}: {why}") from None
     for sock in sockets:
+        sock.setblocking(False)
         sock.listen(1024)
     return sockets
