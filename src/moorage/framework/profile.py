@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from operator import attrgetter
 from typing import Any
+
+import numpy as np
 
 from moorage.framework import plugin as plugins
 from moorage.framework.extenders.plugin import Extenders
 from moorage.framework.merging import Merged, defines, merge
-from moorage.framework.pod_plugin import Amend, PodPlugin, Preempt, Reads
-from moorage.framework.registry import Registry
+from moorage.framework.pod_plugin import Amend, PodPlugin, Preempt, Reads, Reject
+from moorage.framework.registry import GuestHost, Registry
 from moorage.framework.settings import MAX_WEIGHT, NodeSort, ProfileSettings, Settings
 from moorage.framework.step import HOOK_TIMEOUT_SECONDS, Step
 from moorage.framework.view import Api
@@ -49,6 +52,33 @@ class Profile:
         self.bind = at("bind")
         self.post_bind = at("post_bind")
         self.extenders: Extenders | None = None
+        for step in steps.values():
+            if isinstance(step.plugin, GuestHost):
+                step.plugin.rejected_by_others = partial(self._rejected_without, step)
+
+    def _rejected_without(self, guest: Step, pod: Pod) -> dict[str, bool]:
+        """By the first filter that rejects each node. Only a guest's PostFilter asks for this."""
+        view = guest.plugin.cluster
+        names, rows = view._nodes().names, np.arange(len(view._nodes()))
+        for step in self.pre_filter:
+            if isinstance(step.plugin, GuestHost) or not (step.pre_filter and step.applies(pod)):
+                continue
+            verdict = step.pre_filter(pod)
+            if isinstance(verdict, Reject):
+                return dict.fromkeys(names, bool(verdict.evictable))
+        found: dict[str, bool] = {}
+        for step in self.filter:
+            if not (step.filter and len(rows) and step.applies(pod)):
+                continue
+            result = step.filter(pod, view._nodes(rows))
+            rejected = np.zeros(len(rows), bool)
+            for reject in [result] if isinstance(result, Reject) else result or ():
+                mask, evictable = np.broadcast_arrays(reject.mask, reject.evictable, rows)[:2]
+                rejected |= mask
+                for row, helps in zip(rows[mask].tolist(), evictable[mask].tolist(), strict=True):
+                    found[names[row]] = found.get(names[row], True) and helps
+            rows = rows[~rejected]
+        return found
 
     def extend(self, extenders: Extenders) -> None:
         """Extenders filter and score after every plugin, and bind before any."""
@@ -174,7 +204,7 @@ async def build_profiles(
         settings, registry, names, api=api, hook_timeout=hook_timeout, constructed=constructed
     )
     for step in profiles.steps:
-        await plugins.start(step.plugin)
+        await step.start()
     return profiles
 
 

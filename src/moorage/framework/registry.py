@@ -1,13 +1,14 @@
 """The plugin classes that a configuration may name."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from moorage.framework.loading import is_guest, load_file, load_installed
 from moorage.framework.pod_plugin import PodPlugin
 from moorage.framework.settings import ProfileSettings
 from moorage.objects.errors import InputError
+from moorage.objects.pod import Pod
 
 
 class OptIn(PodPlugin):
@@ -16,6 +17,9 @@ class OptIn(PodPlugin):
 
 class GuestHost(PodPlugin):
     """A built-in plugin that runs WebAssembly guests. Each guest gets a subclass."""
+
+    rejected_by_others: Callable[[Pod], dict[str, bool]]
+    """Set by its profile: the nodes that other filters rule out, and if evictions could help."""
 
     @classmethod
     def hosting(cls, name: str, url: str, *, binds: bool) -> type[PodPlugin]:

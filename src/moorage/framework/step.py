@@ -7,7 +7,7 @@ import numpy as np
 
 from moorage.cluster.columns import Ints
 from moorage.framework.merging import defines
-from moorage.framework.plugin import describe
+from moorage.framework.plugin import describe, start
 from moorage.framework.pod_plugin import Allocation, Amend, PodPlugin, Preempt, Reject
 from moorage.framework.view import resolve_kind
 from moorage.lifetime import interruptible
@@ -34,9 +34,6 @@ class Step:
         self.weight = weight
         self.trusted = trusted
         self.timeout = timeout
-        reads = self.reads = plugin.reads
-        self.kinds = tuple(map(resolve_kind, reads.kinds)) if reads else ()
-        self.reads_pods = reads is None or "pods" in reads.node or "requested" in reads.node
         self.pre_enqueue = self._hook("pre_enqueue")
         self.sort_key = self._hook("sort_key")
         self.applies_to = self._hook("applies_to")
@@ -57,7 +54,18 @@ class Step:
         self.pod_removed = self._hook("pod_removed")
         self.object_changed = self._hook("object_changed")
         self.per_node = bool(self.filter_node or self.score_node)
+        self._take_declaration()
+
+    def _take_declaration(self) -> None:
+        reads = self.reads = self.plugin.reads
+        self.kinds = tuple(map(resolve_kind, reads.kinds)) if reads else ()
+        self.reads_pods = reads is None or "pods" in reads.node or "requested" in reads.node
         self.cacheable = bool(reads and reads.node_local and not (self.per_node or self.pre_score))
+
+    async def start(self) -> None:
+        await start(self.plugin)
+        if self.trusted:  # a guest says what it reads only once it runs
+            self._take_declaration()
 
     def applies(self, pod: Any) -> bool:
         return self.applies_to is None or bool(self.applies_to(pod))

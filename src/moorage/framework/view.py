@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, Protocol, TypeVar, final, overload
 
+from moorage.cluster.columns import Ints
+from moorage.cluster.nodes import Nodes
 from moorage.cluster.state import Cluster
 from moorage.objects import kinds
 from moorage.objects.meta import Object
@@ -45,6 +47,9 @@ class ClusterView:
         self._cluster = cluster
         self.api = api
         """None except in `run`."""
+
+    def _nodes(self, rows: Ints | None = None) -> Nodes:
+        return Nodes(self._cluster, rows)
 
     @overload
     def get(self, kind: type[K], name: str, namespace: str = "") -> K | None: ...

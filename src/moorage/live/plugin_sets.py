@@ -98,7 +98,7 @@ class PluginSets:
         for step in profiles.steps:
             try:
                 await finish(
-                    plugins.start(step.plugin),
+                    step.start(),
                     timeout=2 * plugins.START_TIMEOUT_SECONDS,
                     block_timeout=HOOK_TIMEOUT_SECONDS,
                 )

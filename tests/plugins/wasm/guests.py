@@ -17,6 +17,7 @@ _IMPORTS = {
     "images": ("k8s.io/scheduler", "nodeImageStates", _BY_NAME),
     "reason": ("k8s.io/scheduler", "result.status_reason", _SETTER),
     "only": ("k8s.io/scheduler", "result.node_names", _SETTER),
+    "events": ("k8s.io/scheduler", "result.cluster_events", _SETTER),
     "normalized": ("k8s.io/scheduler", "result.normalized_score_list", _SETTER),
     "reject_waiting": ("k8s.io/scheduler", "handle.reject_waiting_pod", "(param i32 i32 i32 i32)"),
     "node": ("k8s.io/api", "node", _BY_NAME),
@@ -28,7 +29,7 @@ _IMPORTS = {
     "accept": ("wasi_snapshot_preview1", "sock_accept", "(param i32 i32 i32) (result i32)"),
 }
 _RESULTS = dict.fromkeys(("score", "postfilter", "permit"), "(result i64)")
-_RESULTS |= dict.fromkeys(("_start", "unreserve", "postbind"), "")
+_RESULTS |= dict.fromkeys(("_start", "enqueue", "unreserve", "postbind"), "")
 # A short pod begins with two tags and two lengths, and then its name.
 _HELPERS = """
   (func $initial (result i32)
@@ -73,7 +74,7 @@ def profile(url, point="multiPoint", **args):
 
 async def started(lifetime, settings, *objects):
     world = World(profile=settings)
-    plugin = world.engine.profiles.default.steps["Guest"].plugin
-    plugins.close_with(lifetime, plugin)
-    await plugins.start(plugin)
+    step = world.engine.profiles.default.steps["Guest"]
+    plugins.close_with(lifetime, step.plugin)
+    await step.start()
     return world.add(*objects)

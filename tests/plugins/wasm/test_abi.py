@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import struct
 from types import SimpleNamespace
 
 import pytest
@@ -108,6 +109,30 @@ async def test_postfilter_sees_its_statuses_and_adds_to_the_message(hosting, sai
     world = (await hosting(source, *NODES[:2], pod("p"))).run()
     assert json.loads(said[0]) == {"n1": 3, "n2": 3}
     assert "sorry" in world.why("p")
+
+
+async def test_postfilter_sees_the_other_plugins_rejections_too(hosting, said):
+    source = guest(filter="(i32.const 2)", postfilter=saying("$statuses", "(i64.const 2)"))
+    nodes = node("n1"), node("full", cpu=1), node("small", cpu=0)
+    (await hosting(source, *nodes, pod("there", 1, on="full"), pod("p", 1))).run()
+    assert json.loads(said[0]) == {"n1": 2, "full": 2, "small": 3}
+
+
+@pytest.mark.parametrize(
+    ("events", "by_label", "by_pod"),
+    [([(1, 8)], 1, 0), ([(0, 2)], 0, 1), ([(1, 4), (3, 63)], 0, 0), ([(10, 63)], 1, 1), ([], 1, 1)],
+    ids=["node labels", "pods", "others", "wildcard", "none"],
+)
+async def test_only_the_events_that_enqueue_names_retry_a_pod(hosting, events, by_label, by_pod):
+    text = b"".join(struct.pack("<II", *each) for each in events).decode()
+    enqueue = f"(call $events (i32.const 0) (i32.const {len(text)}))"
+    source = guest(text, enqueue=enqueue, filter="(i32.const 3)")
+    world = (await hosting(source, node("n1"), pod("there", on="n1"), pod("p"))).run(20)
+    task = world.engine.view.tasks[world.pods["p"].uid]
+    world.add(node("n1", labels={"new": "label"})).run(20)
+    assert task.attempts == 1 + by_label
+    world.finish("there").run(20)
+    assert task.attempts == 1 + by_label + by_pod
 
 
 async def test_logs_below_the_severity_are_dropped_and_floods_are_cut(hosting, said):

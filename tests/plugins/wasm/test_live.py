@@ -3,6 +3,7 @@
 import json
 import os
 import ssl
+from contextlib import suppress
 from pathlib import Path
 
 import aiohttp
@@ -17,6 +18,9 @@ from moorage.objects.pod import Pod
 from moorage.plugins.wasm import protobuf
 from tests.plugins.wasm.guests import SCORE_BY_DIGIT, guest, profile
 from tests.support.sandbox import eventually, node, pod
+
+# Managed fields, and the conditions of a pod and of a node.
+NOT_SENT = (1, 17), (3, 2), (3, 4)
 
 
 def configure(path, url, **args):
@@ -83,6 +87,16 @@ def within(ours, theirs):
         return False
 
 
+def empty_fields(data, path=()):
+    """Where a message, and those inside it, have a field that is false, zero or empty."""
+    with suppress(DecodeError):
+        for number, value in fields(data):
+            if not value:
+                yield (*path, number)
+            elif isinstance(value, bytes) and (*path, number) not in NOT_SENT:
+                yield from empty_fields(value, (*path, number))
+
+
 async def test_objects_are_encoded_as_the_api_server_encodes_them(cluster):
     match = [{"key": "zone", "operator": "In", "values": ["a", "b"]}]
     selector = {"matchLabels": {"app": "web"}, "matchExpressions": match}
@@ -133,6 +147,7 @@ async def test_objects_are_encoded_as_the_api_server_encodes_them(cluster):
         theirs = dict(fields((await as_protobuf(cluster, path)).removeprefix(b"k8s\0")))[2]
         encoded = protobuf.encode(ours)
         assert within(encoded, theirs) and len(encoded) > 200
+        assert {*empty_fields(theirs)} <= {*empty_fields(encoded)}
         assert not within(protobuf.encode_list([encoded]), theirs)
 
 

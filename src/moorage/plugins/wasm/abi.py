@@ -74,6 +74,7 @@ class Call:
     reason: str = ""
     node_names: set[str] | None = None
     normalized: bytes = b""
+    events: bytes = b""
     output: bytes = b""
     log_lines: int = 0
 
@@ -143,6 +144,9 @@ class Imports:
 
     def set_normalized(self, address: int, length: int) -> None:
         self.call.normalized = self.memory.read(address, length)
+
+    def set_events(self, address: int, length: int) -> None:
+        self.call.events = self.memory.read(address, length)
 
     def set_unused(self, address: int, length: int) -> None:
         self.memory.read(address, length)
@@ -224,7 +228,7 @@ IMPORTS: dict[tuple[str, str], Callable[..., Any]] = {
     (_SCHEDULER, "result.node_names"): Imports.set_node_names,
     (_SCHEDULER, "result.normalized_score_list"): Imports.set_normalized,
     (_SCHEDULER, "result.nominated_node_name"): Imports.set_unused,
-    (_SCHEDULER, "result.cluster_events"): Imports.set_unused,
+    (_SCHEDULER, "result.cluster_events"): Imports.set_events,
     (_SCHEDULER, "handle.eventrecorder.eventf"): Imports.record_event,
     (_SCHEDULER, "handle.get_waiting_pod"): Imports.waiting_pod,
     (_SCHEDULER, "handle.reject_waiting_pod"): Imports.reject_waiting_pod,

@@ -20,6 +20,7 @@ from moorage.objects.errors import InputError, MoorageError
 from moorage.objects.pod import Pod
 from moorage.plugins.wasm import protobuf
 from moorage.plugins.wasm.abi import Call, GuestError, Imports, Status
+from moorage.plugins.wasm.events import reads_of
 from moorage.plugins.wasm.world import GuestWorld
 
 if TYPE_CHECKING:
@@ -103,6 +104,10 @@ class WasmHost(GuestHost):
         limits = args.timeout_seconds, args.memory_limit_mib * 2**20
         self._runtime = Runtime(self.guest, imports, *limits)
         self._pool = InstancePool(self._runtime)
+        if "enqueue" in self.guest.exports:
+            events = self._pool.begin(Pod()).call("enqueue")[1].events
+            follows_pods = not self.guest.exports.isdisjoint(("addpod", "removepod"))
+            self.reads = reads_of(events, follows_pods=follows_pods)
 
     def close(self) -> None:
         runtime, self._runtime = self._runtime, None
@@ -172,7 +177,11 @@ class WasmHost(GuestHost):
 
     def _post_filter(self, pod: Pod) -> str | None:
         attempt = self._attempt(pod)
-        result, call = attempt.call("postfilter", statuses=attempt.statuses)
+        statuses = attempt.statuses | {
+            node: Status.UNSCHEDULABLE if evictable else Status.UNRESOLVABLE
+            for node, evictable in self.rejected_by_others(pod).items()
+        }
+        result, call = attempt.call("postfilter", statuses=statuses)
         self._verdict(_low(result), call, "postfilter")
         return call.reason or None
 

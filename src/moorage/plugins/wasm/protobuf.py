@@ -1,4 +1,8 @@
-"""Pods and nodes as core/v1 protobuf messages, with the fields that scheduling reads."""
+"""Pods and nodes as core/v1 protobuf messages, with the fields that scheduling reads.
+
+Guests hold every field as a pointer, and follow without a check those that Kubernetes always
+writes. So those are written here too, even if they are false, empty, or not read by Moorage.
+"""
 
 from collections.abc import Iterable
 from datetime import datetime
@@ -21,7 +25,7 @@ _FIELDS: dict[type, dict[str, int]] = {
     | {"topology_spread_constraints": 33, "resources": 40},
     pod_parts.PodStatus: {"phase": 1, "start_time": 7, "qos_class": 9, "nominated_node_name": 11},
     container.Container: {"name": 1, "image": 2, "ports": 6, "resources": 8, "restart_policy": 24},
-    container.ContainerPort: {"host_port": 2, "container_port": 3, "protocol": 4},
+    container.ContainerPort: {"host_port": 2, "container_port": 3, "protocol": 4} | {"host_ip": 5},
     container.ResourceRequirements: {"limits": 1, "requests": 2},
     affinity.Toleration: {"key": 1, "operator": 2, "value": 3, "effect": 4},
     affinity.Affinity: {"node_affinity": 1, "pod_affinity": 2, "pod_anti_affinity": 3},
@@ -42,6 +46,10 @@ _FIELDS: dict[type, dict[str, int]] = {
     node.NodeStatus: {"capacity": 1, "allocatable": 2, "images": 8},
     node.ContainerImage: {"names": 1, "size_bytes": 2},
 }
+_UNLESS_EMPTY = frozenset(
+    ("controller", "runtime_class_name", "preemption_policy", "restart_policy")
+)
+"""Kubernetes leaves these out unless they are set."""
 _QUANTITY_MAPS = frozenset(("limits", "requests", "overhead", "capacity", "allocatable"))
 
 
@@ -55,9 +63,11 @@ def encode(message: Any) -> bytes:
                 parts.append(_field(number, _field(1, key) + _field(2, item)))
         elif isinstance(value, tuple):
             parts += [_field(number, each) for each in value]
-        elif value is not None and value != "" and value is not False:
+        elif value or (value is not None and name not in _UNLESS_EMPTY):
             parts.append(_field(number, value))
-    return b"".join(parts)
+    if type(message) is meta.ObjectMeta and message.creation_timestamp is None:
+        parts.append(_field(8, b""))
+    return b"".join(parts) + _UNREAD.get(type(message), b"")
 
 
 def encode_list(items: Iterable[bytes]) -> bytes:
@@ -70,7 +80,7 @@ def _field(number: int, value: Any) -> bytes:
     if isinstance(value, str):
         value = value.encode(errors="replace")
     elif isinstance(value, datetime):
-        value = _field(1, int(value.timestamp()))
+        value = _field(1, int(value.timestamp())) + _field(2, 0)
     elif not isinstance(value, bytes):
         value = encode(value)
     return _varint(number << 3 | 2) + _varint(len(value)) + bytes(value)
@@ -83,3 +93,19 @@ def _varint(number: int) -> bytes:
         number >>= 7
     out.append(number)
     return bytes(out)
+
+
+def _blank(texts: Iterable[int], numbers: Iterable[int] = ()) -> bytes:
+    return b"".join([*(_field(each, "") for each in texts), *(_field(each, 0) for each in numbers)])
+
+
+_KUBELET_ENDPOINT = _field(6, _field(1, _blank([], [1])))
+_UNREAD: dict[type, bytes] = {
+    meta.ObjectMeta: _blank([2, 4]),
+    pod_parts.PodSpec: _blank([3, 6, 8, 9, 14, 16, 17], [12, 13]),
+    pod_parts.PodStatus: _blank([3, 4, 5, 6, 14], [17]),
+    container.Container: _blank([5, 13, 14, 20], [16, 17, 18]),
+    container.ContainerPort: _blank([1]),
+    node.NodeSpec: _blank([1, 2, 3]),
+    node.NodeStatus: _blank([3]) + _KUBELET_ENDPOINT + _field(7, _blank(range(1, 11))),
+}
