@@ -65,3 +65,11 @@ reclaim-to-guarantee:
     ml/owner-1: [gpu-a]
   pending: [ml/backlog-0, ml/backlog-1]
   evicted: [ml/borrow-0, ml/borrow-1]
+dynamic-mig-partitions:
+  placed: {ml/half-0: [gpu-a], ml/half-1: [gpu-a]}
+  pending: [ml/whole]
+  evicted: []
+gpu-limit-served-by-a-device-class:
+  placed: {ml/job-0: [gpu-a]}
+  pending: [ml/job-1]
+  evicted: []

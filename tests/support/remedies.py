@@ -77,6 +77,11 @@ def add_nodes(manifests, change):
         name = f"{change['like']}-new-{number + 1}"
         new["metadata"] = {"name": name, "labels": new["metadata"]["labels"] | {HOST: name}}
         new["status"].pop("images", None)
+        slices = [each for each in manifests if each["kind"] == "ResourceSlice"]
+        for each in copy.deepcopy([s for s in slices if s["spec"]["nodeName"] == change["like"]]):
+            each["metadata"]["name"] += name
+            each["spec"]["nodeName"] = each["spec"]["pool"]["name"] = name
+            manifests.append(each)
         manifests.append(new)
         uncordon(manifests, {"node": name})
 

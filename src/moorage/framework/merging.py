@@ -24,11 +24,12 @@ HOOKS = {
     "post_bind": ("post_bind",),
 }
 # Where kube-scheduler's plugin of this name runs, and ours has no need to.
-_ALSO_ACCEPTED = {
-    ("DefaultPreemption", "pre_enqueue"),
-    ("VolumeBinding", "score"),
-    ("VolumeBinding", "pre_score"),
-}
+_ALSO_ACCEPTED = {("DefaultPreemption", "pre_enqueue")}
+# kube-scheduler's plugins for pod groups, whose work the engine does, and for resizing.
+_WITHOUT_EFFECT = (
+    *("GangScheduling", "TopologyPlacementGenerator", "PodGroupPodsCount"),
+    "DeferredPodScheduling",
+)
 _REMOVED = ("EBSLimits", "GCEPDLimits", "AzureDiskLimits", "CinderLimits")
 
 
@@ -100,6 +101,8 @@ def _enabled(
     names: list[str] = []
     for entry in own.enabled:
         kind = registry.find(entry.name)
+        if kind is None and entry.name in _WITHOUT_EFFECT:
+            continue
         if kind is None:
             problem = _unknown(entry, registry)
         elif entry.name in names:

@@ -32,6 +32,15 @@ async def read(api: Api, obj: K) -> K:
     return found
 
 
+async def read_if_there(api: Api, obj: K) -> K | None:
+    try:
+        return await read(api, obj)
+    except Exception as error:
+        if status_code(error) == NOT_FOUND or isinstance(error, Outdated):
+            return None
+        raise
+
+
 async def patch(api: Api, obj: K, **parts: dict[str, Any]) -> K:
     """Merge `parts` into this version of the object. If it has changed since, that is a CONFLICT.
 

@@ -46,6 +46,10 @@ class PluginSets(Strict, frozen=True):
     pre_bind: PluginSet = PluginSet()
     bind: PluginSet = PluginSet()
     post_bind: PluginSet = PluginSet()
+    # kube-scheduler's points for pod groups. The engine does their work, so they have no effect.
+    placement_generate: PluginSet = PluginSet()
+    placement_score: PluginSet = PluginSet()
+    pod_group_post_filter: PluginSet = PluginSet()
 
 
 class PluginConfig(Strict, frozen=True):

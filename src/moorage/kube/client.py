@@ -2,8 +2,10 @@
 
 import asyncio
 import random
+import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import suppress
 from enum import StrEnum
 from functools import partial
 from typing import Any, TypeVar
@@ -14,11 +16,11 @@ import msgspec
 from moorage.kube.connections import Answer, Pool
 from moorage.kube.credentials import Credentials
 from moorage.kube.decoding import Page, Undecodable, decoder, parse, peek_next_page, unzipped
-from moorage.kube.errors import Gone, NotSent, TransportError, Unreadable, api_error
+from moorage.kube.errors import Gone, NotFound, NotSent, TransportError, Unreadable, api_error
 from moorage.kube.pacing import RateLimit
 from moorage.lifetime import Lifetime
-from moorage.objects.meta import Object
-from moorage.objects.paths import path_of
+from moorage.objects.meta import Object, Part
+from moorage.objects.paths import group_path, path_of
 
 T = TypeVar("T", bound=Object)
 Manifest = dict[str, Any]
@@ -28,6 +30,7 @@ TIMEOUT_SECONDS = 30.0
 # For each page the server counts all that remains, so small pages make a long list quadratic.
 PAGE_SIZE = 2000
 _RETRIES = 10
+_VERSION_SECONDS = 10.0
 _LONGEST_RETRY_AFTER_SECONDS = 60.0
 _LONGEST_LINE_BYTES = 64 << 20
 _encode = msgspec.json.Encoder().encode
@@ -37,6 +40,14 @@ class Patch(StrEnum):
     MERGE = "application/merge-patch+json"
     STRATEGIC = "application/strategic-merge-patch+json"
     JSON = "application/json-patch+json"
+
+
+class _Resource(Part, frozen=True):
+    name: str
+
+
+class _Discovery(Part, frozen=True):
+    resources: tuple[_Resource, ...] = ()
 
 
 class Client:
@@ -56,12 +67,33 @@ class Client:
         """Requests by method and status, which is 0 where no answer came."""
         self._pool = pool
         self._limit = limit
+        self._versions: dict[type[Object], tuple[str, float]] = {}
         url = urlsplit(credentials.server)
         self._prefix = url.path
         self._headers = f"Host: {url.netloc}\r\nUser-Agent: {user_agent}\r\nAccept: {JSON}\r\n"
 
+    async def served_version(self, kind: type[Object]) -> str:
+        """The best version in which the server has this kind, or "" if it has none of ours."""
+        for version in (kind.API_VERSION, *kind.OTHER_VERSIONS):
+            with suppress(NotFound):
+                found = parse(await self.request("GET", group_path(version)), _Discovery)
+                if any(resource.name == kind.PLURAL for resource in found.resources):
+                    return version
+        return ""
+
+    async def path(
+        self, kind: type[Object], namespace: str = "", name: str = "", subresource: str = ""
+    ) -> str:
+        """Where this server keeps it. Asks now and then, for a kind that has several versions."""
+        version, until = self._versions.get(kind, ("", 0.0))
+        if kind.OTHER_VERSIONS and time.monotonic() >= until:
+            version = await self.served_version(kind)
+            self._versions[kind] = version, time.monotonic() + _VERSION_SECONDS
+        return path_of(kind, namespace, name, subresource, version)
+
     async def get(self, kind: type[T], name: str, namespace: str = "") -> T:
-        found = decoder(kind).object(await self.request("GET", path_of(kind, namespace, name)))
+        path = await self.path(kind, namespace, name)
+        found = decoder(kind).object(await self.request("GET", path))
         if not isinstance(found, Undecodable):
             return found
         if not found.usable:
@@ -71,7 +103,7 @@ class Client:
 
     async def get_manifest(self, kind: type[Object], name: str, namespace: str = "") -> Manifest:
         """The whole object, as `update` needs it."""
-        return parse(await self.request("GET", path_of(kind, namespace, name)), Manifest)
+        return parse(await self.request("GET", await self.path(kind, namespace, name)), Manifest)
 
     async def pages(
         self,
@@ -88,9 +120,11 @@ class Client:
         """
         limit = "" if whole else str(PAGE_SIZE)
         params = {"limit": limit, "fieldSelector": fields, "labelSelector": labels}
+        self._versions.pop(kind, None)  # the cluster may have been upgraded
+        path = await self.path(kind, namespace)
 
         def fetch(token: str) -> asyncio.Task[bytes]:
-            path, query = path_of(kind, namespace), params | {"continue": token}
+            query = params | {"continue": token}
             # A compressed page fits the socket's buffer, so the server does not wait for us.
             return asyncio.create_task(
                 self.request("GET", path, params=query, timeout=70, compressed=True)
@@ -134,7 +168,7 @@ class Client:
         return Page(items, [bad for bad in damaged if not bad.usable], "", "")
 
     async def create(self, kind: type[Object], manifest: Mapping[str, Any]) -> Manifest:
-        path = path_of(kind, manifest.get("metadata", {}).get("namespace", ""))
+        path = await self.path(kind, manifest.get("metadata", {}).get("namespace", ""))
         body = {"apiVersion": kind.API_VERSION, "kind": kind.KIND, **manifest}
         return parse(await self.request("POST", path, body), Manifest)
 
@@ -142,7 +176,7 @@ class Client:
         self, kind: type[Object], manifest: Mapping[str, Any], *, subresource: str = ""
     ) -> Manifest:
         meta = manifest["metadata"]
-        path = path_of(kind, meta.get("namespace", ""), meta["name"], subresource)
+        path = await self.path(kind, meta.get("namespace", ""), meta["name"], subresource)
         body = {"apiVersion": kind.API_VERSION, "kind": kind.KIND, **manifest}
         return parse(await self.request("PUT", path, body), Manifest)
 
@@ -156,7 +190,7 @@ class Client:
         subresource: str = "",
         how: Patch = Patch.MERGE,
     ) -> Manifest:
-        path = path_of(kind, namespace, name, subresource)
+        path = await self.path(kind, namespace, name, subresource)
         return parse(await self.request("PATCH", path, patch, content_type=how.value), Manifest)
 
     async def apply(self, kind: type[Object], manifest: Mapping[str, Any], manager: str) -> None:
@@ -164,7 +198,7 @@ class Client:
         meta = manifest["metadata"]
         await self.request(
             "PATCH",
-            path_of(kind, meta.get("namespace", ""), meta["name"]),
+            await self.path(kind, meta.get("namespace", ""), meta["name"]),
             {"apiVersion": kind.API_VERSION, "kind": kind.KIND, **manifest},
             params={"fieldManager": manager, "force": "true"},
             content_type="application/apply-patch+yaml",
@@ -183,7 +217,7 @@ class Client:
         options: Manifest = {"preconditions": {"uid": uid}} if uid else {}
         if grace_seconds is not None:
             options["gracePeriodSeconds"] = grace_seconds
-        await self.request("DELETE", path_of(kind, namespace, name), options)
+        await self.request("DELETE", await self.path(kind, namespace, name), options)
 
     async def request(
         self,

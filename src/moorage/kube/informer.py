@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Generic, Self, TypeVar
 
 from moorage.kube.client import Client
-from moorage.kube.decoding import Undecodable, decoder, parse
+from moorage.kube.decoding import Undecodable, decoder
 from moorage.kube.errors import (
     ApiError,
     Forbidden,
@@ -20,8 +20,7 @@ from moorage.kube.errors import (
 )
 from moorage.kube.pacing import Backoff
 from moorage.lifetime import Lifetime
-from moorage.objects.meta import Object, Part
-from moorage.objects.paths import path_of
+from moorage.objects.meta import Object
 
 T = TypeVar("T", bound=Object)
 log = logging.getLogger(__name__)
@@ -35,14 +34,6 @@ LATE_SECONDS = 8.0
 _TRIAL_WATCH_SECONDS = 2
 ABSENT_POLL_SECONDS = 10.0
 _HEALTHY_WATCH_SECONDS = 2.0
-
-
-class _Resource(Part, frozen=True):
-    name: str
-
-
-class _Discovery(Part, frozen=True):
-    resources: tuple[_Resource, ...] = ()
 
 
 def _ignore(*told: object) -> None:
@@ -171,7 +162,10 @@ class Informer(Generic[T]):
             self._list_whole = True  # the pages take longer than the server keeps their snapshot
             raise
         except (NotFound, Forbidden) as error:
-            if not self._optional or (isinstance(error, Forbidden) and await self._exists()):
+            # Access is checked first, so a resource that is not there may be forbidden too.
+            if not self._optional or (
+                isinstance(error, Forbidden) and await self._client.served_version(self.kind)
+            ):
                 raise
             found, version, served = {}, "", False
         self._replace(found)
@@ -179,15 +173,6 @@ class Informer(Generic[T]):
         self._silent &= served
         self._on_alive()
         self.synced.set()
-
-    async def _exists(self) -> bool:
-        """Access is checked first, so a resource that is not there may be forbidden too."""
-        group = path_of(self.kind).rpartition("/")[0]
-        try:
-            resources = parse(await self._client.request("GET", group), _Discovery).resources
-        except NotFound:
-            return False
-        return any(resource.name == self.kind.PLURAL for resource in resources)
 
     def _replace(self, found: dict[str, T]) -> None:
         before, self.objects = self.objects, found
@@ -210,7 +195,7 @@ class Informer(Generic[T]):
             "fieldSelector": self._fields,
             "labelSelector": self._labels,
         }
-        path = path_of(self.kind, self._namespace)
+        path = await self._client.path(self.kind, self._namespace)
         try:
             await self._client.stream(
                 path, params, self._on_line, timeout=seconds + LATE_SECONDS, on_alive=self._on_alive

@@ -11,6 +11,7 @@ from moorage.engine.actions import Action, Bind
 from moorage.engine.engine import Engine
 from moorage.live.faults import Faults
 from moorage.objects.meta import Object
+from moorage.plugins.dynamic_resources.allocatable import DevicesAsAllocatable
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -46,6 +47,7 @@ class Driver:
     def __init__(self, engine: Engine, faults: Faults) -> None:
         self.engine = engine
         self.faults = faults
+        self._objects = DevicesAsAllocatable(engine.apply, engine.delete)
         # These only look on: the shadow, the metrics and the API.
         self.before_apply: list[Callable[[Object], None]] = []
         self.after_change: list[Callable[[Object, bool], None]] = []
@@ -77,12 +79,12 @@ class Driver:
         """Watches post this and `delete`."""
         for observer in self.before_apply:
             observer(obj)
-        self.engine.apply(obj)
+        self._objects.apply(obj)
         for follower in self.after_change:
             follower(obj, True)
 
     def delete(self, obj: Object) -> None:
-        self.engine.delete(obj)
+        self._objects.delete(obj)
         for follower in self.after_change:
             follower(obj, False)
 

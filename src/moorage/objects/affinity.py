@@ -1,5 +1,7 @@
 """The parts of a pod's spec that say where it may run."""
 
+import re
+
 from msgspec import field
 
 from moorage.objects.meta import Int32, Part
@@ -17,14 +19,20 @@ class Toleration(Part, frozen=True):
     effect: str = ""
 
     def tolerates(self, taint: Taint) -> bool:
-        return (
-            self.effect in ("", taint.effect)
-            and self.key in ("", taint.key)
-            and (
-                self.operator == "Exists"
-                or (self.operator in ("", "Equal") and self.value == taint.value)
-            )
-        )
+        if self.effect not in ("", taint.effect) or self.key not in ("", taint.key):
+            return False
+        if self.operator not in ("Gt", "Lt"):
+            equal = self.operator in ("", "Equal") and self.value == taint.value
+            return equal or self.operator == "Exists"
+        if not (_is_int64(self.value) and _is_int64(taint.value)):
+            return False
+        above = int(taint.value) - int(self.value)
+        return above > 0 if self.operator == "Gt" else above < 0
+
+
+def _is_int64(text: str) -> bool:
+    """Stricter than a node selector's `Gt`: no plus sign, and no leading zeros."""
+    return bool(re.fullmatch(r"0|-?[1-9][0-9]{0,18}", text)) and -(2**63) <= int(text) < 2**63
 
 
 class PreferredSchedulingTerm(Part, frozen=True):

@@ -22,12 +22,22 @@ class ContainerPort(Part, frozen=True):
     host_ip: str = field(default="", name="hostIP")
 
 
+class RestartRule(Part, frozen=True):
+    action: str = ""
+
+
+class VolumeMount(Part, frozen=True):
+    bind_mount_options: tuple[str, ...] = ()
+
+
 class Container(Part, frozen=True):
     name: str = ""
     image: str = ""
     resources: ResourceRequirements = ResourceRequirements()
     ports: tuple[ContainerPort, ...] = ()
     restart_policy: str = ""
+    restart_policy_rules: tuple[RestartRule, ...] = ()
+    volume_mounts: tuple[VolumeMount, ...] = ()
 
     @property
     def is_sidecar(self) -> bool:

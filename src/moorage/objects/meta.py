@@ -42,6 +42,8 @@ class Object(msgspec.Struct, rename="camel", frozen=True, omit_defaults=True):
     """A whole object. A subclass says where the API server keeps objects of its kind."""
 
     API_VERSION: ClassVar[str]
+    OTHER_VERSIONS: ClassVar[tuple[str, ...]] = ()
+    """In order of preference, for servers that lack API_VERSION. The same fields must do."""
     KIND: ClassVar[str]
     PLURAL: ClassVar[str]
     NAMESPACED: ClassVar[bool] = True

@@ -1,5 +1,8 @@
 """Nodes."""
 
+from msgspec.structs import force_setattr, replace
+
+from moorage.objects import features
 from moorage.objects.meta import Object, Part
 from moorage.objects.quantity import MAX_CAPACITY, Quantity, parse_amount
 
@@ -27,6 +30,7 @@ class NodeStatus(Part, frozen=True):
     capacity: dict[str, Quantity] = {}
     allocatable: dict[str, Quantity] = {}
     images: tuple[ContainerImage, ...] = ()
+    declared_features: tuple[str, ...] = ()
 
 
 class Node(Object, frozen=True):
@@ -39,6 +43,12 @@ class Node(Object, frozen=True):
 
     spec: NodeSpec = NodeSpec()
     status: NodeStatus = NodeStatus()
+
+    def __post_init__(self) -> None:
+        """As labels, declared features get columns and wake pods, and a node's copies have them."""
+        if declared := self.status.declared_features:
+            labels = self.metadata.labels | features.as_labels(declared)
+            force_setattr(self, "metadata", replace(self.metadata, labels=labels))
 
     @property
     def allocatable(self) -> dict[str, int]:

@@ -94,6 +94,11 @@ class Pod(Object, frozen=True, dict=True):
         ]
 
     @property
+    def claimant(self) -> str:
+        """What tells it from its copies, if it names ResourceClaims, which may be its alone."""
+        return self.metadata.uid if self.spec.resource_claims else ""
+
+    @property
     def allocations(self) -> Mapping[str, Any]:
         """By plugin name, the `detail` of what that plugin's `allocate` hook gave this pod."""
         found: Mapping[str, Any] = self.__dict__.get("allocations", _NOTHING)

@@ -2,6 +2,7 @@
 
 from msgspec import field
 
+from moorage.objects import features
 from moorage.objects.affinity import Affinity, Toleration, TopologySpreadConstraint
 from moorage.objects.container import Container, ContainerStatus, ResourceRequirements
 from moorage.objects.meta import Int32, Part, Time
@@ -40,6 +41,7 @@ class PodSpec(Part, frozen=True):
     preemption_policy: str = ""
     runtime_class_name: str = ""
     host_network: bool = False
+    host_users: bool = True
     volumes: tuple[Volume, ...] = ()
     resource_claims: tuple[PodResourceClaim, ...] = ()
     active_deadline_seconds: int | None = None
@@ -47,6 +49,21 @@ class PodSpec(Part, frozen=True):
     image_pull_secrets: tuple[Named, ...] = ()
     scheduling_group: SchedulingGroup | None = None
     workload_ref: WorkloadRef | None = None
+
+    @property
+    def features(self) -> list[str]:
+        """Those that a node must declare in order to run it."""
+        found = []
+        if self.host_network and not self.host_users:
+            found.append(features.USER_NAMESPACE_ON_HOST_NETWORK)
+        for container in self.containers + self.init_containers:
+            for rule in container.restart_policy_rules:
+                if rule.action == "RestartAllContainers":
+                    found.append(features.RESTART_ALL)
+            for mount in container.volume_mounts:
+                if mount.bind_mount_options:
+                    found.append(features.BIND_MOUNT_OPTIONS)
+        return found
 
 
 class PodCondition(Part, frozen=True):
@@ -69,3 +86,6 @@ class PodStatus(Part, frozen=True):
     container_statuses: tuple[ContainerStatus, ...] = ()
     init_container_statuses: tuple[ContainerStatus, ...] = ()
     resource_claim_statuses: tuple[PodResourceClaim, ...] = ()
+    extended_resource_claim_status: PodResourceClaim | None = None
+    resources: ResourceRequirements | None = None
+    allocated_resources: dict[str, Quantity] | None = None

@@ -12,17 +12,25 @@ from moorage.objects.selectors import NodeSelector
 
 _API_VERSION = "resource.k8s.io/v1"
 
+FINALIZER = "resource.kubernetes.io/delete-protection"
+EXTENDED_CLAIM = "resource.kubernetes.io/extended-resource-claim"
+CLASS_RESOURCE_PREFIX = "deviceclass.resource.kubernetes.io/"
+
 DeviceId = tuple[str, str, str]
 """Its driver, pool and name."""
 
 
 class DeviceAttribute(Part, frozen=True):
-    """Exactly one field is set."""
+    """Exactly one field is set, or none of these if it holds a list."""
 
     integer: int | None = field(default=None, name="int")
     boolean: bool | None = field(default=None, name="bool")
     string: str | None = None
     version: str | None = None
+
+    @property
+    def is_single(self) -> bool:
+        return (self.integer, self.boolean, self.string, self.version) != (None,) * 4
 
 
 class DeviceCapacity(Part, frozen=True):
@@ -30,6 +38,16 @@ class DeviceCapacity(Part, frozen=True):
 
     def __post_init__(self) -> None:
         parse_nanos(self.value)
+
+
+class CounterSet(Part, frozen=True):
+    name: str = ""
+    counters: dict[str, DeviceCapacity] = {}
+
+
+class CounterConsumption(Part, frozen=True):
+    counter_set: str = ""
+    counters: dict[str, DeviceCapacity] = {}
 
 
 class Device(Part, frozen=True):
@@ -42,9 +60,10 @@ class Device(Part, frozen=True):
     node_selector: NodeSelector | None = None
     all_nodes: bool = False
     binds_to_node: bool = False
-    consumes_counters: tuple[Any, ...] = ()
+    consumes_counters: tuple[CounterConsumption, ...] = ()
     binding_conditions: tuple[str, ...] = ()
     allow_multiple_allocations: bool = False
+    node_allocatable_resources: dict[str, Part] = {}
 
 
 class ResourcePool(Part, frozen=True):
@@ -61,6 +80,8 @@ class ResourceSliceSpec(Part, frozen=True):
     all_nodes: bool = False
     per_device_node_selection: bool = False
     devices: tuple[Device, ...] = ()
+    shared_counters: tuple[CounterSet, ...] = ()
+    skip_node_operations: tuple[str, ...] = ()
 
 
 class ResourceSlice(Object, frozen=True):
@@ -83,6 +104,7 @@ class DeviceSelector(Part, frozen=True):
 class DeviceClassSpec(Part, frozen=True):
     selectors: tuple[DeviceSelector, ...] = ()
     config: tuple[dict[str, Any], ...] = ()
+    extended_resource_name: str = ""
 
 
 class DeviceClass(Object, frozen=True):
@@ -92,6 +114,35 @@ class DeviceClass(Object, frozen=True):
     NAMESPACED = False
 
     spec: DeviceClassSpec = DeviceClassSpec()
+
+
+class DeviceTaintSelector(Part, frozen=True):
+    driver: str = ""
+    pool: str = ""
+    device: str = ""
+    # These two went after Kubernetes 1.34.
+    device_class_name: str = ""
+    selectors: tuple[DeviceSelector, ...] = ()
+
+
+class DeviceTaintRuleSpec(Part, frozen=True):
+    # Without one it taints every device, as in kube-scheduler, though the API's text says none.
+    device_selector: DeviceTaintSelector = DeviceTaintSelector()
+    taint: Taint = Taint()
+
+
+class DeviceTaintRule(Object, frozen=True):
+    API_VERSION = _API_VERSION
+    OTHER_VERSIONS = "resource.k8s.io/v1beta2", "resource.k8s.io/v1alpha3"
+    KIND = "DeviceTaintRule"
+    PLURAL = "devicetaintrules"
+    NAMESPACED = False
+
+    spec: DeviceTaintRuleSpec = DeviceTaintRuleSpec()
+
+    @property
+    def selector(self) -> DeviceTaintSelector:
+        return self.spec.device_selector
 
 
 class SubRequest(Part, frozen=True):
@@ -179,6 +230,16 @@ class ResourceClaim(Object, frozen=True):
 
     spec: ResourceClaimSpec = ResourceClaimSpec()
     status: ResourceClaimStatus = ResourceClaimStatus()
+
+    @property
+    def made_for(self) -> str:
+        """The UID of the pod whose extended resources it holds, if it is such a claim.
+
+        A tenant can edit a claim's owners, but not whom it is reserved for.
+        """
+        users = self.status.reserved_for
+        alone = len(users) == 1 and users[0].resource == "pods"
+        return users[0].uid if alone and self.annotations.get(EXTENDED_CLAIM) == "true" else ""
 
     def is_reserved_for(self, uid: str) -> bool:
         return any(each.uid == uid for each in self.status.reserved_for)

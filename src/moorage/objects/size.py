@@ -8,11 +8,12 @@ import msgspec
 
 from moorage.objects.container import Container, Nanos, add_to, exact, peak, raise_to
 from moorage.objects.pod_parts import PodSpec, PodStatus
-from moorage.objects.quantity import MAX_REQUEST, NANO, to_amount
+from moorage.objects.quantity import MAX_REQUEST, NANO, ResourceList, to_amount
 
 # What scoring assumes of a container that does not say, so that such pods still spread out.
 _NON_ZERO_DEFAULTS = {"cpu": NANO // 10, "memory": 200 * 2**20 * NANO}
 _MAX_REMEMBERED = 16384
+_WHOLE_POD = "/"  # which names no container
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -51,6 +52,9 @@ _encode_sorted = msgspec.json.Encoder(order="sorted").encode
 
 def size_of(spec: PodSpec, status: PodStatus) -> Size:
     resized = _resized(status) if status.container_statuses else None
+    if spec.resources and spec.resources.requests and status.resources:
+        granted = status.resources.requests, status.allocated_resources or {}
+        resized = {**(resized or {}), _WHOLE_POD: granted}
     infeasible = bool(resized) and any(
         each.type == "PodResizePending" and each.reason == "Infeasible"
         for each in status.conditions
@@ -95,28 +99,30 @@ def _resized(status: PodStatus) -> _Resized:
 
 
 def _compute(spec: PodSpec, resized: _Resized, infeasible: bool) -> Size:
-    def request(container: Container, runs_on: bool, defaults: Nanos) -> Nanos:
-        granted = resized.get(container.name, ()) if runs_on else ()
-        amounts = {} if granted and infeasible else exact(container.resources.requests)
+    def held(name: str, wanted: ResourceList) -> Nanos:
+        """A resize frees nothing until kubelet has made it."""
+        granted = resized.get(name, ())
+        amounts = {} if granted and infeasible else exact(wanted)
         for resources in granted:
             raise_to(amounts, exact(resources))
-        return defaults | amounts
+        return amounts
+
+    def request(container: Container, defaults: Nanos) -> Nanos:
+        return defaults | held(container.name, container.resources.requests)
 
     def total(defaults: Nanos, pod_level: Nanos) -> dict[str, int]:
         amounts = peak(
-            (request(each, True, defaults) for each in spec.containers),
-            (
-                (request(each, each.is_sidecar, defaults), each.is_sidecar)
-                for each in spec.init_containers
-            ),
+            (request(each, defaults) for each in spec.containers),
+            ((request(each, defaults), each.is_sidecar) for each in spec.init_containers),
         )
         amounts.update(pod_level)
         add_to(amounts, exact(spec.overhead or {}))
         return {name: min(to_amount(name, n), MAX_REQUEST) for name, n in amounts.items()}
 
+    whole = held(_WHOLE_POD, spec.resources.requests if spec.resources else {})
     pod_level = {
         name: nanos
-        for name, nanos in exact(spec.resources.requests if spec.resources else {}).items()
+        for name, nanos in whole.items()
         if name in ("cpu", "memory") or name.startswith("hugepages-")
     }
     real = total({}, pod_level)

@@ -192,6 +192,7 @@ class StorageClass(Object, frozen=True):
 
 class CSIDriverSpec(Part, frozen=True):
     storage_capacity: bool = False
+    prevent_pod_scheduling_if_missing: bool = False
 
 
 class CSIDriver(Object, frozen=True):

@@ -25,7 +25,7 @@ async def count_fits(plan: Plan, sample: Sequence[Object], progress: Progress) -
     groups = [each for each in sample if isinstance(each, GROUP_KINDS)]
     for each in sample:
         if not isinstance(each, (Pod, *GROUP_KINDS)):
-            plan.engine.apply(each)
+            plan.apply(each)
     fitted, most = 0, max(1, MAX_PODS // len(pods))
     while fitted < most:
         # Unlike pods would share out the last of the room, and leave many copies incomplete.

@@ -17,6 +17,7 @@ from moorage.offline.policy import Setup
 from moorage.offline.progress import Progress, silent
 from moorage.offline.reading.dump import Dump
 from moorage.offline.reading.kinds import Gap
+from moorage.plugins.dynamic_resources.allocatable import DevicesAsAllocatable
 
 log = logging.getLogger("moorage")
 
@@ -63,6 +64,7 @@ class Plan:
             profiles, queues, seed=policy.seed, take_all=True, also_ours=ours, planning=True
         )
         self.view = self.engine.view
+        self.apply = DevicesAsAllocatable(self.engine.apply, self.engine.delete).apply
         self._driver = Driver(self.engine, self._observe)
         self._placed: dict[str, str] = {}
         self.evictions: dict[str, actions.Evict] = {}
@@ -74,7 +76,7 @@ class Plan:
         """More pending pods, for the next `run`."""
         for pod in pods:
             self._waiting.append(pod)
-            self.engine.apply(pod)
+            self.apply(pod)
 
     def is_placed(self, pod: Pod) -> bool:
         return pod.key in self._placed
@@ -128,13 +130,13 @@ class Plan:
         for kind in engine.kinds:
             if kind is not Pod:
                 for obj in dump.of(kind).values():
-                    engine.apply(obj)
+                    self.apply(obj)
         # The sort is stable, so pods of one age stay in the order of the input.
         pods = sorted(dump.of(Pod).values(), key=attrgetter("created"))
         for bound in (True, False):
             for pod in pods:
                 if bool(pod.spec.node_name) is bound:
-                    engine.apply(pod)
+                    self.apply(pod)
         # These leave out pods so long past their deadline that something must be holding them.
         for task in self.view.departing:
             deadline = task.pod.metadata.deletion_timestamp

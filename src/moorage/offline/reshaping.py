@@ -13,9 +13,11 @@ from moorage.explain.new_nodes import NAMED_AFTER_NODES, new_node, runs_on_every
 from moorage.jobs.yunikorn_labels import is_placeholder
 from moorage.objects.errors import InputError
 from moorage.objects.kinds import PodDisruptionBudget
+from moorage.objects.meta import ObjectMeta
 from moorage.objects.node import Node
 from moorage.objects.pod import Pod
 from moorage.objects.pod_parts import PodStatus
+from moorage.objects.resource_claims import ResourceSlice
 from moorage.offline.reading.dump import Dump
 from moorage.offline.reading.kinds import Gap
 from moorage.queues import pinned_node
@@ -108,7 +110,7 @@ def blocking_budgets(dump: Dump, drained: Drained, placed: Container[str]) -> It
 
 
 def add_nodes(dump: Dump, like: Node, number: int) -> None:
-    """Each comes with the DaemonSet pods of its model, and with the objects named after it."""
+    """Each comes with its model's DaemonSet pods and devices, and the objects named after it."""
     daemons = [
         pod
         for pod in dump.of(Pod).values()
@@ -120,7 +122,12 @@ def add_nodes(dump: Dump, like: Node, number: int) -> None:
         for kind in dump.kinds
         if kind.KIND in NAMED_AFTER_NODES and like.name in dump.of(kind)
     ]
+    slices = [each for each in dump.of(ResourceSlice).values() if each.spec.node_name == like.name]
     names = (f"{like.name}-new-{n}" for n in count(1))
     for name in islice((each for each in names if each not in dump.of(Node)), number):
         for obj in new_node(like, name, daemons, companions):
             dump.put(obj)
+        for slice_ in slices:
+            meta = ObjectMeta(f"{slice_.name}-{name}", uid=dump.new_uid())
+            pool = replace(slice_.spec.pool, name=f"{slice_.spec.pool.name}-{name}")
+            dump.put(ResourceSlice(meta, replace(slice_.spec, node_name=name, pool=pool)))

@@ -8,6 +8,7 @@ from moorage.plugins.gpu_packing.plugin import GpuPacking
 from moorage.plugins.image_locality import ImageLocality
 from moorage.plugins.inter_pod_affinity import InterPodAffinity
 from moorage.plugins.node_affinity import NodeAffinity
+from moorage.plugins.node_declared_features import NodeDeclaredFeatures
 from moorage.plugins.node_name import NodeName
 from moorage.plugins.node_ports import NodePorts
 from moorage.plugins.node_resource_topology import NodeResourceTopologyMatch
@@ -46,6 +47,7 @@ BUILT_IN: tuple[type[PodPlugin], ...] = (
     NodeResourcesBalancedAllocation,
     ImageLocality,
     DefaultBinder,
+    NodeDeclaredFeatures,
     GpuPacking,
     WasmHost,
 )

@@ -1,9 +1,7 @@
 from collections.abc import Callable
-from itertools import pairwise
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
-from msgspec import Meta
 
 from moorage.cluster.columns import Ints
 from moorage.cluster.nodes import Nodes
@@ -15,11 +13,9 @@ from moorage.objects.errors import InputError
 from moorage.objects.pod import Pod
 from moorage.objects.size import is_extended
 from moorage.plugins._resources import DEFAULT_RESOURCES, ResourceSpec, scored
+from moorage.plugins._scaling import Point, curve_of
 
-
-class Point(Strict, frozen=True):
-    utilization: Annotated[int, Meta(ge=0, le=100)] = 0
-    score: Annotated[int, Meta(ge=0, le=10)] = 0
+_SHAPE = "scoringStrategy.requestedToCapacityRatio.shape"
 
 
 class Ratio(Strict, frozen=True):
@@ -56,7 +52,7 @@ class NodeResourcesFit(PodPlugin):
         self._most = strategy.type == "MostAllocated"
         self._curve = None
         if strategy.type == "RequestedToCapacityRatio":
-            self._curve = _curve(strategy.requested_to_capacity_ratio.shape)
+            self._curve = curve_of(strategy.requested_to_capacity_ratio.shape, _SHAPE)
 
     def ignores(self, resource: str) -> bool:
         args = self._args
@@ -147,18 +143,3 @@ def _strategy_for(policy: NodeSort) -> ScoringStrategy:
     )
     packing = policy.type == "binpacking"
     return ScoringStrategy("MostAllocated" if packing else "LeastAllocated", resources)
-
-
-def _curve(shape: tuple[Point, ...]) -> Ints:
-    """The score at each whole percentage of use."""
-    if not shape or any(a.utilization >= b.utilization for a, b in pairwise(shape)):
-        raise InputError(
-            "scoringStrategy.requestedToCapacityRatio.shape: needs points of rising utilization"
-        )
-    curve = np.full(101, shape[0].score * 10)
-    for a, b in pairwise(shape):
-        rise, run = (b.score - a.score) * 10, b.utilization - a.utilization
-        for step in range(run + 1):
-            curve[a.utilization + step] = a.score * 10 + int(rise * step / run)
-    curve[shape[-1].utilization :] = shape[-1].score * 10
-    return curve

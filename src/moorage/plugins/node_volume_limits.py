@@ -10,6 +10,7 @@ from moorage.framework.pod_plugin import PodPlugin, Reads, Reject
 from moorage.objects.meta import Object
 from moorage.objects.pod import Pod
 from moorage.objects.storage import (
+    CSIDriver,
     CSINode,
     PersistentVolume,
     PersistentVolumeClaim,
@@ -103,7 +104,10 @@ class NodeVolumeLimits(PodPlugin):
     reads = Reads(
         pod=["namespace", "name", "spec.volumes"],
         node=["requested"],
-        kinds=[StorageClass, PersistentVolume, PersistentVolumeClaim, CSINode, VolumeAttachment],
+        kinds=[
+            *(StorageClass, PersistentVolume, PersistentVolumeClaim),
+            *(CSIDriver, CSINode, VolumeAttachment),
+        ],
     )
 
     applies_to = staticmethod(_may_attach)
@@ -112,6 +116,7 @@ class NodeVolumeLimits(PodPlugin):
         self._attached = _Attached()
         # By driver, one more than each node's limit, since a limit of zero is not the same as none.
         self._ceilings: defaultdict[str, NodeCounter] = defaultdict(NodeCounter)
+        self._installed: defaultdict[str, NodeCounter] = defaultdict(NodeCounter)
         # What a claim or attachment stands for changes with other objects, so each remembers the
         # disk that it is counted as.
         self._claims: dict[_Claim, tuple[_Disk | None, Counter[str]]] = {}
@@ -119,10 +124,18 @@ class NodeVolumeLimits(PodPlugin):
         self._dependents: dict[str, dict[tuple[type[Object], str, str], None]] = {}
         """By the name of a PersistentVolume, the claims and attachments that name it."""
 
-    def filter(self, pod: Pod, nodes: Nodes) -> Reject:
+    def filter(self, pod: Pod, nodes: Nodes) -> list[Reject]:
         claimed = (self._disk_of(_Claim(pod.namespace, name)) for name in volume_claims(pod))
         new: dict[str, Any] = {}
-        for disk in {*filter(None, claimed), *_inline_disks(pod)}:
+        disks = {*filter(None, claimed), *_inline_disks(pod)}
+        rejects, missing = [], np.zeros(len(nodes), bool)
+        for name in sorted({disk.driver for disk in disks}):
+            csi = self.cluster.get(CSIDriver, name)
+            if csi and csi.spec.prevent_pod_scheduling_if_missing:
+                lacks = ~missing & (nodes.counts(self._installed[name]) == 0)
+                rejects.append(Reject(lacks, f"{name} CSI driver is not installed on the node"))
+                missing |= lacks
+        for disk in disks:
             if self._ceilings.get(disk.driver):
                 users = self._attached.users.get(disk)
                 absent = 1 if users is None else nodes.counts(users) == 0
@@ -132,7 +145,7 @@ class NodeVolumeLimits(PodPlugin):
             ceiling = nodes.counts(self._ceilings[driver])
             wanted = nodes.counts(self._attached.totals[driver]) + more
             over |= (more > 0) & (ceiling > 0) & (wanted >= ceiling)
-        return Reject(over, "node(s) exceed max volume count", evictable=True)
+        return [*rejects, Reject(over & ~missing, "node(s) exceed max volume count", True)]
 
     def pod_added(self, pod: Pod, node: str) -> None:
         if _may_attach(pod):
@@ -148,13 +161,15 @@ class NodeVolumeLimits(PodPlugin):
             for each, sign in ((old, -1), (new, 1)):
                 for driver, limit in each.limits.items() if each else ():
                     self._ceilings[driver].add(each.name, sign * (min(max(limit, 0), 2**31) + 1))
+                for installed in each.spec.drivers if each else ():
+                    self._installed[installed.name].add(each.name, sign)
         elif isinstance(changed, StorageClass):
             for claim in self._claims:
                 self._recount_claim(claim)
         elif isinstance(changed, PersistentVolume):
             for dependent in self._dependents.get(changed.name, ()):
                 self._recount(*dependent)
-        else:
+        elif not isinstance(changed, CSIDriver):
             dependent = type(changed), changed.namespace, changed.name
             if volume := _volume_name(old):
                 del self._dependents[volume][dependent]

@@ -18,7 +18,7 @@ from moorage.kube.errors import KubeError
 from moorage.lifetime import Lifetime
 from moorage.objects.errors import MoorageError
 from moorage.sandbox.processes import Process, ProcessGroup
-from moorage.sandbox.programs import find_programs
+from moorage.sandbox.programs import cache_folder, find_programs
 
 CONTEXT = "moorage-sandbox"
 START_TIMEOUT_SECONDS = 120.0
@@ -54,6 +54,11 @@ _API_SERVER_FLAGS = (
     # Both wait for a controller: to make each namespace's account, and to untaint new nodes.
     "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition",
 )
+# What NVIDIA's device driver uses, and later versions have on.
+_DEVICE_GATES = (
+    "--feature-gates=DRAPartitionableDevices=true,DRAExtendedResource=true,DRADeviceTaints=true"
+)
+_TAINT_RULES = "--runtime-config=resource.k8s.io/v1alpha3=true"
 # Pretend nodes send no heartbeats, so the node lifecycle controller would evict their pods.
 ALL_CONTROLLERS = ("*", "-node-lifecycle-controller")
 
@@ -114,6 +119,10 @@ class ControlPlane:
     async def program(self, name: str) -> Path:
         return (await find_programs([name], use_path=self.use_path))[name]
 
+    async def device_gates(self, name: str) -> list[str]:
+        """Only for the version that we install, since a gate that a program lacks stops it."""
+        return [_DEVICE_GATES] if (await self.program(name)).is_relative_to(cache_folder()) else []
+
     async def start_program(self, lifetime: Lifetime, name: str, flags: Sequence[str]) -> Process:
         return self.processes.start(lifetime, name, [await self.program(name), *flags])
 
@@ -137,6 +146,7 @@ class ControlPlane:
             "--service-account-private-key-file=accounts.key",
             "--root-ca-file=server.crt",
             "--flex-volume-plugin-dir=flex",  # it would create the default, under /usr
+            *await self.device_gates("kube-controller-manager"),
             *flags,
         ]
         return await self.start_program(lifetime, "kube-controller-manager", flags)
@@ -199,6 +209,8 @@ async def start_control_plane(
 async def start_api_server(
     plane: ControlPlane, lifetime: Lifetime, flags: Sequence[str] = ()
 ) -> None:
+    if gates := await plane.device_gates("kube-apiserver"):
+        flags = [*gates, _TAINT_RULES, *flags]
     flags = [*_API_SERVER_FLAGS, f"--secure-port={plane.port}", *flags]
     plane.servers.append(await plane.start_program(lifetime, "kube-apiserver", flags))
     await _wait_until_ready(plane)

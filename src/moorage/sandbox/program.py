@@ -75,7 +75,8 @@ async def start_sandbox(lifetime: Lifetime, options: Options) -> Sandbox:
     if options.controllers:
         processes.append(await plane.start_controller_manager(lifetime))
     if options.kube_scheduler:
-        processes.append(await plane.start_kube_scheduler(lifetime))
+        gates = await plane.device_gates("kube-scheduler")
+        processes.append(await plane.start_kube_scheduler(lifetime, flags=gates))
     if options.demo:
         cpus = sum(int(node["status"]["capacity"]["cpu"]) for node in nodes)
         gpus = options.gpu_nodes * int(_GPU_NODE[GPU])

@@ -18,6 +18,7 @@ from moorage.objects.node import Node
 from moorage.objects.pod import Pod
 from moorage.offline.driver import Driver
 from moorage.plugins import BUILT_IN
+from moorage.plugins.dynamic_resources.allocatable import DevicesAsAllocatable
 
 T = TypeVar("T")
 Args = Mapping[str, Any] | None
@@ -88,8 +89,9 @@ async def load(
     registry = Registry(BUILT_IN, classes=[plugin])
     profiles = await build_profiles(lifetime, Settings(profiles=(profile,)), registry)
     engine = Engine(profiles, seed=seed, take_all=True, planning=True)
+    apply = DevicesAsAllocatable(engine.apply, engine.delete).apply
     for each in sorted(objects, key=_order):
-        engine.apply(each)
+        apply(each)
     return engine
 
 

@@ -9,6 +9,7 @@ from moorage.objects.node import ZONE
 from moorage.objects.storage import BIND_COMPLETED, SELECTED_NODE
 from tests.plugins.storage.manifests import (
     CSI,
+    GPU_LIMIT,
     GPUS,
     MEMORY,
     ZONES,
@@ -19,13 +20,17 @@ from tests.plugins.storage.manifests import (
     capacity,
     capacity_tracking,
     claim,
+    container,
     device,
     device_claim,
     device_class,
     devices,
     limit,
+    mig,
+    part,
     pod,
     storage_class,
+    taint_rule,
     volume,
     want,
 )
@@ -392,4 +397,49 @@ SELECTORS = {
     for expression, outcome in _EXPRESSIONS.items()
 }
 
-CASES = VOLUMES | DEVICES | SELECTORS
+SERVING = device_class(extendedResourceName=GPU_LIMIT)
+_TOLERANT = want(tolerations=[{"key": "broken", "operator": "Exists"}])
+NVIDIA = {
+    "partitions draw on their GPU's counters": _in_turn(
+        [mig("n1", "g0"), mig("n2", "g0")],
+        (part("quarter"), "n1"),
+        (part("whole"), "n2"),
+        (part("half"), "n1"),
+        (part("half"), NO_DEVICES),
+        (part("quarter"), "n1"),
+    ),
+    "partitions of one claim make way for each other": _in_turn(
+        [mig("n1", "g0", "g1")],
+        (part("quarter", 2), part("half"), part("whole"), "n1"),
+        (want(), NO_DEVICES),
+    ),
+    "overlapping partitions cannot all be had": _in_turn(
+        [mig("n1", "g0")], (want(5), NO_DEVICES), (part("half", "All"), "n1")
+    ),
+    "a rule takes a device out of service": _in_turn(
+        [devices("n1", "d0", "d1"), devices("n2", "d0"), taint_rule(device="d0")],
+        (want(), "n1"),
+        (want(), NO_DEVICES),
+        (_TOLERANT, "n1"),
+    ),
+    "a rule picks a pool, or by CEL": _in_turn(
+        [
+            _MODELS,
+            taint_rule("a", pool="n1"),
+            taint_rule("b", selectors=[{"cel": {"expression": f"{attribute('cores')} == 64"}}]),
+            taint_rule("c", deviceClassName="case-absent"),
+        ],
+        (want(), "n3"),
+        (want(), NO_DEVICES),
+    ),
+    "a class serves limits, beside claims": Case(
+        [SERVING, devices("n1", "d0", "d1"), devices("n2", "d0", "d1"), device_claim("a")],
+        [(pod("p", claims="a"), "n1"), (pod("q", gpus=2), "n2"), (pod("r", gpus=1), "n1")],
+    ),
+    "each container has a request, and a pod may have a claim too": Case(
+        [SERVING, devices("n1", "d0", "d1", "d2"), devices("n2", *"abcd"), device_claim("a")],
+        [(pod("p", claims="a", containers=[container("x", 2, "1m"), container("y", 1)]), "n2")],
+    ),
+}
+
+CASES = VOLUMES | DEVICES | SELECTORS | NVIDIA

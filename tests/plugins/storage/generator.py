@@ -65,6 +65,13 @@ def device_case(seed):
 
     places = rng.choice([m.ZONES, m.ZONES, ["a", "n3", "n4"], [None]])
     objects = [m.devices(place, *map(device, range(rng.randint(2, 6)))) for place in places]
+    for spec in (each["spec"] for each in objects if seed % 2):
+        spec["sharedCounters"] = [{"name": "set", "counters": {"units": {"value": "6"}}}]
+        for each in spec["devices"]:
+            counters = {"units": {"value": str(rng.randint(1, 4))}}
+            each["consumesCounters"] = [{"counterSet": "set", "counters": counters}]
+    if seed % 3 == 2:
+        objects.append(m.taint_rule(device=f"d{rng.randint(0, 2)}"))
     names = [f"c{number}" for number in range(8)]
     for name in names:
         requests = [request() for _ in range(rng.choice([1, 1, 2]))]

@@ -12,6 +12,7 @@ from tests.support import manifests
 ZONES = {"n1": "a", "n2": "a", "n3": "b", "n4": None}
 CSI = "case.csi.example.com"
 GPUS = "case.gpu.example.com"
+GPU_LIMIT = "case.example.com/gpu"
 NO_PROVISIONER = "kubernetes.io/no-provisioner"
 
 
@@ -44,7 +45,13 @@ def selector(place):
     return {"nodeSelectorTerms": [{"matchExpressions": [rule]}]}
 
 
-def pod(name, *volumes, claims=(), only=None, on=None, cpu=None, metadata=None, **spec):
+def container(name="main", gpus=None, cpu=None, resource=GPU_LIMIT, **fields):
+    limits = {resource: str(gpus)} if gpus else {}
+    resources = {"requests": _given(cpu=cpu) | limits, "limits": limits}
+    return {"name": name, "image": "pause", "resources": resources, **fields}
+
+
+def pod(name, *volumes, claims=(), only=None, on=None, cpu=None, gpus=None, metadata=None, **spec):
     """It prefers n1 to n2, and so on. A volume is a claim's name, or a source."""
     sources = [
         {"persistentVolumeClaim": {"claimName": each}} if isinstance(each, str) else each
@@ -54,10 +61,9 @@ def pod(name, *volumes, claims=(), only=None, on=None, cpu=None, metadata=None, 
         {"weight": 100 - 30 * rank, "preference": selector(each)["nodeSelectorTerms"][0]}
         for rank, each in enumerate(ZONES)
     ]
-    container = {"name": "main", "image": "pause", "resources": {"requests": _given(cpu=cpu)}}
     spec = {
         "schedulerName": "side",
-        "containers": [container],
+        "containers": [container(gpus=gpus, cpu=cpu)],
         "nodeSelector": dict([_label(only)] if only else [], group="side"),
         "affinity": {
             "nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": preferred}
@@ -163,7 +169,7 @@ def device(name, memory=None, version=None, **attributes):
     }
 
 
-def devices(place, *listed, name=None, pool=None, generation=1, slices=1):
+def devices(place, *listed, name=None, pool=None, generation=1, slices=1, **more):
     """A slice for a node, a zone, or with None for all nodes. A device may be just a name."""
     reach = {"allNodes": True}
     if place:
@@ -175,8 +181,45 @@ def devices(place, *listed, name=None, pool=None, generation=1, slices=1):
         "pool": {"name": pool or name, "generation": generation, "resourceSliceCount": slices},
         "devices": [device(each) if isinstance(each, str) else each for each in listed],
         **reach,
+        **more,
     }
     return _manifest("resource.k8s.io/v1", "ResourceSlice", name, spec=spec)
+
+
+def _counters(amounts):
+    return {name: {"value": str(amount)} for name, amount in amounts.items()}
+
+
+def partitioned(*gpus):
+    """The counters and devices of GPUs that are each offered whole, in halves and in quarters."""
+    counters, partitions = [], []
+    for gpu in gpus:
+        slices = [f"slice-{n}" for n in range(4)]
+        everything = {"memory": "80Gi"} | dict.fromkeys(slices, 1)
+        counters.append({"name": gpu, "counters": _counters(everything)})
+        for size, width in (("whole", 4), ("half", 2), ("quarter", 1)):
+            for start in range(0, 4, width):
+                used = {"memory": f"{20 * width}Gi"} | dict.fromkeys(slices[start:][:width], 1)
+                consumes = [{"counterSet": gpu, "counters": _counters(used)}]
+                partition = device(f"{gpu}-{size}-{start}", size=size, parent=gpu)
+                partitions.append(partition | {"consumesCounters": consumes})
+    return counters, partitions
+
+
+def mig(place, *gpus):
+    """In one slice, as Kubernetes 1.34 wants it."""
+    counters, partitions = partitioned(*gpus)
+    return devices(place, *partitions, sharedCounters=counters)
+
+
+def part(size, count=1):
+    return want(count, f"{attribute('size')} == '{size}'")
+
+
+def taint_rule(name="rule", effect="NoSchedule", **selector):
+    spec = {"deviceSelector": {"driver": GPUS, **selector}}
+    spec["taint"] = {"key": "broken", "effect": effect}
+    return _manifest("resource.k8s.io/v1alpha3", "DeviceTaintRule", name, spec=spec)
 
 
 def want(count=1, *expressions, of="gpu", **fields):

@@ -3,6 +3,7 @@
 import msgspec
 
 from moorage.objects.pod import Pod
+from moorage.plugins.dynamic_resources.allocatable import DevicesAsAllocatable
 from tests.plugins.storage.manifests import flatten, nodes
 from tests.support.world import World
 
@@ -10,16 +11,25 @@ from tests.support.world import World
 class Memory(World):
     def __init__(self, *manifests, cluster=None, **options):
         super().__init__(**options)
+        self._objects = DevicesAsAllocatable(self.engine.apply, self.engine.delete)
         self.put(nodes() if cluster is None else cluster, manifests)
 
     def _typed(self, manifest):
         (kind,) = (
             each
             for each in self.engine.kinds
-            if (manifest["apiVersion"], manifest["kind"]) == (each.API_VERSION, each.KIND)
+            if manifest["kind"] == each.KIND
+            and manifest["apiVersion"] in (each.API_VERSION, *each.OTHER_VERSIONS)
         )
         metadata = {"uid": f"uid-{manifest['metadata']['name']}"} | manifest["metadata"]
         return msgspec.convert(manifest | {"metadata": metadata}, kind)
+
+    def add(self, *objects):
+        for each in objects:
+            if isinstance(each, Pod):
+                self.pods[each.name] = each
+            self._objects.apply(each)
+        return self
 
     def put(self, *manifests):
         return self.add(*map(self._typed, flatten(manifests)))
@@ -29,7 +39,7 @@ class Memory(World):
             if isinstance(each, Pod):
                 self.finish(each.name)
             else:
-                self.engine.delete(each)
+                self._objects.delete(each)
         return self
 
     def outcome(self, name):

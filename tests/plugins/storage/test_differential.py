@@ -16,6 +16,7 @@ from tests.plugins.storage.cases import CASES, is_as_expected
 from tests.plugins.storage.generator import device_case, volume_case
 from tests.plugins.storage.manifests import nodes
 from tests.plugins.storage.server import NAMESPACE, renamed, start_provisioner, start_pv_controller
+from tests.support.live import settings
 from tests.support.sandbox import eventually
 
 SIDES = ("peer", "ours")
@@ -45,7 +46,8 @@ async def _set_up(cluster, cases):
 
 def _of_pod(pod):
     messages = [each.get("message", "") for each in pod["status"].get("conditions", [])]
-    return pod["spec"].get("nodeName") or "".join(messages)
+    mappings = pod["status"].get("extendedResourceClaimStatus", {}).get("requestMappings")
+    return pod["spec"].get("nodeName", "") + str(mappings or "") or "".join(messages)
 
 
 def _of_volume_claim(claim):
@@ -58,7 +60,9 @@ def _of_device_claim(claim):
     status = claim.get("status", {})
     consumers = sorted(each["name"] for each in status.get("reservedFor", []))
     allocation = status.get("allocation")
-    return allocation, consumers, allocation and claim["metadata"].get("finalizers")
+    for result in allocation["devices"]["results"] if allocation else ():
+        result.pop("tolerations", None)  # which kube-scheduler copies here only after 1.34
+    return allocation, consumers, allocation and claim["metadata"].get("finalizers"), claim["spec"]
 
 
 _COMPARED = {
@@ -69,10 +73,11 @@ _COMPARED = {
 
 
 async def _differences(cluster, names, path):
-    seen = defaultdict(dict)
+    seen = defaultdict(lambda: dict.fromkeys(SIDES))
     for item in (await cluster.get(path))["items"]:
         side, number = re.fullmatch(r"(\D+)(\d+)", item["metadata"]["namespace"]).groups()
-        key = names[int(number)], path.rpartition("/")[2], item["metadata"]["name"]
+        name = item["metadata"]["name"].partition("-extended-resources-")[0]
+        key = names[int(number)], path.rpartition("/")[2], name
         seen[key][side] = json.dumps(_COMPARED[path](item), sort_keys=True).replace(side, "side")
     return [
         f"{key}\n  peer {each['peer']}\n  ours {each['ours']}"
@@ -101,7 +106,7 @@ def _surprises(pods, wave):
                 yield pod.key, outcome, expected
 
 
-async def test_both_schedulers_leave_every_case_alike(cluster):
+async def test_both_schedulers_leave_every_case_alike(cluster, tmp_path):
     cases = CASES | {
         f"{make.__name__} {seed}": make(seed)
         for seed in SEEDS
@@ -110,10 +115,18 @@ async def test_both_schedulers_leave_every_case_alike(cluster):
     await _set_up(cluster, cases.values())
     await start_pv_controller(cluster, resync="3s")
     await start_provisioner(cluster)
-    await cluster.plane.start_kube_scheduler(
-        cluster.lifetime, {"profiles": [{"schedulerName": "peer"}]}
-    )
-    await cluster.run_moorage("--scheduler-name", "ours")
+    shape = [{"utilization": 0, "score": 10}, {"utilization": 100, "score": 0}]
+    profile = {
+        "schedulerName": "peer",
+        "pluginConfig": [{"name": "VolumeBinding", "args": {"shape": shape}}],
+    }
+    gates = await cluster.plane.device_gates("kube-scheduler")
+    gates.append("--feature-gates=StorageCapacityScoring=true")
+    await cluster.plane.start_kube_scheduler(cluster.lifetime, {"profiles": [profile]}, flags=gates)
+    # Scoring by a claim's alternatives came after 1.34.
+    profile["plugins"] = {"score": {"disabled": [{"name": "DynamicResources"}]}}
+    (tmp_path / "config.json").write_text(json.dumps(settings(profiles=[profile])))
+    await cluster.run_moorage("--scheduler-name", "ours", "--config", tmp_path / "config.json")
     for wave in zip_longest(*(case.steps for case in cases.values())):
         await cluster.apply_many(
             manifest

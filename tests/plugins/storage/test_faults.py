@@ -10,7 +10,7 @@ from moorage.kube.client import Patch
 from moorage.objects.resource_claims import ResourceClaim
 from moorage.objects.storage import SELECTED_NODE, PersistentVolume, PersistentVolumeClaim
 from tests.plugins.storage import manifests as m
-from tests.plugins.storage.cases import DYNAMIC, GPU, LOCAL, NO_DEVICES, NO_MATCH, ONE_POD
+from tests.plugins.storage.cases import DYNAMIC, GPU, LOCAL, NO_DEVICES, NO_MATCH, ONE_POD, SERVING
 from tests.plugins.storage.server import NAMESPACE, start_provisioner, start_pv_controller
 from tests.support.faults import BINDINGS, Proxy, hold, lose_reply, refuse
 from tests.support.live import wait_metric
@@ -32,6 +32,10 @@ spec:
     subresources: {status: {}}
     schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}
 """
+
+
+def by_pod(held):
+    return {pod: devices for devices, pods in held.values() for pod in pods}
 
 
 class Rig:
@@ -278,3 +282,37 @@ async def test_a_pod_waits_for_the_controllers_to_make_its_claims(rig):
     assert await rig.node_of("p") == "n3"
     assert (await rig.claim("p-v0")).spec.volume_name == "case-x"
     assert list((await rig.devices()).values()) == [(["b/d0"], ["p"])]
+
+
+async def test_claims_for_limits_outlive_no_failure_and_no_pod(rig):
+    """No controller runs here, so whatever is cleared away, Moorage clears."""
+
+    async def claim_of(name):
+        status = (await rig.cluster.pods())[f"case/{name}"].status.extended_resource_claim_status
+        return status and status.resource_claim_name
+
+    await rig.put(SERVING, m.devices("n2", "d0", "d1"), m.pod("p", gpus=1))
+    rig.proxy.inject(BINDINGS, refuse(403))
+    first = await rig.start("--leader-elect=false")
+    await rig.waits("p", "running Bind plugin")
+    await rig.until_devices({})
+    rig.proxy.heal()
+    rig.proxy.inject(BINDINGS, hold(asyncio.Event()))
+    await eventually(lambda: claim_of("p"))
+    await eventually(rig.devices)
+    await first.stop(signal.SIGKILL)
+    rig.proxy.heal()
+
+    await rig.put(m.devices("n1", "d0"))  # which p now prefers
+    rig.proxy.inject("POST .*/resourceclaims$", lose_reply, times=1)
+    await rig.start("--leader-elect=false")
+    assert await rig.node_of("p") == "n1"
+    await rig.put(m.pod("q", gpus=2))
+    await rig.node_of("q")
+    await rig.cluster.delete_pod("case/p")
+    await rig.put(m.device_claim("a"), m.pod("r", claims="a"))
+    await rig.node_of("r")
+
+    assert by_pod(await rig.devices()) == {"q": ["n2/d0", "n2/d1"], "r": ["n1/d0"]}
+    claims = await rig.cluster.client.list(ResourceClaim)
+    assert {each.name for each in claims} == {"a", await claim_of("q")}

@@ -54,7 +54,7 @@ def test_a_claim_that_cannot_be_served(claim, reason):
 @pytest.mark.parametrize(
     "fields",
     [
-        {"consumesCounters": [{"counterSet": "gpu"}]},
+        {"nodeAllocatableResources": {"cpu": {}}},
         {"allowMultipleAllocations": True},
         {"bindingConditions": ["Attached"]},
     ],
@@ -115,7 +115,7 @@ def test_the_library_is_not_imported_with_the_plugins():
     ("plugin", "args", "problem"),
     [
         ("VolumeBinding", {"bindTimeoutSeconds": -1}, "bindTimeoutSeconds"),
-        ("VolumeBinding", {"shape": [{"utilization": 0, "score": 0}]}, "shape"),
+        ("VolumeBinding", {"shape": 2 * [{"utilization": 0, "score": 0}]}, "shape"),
         ("DynamicResources", {"filterTimeout": "soon"}, "filterTimeout"),
     ],
 )

@@ -12,7 +12,7 @@ from tests.plugins.storage.memory import Memory
 
 
 def _random_event(rng, make):
-    case = make(rng.random())
+    case = make(rng.randrange(10**9))
     node = m.node(rng.choice(list(m.ZONES)), rng.choice(["a", "b", None]))
     running = m.pod(
         f"running-{rng.randint(0, 3)}", f"c{rng.randint(0, 7)}", on=rng.choice(list(m.ZONES))
@@ -51,6 +51,10 @@ def _is_legal(problem, choice):
             rivals = one.claim == other.claim or (one.exclusive and other.exclusive)
             if rivals and {*mine} & {*theirs}:
                 return False
+    taken = [d for option, picked in choice if option.exclusive for d in picked]
+    for counter, left in enumerate(problem.left):
+        if sum(dict(problem.draws[device]).get(counter, 0) for device in taken) > left:
+            return False
     return all(
         len({values[d] for option, picked in choice if rule in option.constraints for d in picked})
         < 2
@@ -69,7 +73,9 @@ def test_the_search_finds_the_first_of_all_legal_choices():
     for _ in range(300):
         claims = sorted(rng.choices([0, 1], k=3))
         requests = tuple(tuple(option(c) for _ in range(rng.randint(1, 2))) for c in claims)
-        problem = Problem(requests, tuple(tuple(rng.choices([0, 1], k=5)) for _ in range(2)))
+        values = tuple(tuple(rng.choices([0, 1], k=5)) for _ in range(2))
+        draws = tuple(((rng.randint(0, 1), rng.randint(0, 2)),) for _ in range(5))
+        problem = Problem(requests, values, draws, (rng.randint(1, 6), rng.randint(1, 6)))
         ways = [
             [(o, c) for o in one for c in combinations(o.candidates, o.size)] for one in requests
         ]

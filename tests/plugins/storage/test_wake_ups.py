@@ -5,7 +5,7 @@ import pytest
 from moorage.objects.node import ZONE
 from moorage.objects.storage import SELECTED_NODE
 from tests.plugins.storage import manifests as m
-from tests.plugins.storage.cases import DYNAMIC, GPU, LOCAL, ONE_POD
+from tests.plugins.storage.cases import DYNAMIC, GPU, LOCAL, ONE_POD, SERVING
 from tests.plugins.storage.memory import Memory
 
 WITH_VOLUME, WITH_DEVICE = m.pod("p", "a"), m.pod("p", claims="a")
@@ -172,6 +172,27 @@ ROWS = [
         [TAKEN, m.device_claim("b"), m.pod("holder", claims="b")],
         WITH_DEVICE,
         remove(holder()),
+    ),
+    (
+        "DynamicResources",
+        "taint rule deleted",
+        [GPU, m.devices("n1", "d0"), m.device_claim("a"), m.taint_rule()],
+        WITH_DEVICE,
+        remove(m.taint_rule()),
+    ),
+    (
+        "NodeResourcesFit",
+        "devices for a limit added",
+        [SERVING],
+        m.pod("p", gpus=1),
+        put(m.devices("n1", "d0")),
+    ),
+    (
+        "NodeVolumeLimits",
+        "required driver installed",
+        [m.bound("a"), m.capacity_tracking() | {"spec": {"preventPodSchedulingIfMissing": True}}],
+        WITH_VOLUME,
+        put(m.limit("n1", 9)),
     ),
     (
         "DynamicResources",

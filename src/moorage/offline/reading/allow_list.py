@@ -44,7 +44,8 @@ KEYS = frozenset(
         "kubernetes.io/main-container-name",
         "pod.kubernetes.io/pod-aggregated-requests",
         "kubernetes.io/config.mirror",
-        # Storage
+        # Storage and devices
+        "resource.kubernetes.io/extended-resource-claim",
         "pv.kubernetes.io/bind-completed",
         "volume.kubernetes.io/selected-node",
         "volume.beta.kubernetes.io/storage-class",
@@ -68,7 +69,6 @@ UNTYPED: Mapping[str, tuple[str, ...]] = {
     "vsphere_volume": (),
     "capacity": ("requests",),
     "config": (),
-    "consumes_counters": ("counterSet", "counters"),
     "resource_claims": ("name", "resourceClaimName", "resourceClaimTemplateName"),
 }
 """By field, the keys to keep of a map that has no type. One that is not listed is emptied."""

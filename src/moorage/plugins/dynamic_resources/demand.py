@@ -15,7 +15,7 @@ from moorage.objects.resource_claims import (
 )
 from moorage.objects.selectors import NodeSelector, NodeSelectorTerm
 from moorage.plugins._supply import only_node
-from moorage.plugins.dynamic_resources.offer import UNMODELLED_FIELDS, Offer
+from moorage.plugins.dynamic_resources.offer import UNMODELLED_FIELDS, Offer, Pool
 from moorage.plugins.dynamic_resources.search import MAX_DEVICES_IN_CLAIM, Option, Problem, solve
 from moorage.plugins.dynamic_resources.selectors import (
     EvaluationError,
@@ -27,7 +27,19 @@ from moorage.plugins.dynamic_resources.selectors import (
 _CANNOT = "cannot allocate all claims"
 _GAVE_UP = "timed out trying to allocate devices"
 _UNMODELLED = "node(s) had devices with {}, which Moorage does not model"
+_MAX_ALTERNATIVES = 8
 REASONS = (_CANNOT, _GAVE_UP, *map(_UNMODELLED.format, UNMODELLED_FIELDS))
+
+
+def unmodelled_fields(claim: ResourceClaim) -> Iterator[tuple[str, str]]:
+    """Each after the part of the claim that has it."""
+    spec = claim.spec.devices
+    if any(each.distinct_attribute for each in spec.constraints):
+        yield "a constraint", "distinctAttribute"
+    for request in spec.requests:
+        for name, each in request.alternatives.items():
+            if each.capacity:
+                yield f"request {name}", "capacity"
 
 
 class Unservable(Exception):
@@ -87,8 +99,8 @@ class Demand:
         spec, about = claim.spec.devices, f"claim {claim.key}"
         constraints = list(enumerate(spec.constraints, len(self._attributes)))
         self._attributes += [each.match_attribute for each in spec.constraints]
-        if any(each.distinct_attribute for each in spec.constraints):
-            raise Unservable(f"{about} has distinctAttribute, which Moorage does not model")
+        for part, field in unmodelled_fields(claim):
+            raise Unservable(f"{about}: {part} has {field}, which Moorage does not model")
         if not all(each.match_attribute for each in spec.constraints):
             raise Unservable(f"{about}: each of its constraints needs matchAttribute")
         for request in spec.requests:
@@ -112,6 +124,8 @@ class Demand:
             )
 
     def concerns(self, offer: Offer) -> bool:
+        if offer.draws:  # taking a partition that we do not want may rule out one that we do
+            return True
         try:
             return any(wish.matches(offer) for wishes in self._requests for wish in wishes)
         except EvaluationError:
@@ -127,7 +141,8 @@ class Demand:
             tuple(self._option(wish, offers, taken, notes) for wish in wishes)
             for wishes in self._requests
         )
-        outcome = solve(Problem(options, tuple(_numbered(offers, a) for a in self._attributes)))
+        values = tuple(_numbered(offers, each) for each in self._attributes)
+        outcome = solve(Problem(options, values, *_counters(offers, taken)))
         if outcome.picks is not None:
             return [
                 (wishes[pick.option], [offers[index] for index in pick.devices])
@@ -163,14 +178,23 @@ class Demand:
                 notes.append(_UNMODELLED.format(offer.unmodelled[0]))
             elif not (
                 busy
-                or (everything and not offer.pool_complete)
-                or (offer.device.taints and not offer.is_tolerated_by(request))
+                or offer.draws is None
+                or ((everything or offer.draws) and not offer.pool.complete)
+                or (offer.taints and not offer.is_tolerated_by(request))
                 or any(offer.look_up(offer.device.attributes, a) is None for a in attributes)
             ):
                 candidates.append(index)
         count = max(matching if everything else request.count, 1)
         return Option(
             wish.claim, count, tuple(candidates), not request.admin_access, wish.constraints
+        )
+
+    def preference(self, solution: Solution) -> int:
+        """Higher for earlier alternatives of `firstAvailable`, by kube-scheduler's count."""
+        return sum(
+            _MAX_ALTERNATIVES - wishes.index(wish)
+            for wishes, (wish, _) in zip(self._requests, solution, strict=True)
+            if "/" in wish.name
         )
 
     def allocations(self, solution: Solution, node: str) -> list[AllocationResult]:
@@ -182,8 +206,6 @@ class Demand:
 
 
 def _selectors(about: str, request: SubRequest, class_: DeviceClass) -> tuple[Selector, ...]:
-    if request.capacity:
-        raise Unservable(f"{about} has capacity, which Moorage does not model")
     if request.allocation_mode not in ("ExactCount", "All"):
         raise Unservable(f"{about}: allocationMode must be ExactCount or All")
     try:
@@ -197,6 +219,23 @@ def _numbered(offers: Sequence[Offer], attribute: str) -> tuple[int, ...]:
     numbers: dict[Hashable, int] = {}
     values = (offer.look_up(offer.device.attributes, attribute) for offer in offers)
     return tuple(numbers.setdefault(value, len(numbers)) for value in values)
+
+
+def _counters(
+    offers: Sequence[Offer], taken: Container[DeviceId]
+) -> tuple[tuple[tuple[tuple[int, int], ...], ...], tuple[int, ...]]:
+    """What each device draws, and what is left, with all the pools' counters in one row."""
+    left: list[int] = []
+    starts: dict[Pool, int] = {}
+    draws = []
+    for offer in offers:
+        if offer.draws and offer.pool not in starts:
+            starts[offer.pool] = len(left)
+            left += offer.pool.left(taken)
+        start = starts.get(offer.pool)
+        own = offer.draws or ()
+        draws.append(tuple((start + counter, n) for counter, n in own) if start else own)
+    return tuple(draws), tuple(left)
 
 
 def _allocation(claim: ResourceClaim, solution: Solution, node: str) -> AllocationResult:

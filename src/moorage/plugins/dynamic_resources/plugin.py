@@ -1,12 +1,15 @@
 """Deciding on which nodes a pod's ResourceClaims can be served."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import msgspec
 import numpy as np
 
+from moorage.cluster.columns import Ints, Mask
+from moorage.cluster.counter import NodeCounter
 from moorage.cluster.nodes import NodeInfo, Nodes
 from moorage.framework.args import Strict
 from moorage.framework.pod_plugin import Allocation, Amend, PodPlugin, Reads, Reject
@@ -16,46 +19,64 @@ from moorage.objects.duration import parse_duration
 from moorage.objects.errors import InputError, MoorageError
 from moorage.objects.node import Node
 from moorage.objects.pod import Pod
-from moorage.objects.resource_claims import DeviceClass, ResourceClaim, ResourceSlice
+from moorage.objects.resource_claims import DeviceClass, ResourceClaim
 from moorage.plugins._claims import controls
+from moorage.plugins._scaling import scale
+from moorage.plugins.dynamic_resources import extended
 from moorage.plugins.dynamic_resources.demand import REASONS, Demand, Unservable
+from moorage.plugins.dynamic_resources.extended_writing import create, remove_leftover, take_back
 from moorage.plugins.dynamic_resources.inventory import Grant, Inventory
 from moorage.plugins.dynamic_resources.offer import Offer
+from moorage.plugins.dynamic_resources.pools import POOL_KINDS
 from moorage.plugins.dynamic_resources.selectors import EvaluationError
 from moorage.plugins.dynamic_resources.writing import UNALLOCATED, writer_for
 
 _MAX_CONSUMERS = 256
+_TOO_FEW, _FITS = 0, len(REASONS)
 
 
 class Args(Strict, frozen=True):
     filter_timeout: str = "10s"
+    binding_timeout: str = "10m"
 
 
 class DynamicResources(PodPlugin):
     """Allocates devices to a pod's claims, and reserves the claims for it.
 
-    `filterTimeout` is checked but has no effect, since a search is bounded by its steps.
+    Its timeouts are checked but have no effect: a search is bounded by its steps, and a device with
+    binding conditions is never given out.
     """
 
+    weight = 2
     reads = Reads(
-        pod=["namespace", "uid", "spec.resource_claims", "status.resource_claim_statuses"],
+        pod=[
+            *("claimant", "requests", "spec.resource_claims"),
+            *("status.resource_claim_statuses", "status.extended_resource_claim_status"),
+        ],
         node=["labels", "allocatable", "requested"],
-        kinds=[DeviceClass, ResourceSlice, ResourceClaim, Node],
+        kinds=[*POOL_KINDS, ResourceClaim, Node],
     )
 
     def __init__(self, **args: Any) -> None:
-        try:
-            if parse_duration(convert(args, Args).filter_timeout) < 0:
-                raise ValueError("must not be negative")
-        except ValueError as error:
-            raise InputError(f"filterTimeout: {error}") from None
+        for name, text in msgspec.to_builtins(convert(args, Args)).items():
+            try:
+                if parse_duration(text) < 0:
+                    raise ValueError("must not be negative")
+            except ValueError as error:
+                raise InputError(f"{name}: {error}") from None
         self._inventory = Inventory()
+        self._from_devices: dict[str, NodeCounter] = {}
+        """By extended resource, the nodes on which devices stand for it."""
         self._in_the_way: set[str] = set()
         """The UIDs of claims whose allocation has ruled out a node."""
         self._releases: set[asyncio.Task[None]] = set()
 
     def applies_to(self, pod: Pod) -> bool:
-        return bool(pod.spec.resource_claims)
+        return bool(
+            pod.spec.resource_claims
+            or pod.status.extended_resource_claim_status
+            or (self._from_devices and not self._from_devices.keys().isdisjoint(pod.requests))
+        )
 
     def pre_enqueue(self, pod: Pod) -> str | None:
         if pod.spec.resource_claims:
@@ -75,24 +96,27 @@ class DynamicResources(PodPlugin):
     def filter(self, pod: Pod, nodes: Nodes) -> Reject | list[Reject]:
         try:
             allocated, open_ = self._split(self._claims(pod))
-            demand = self._demand(open_)
         except Unservable as problem:  # only if a configuration turns PreFilter off
             return Reject(True, str(problem))
+        verdicts, rejects = self._judge(pod, open_, nodes)
         elsewhere = np.zeros(len(nodes), bool)
         for grant in allocated:
             selector = grant.allocation.node_selector
             if selector is not None and (outside := ~nodes.matches(selector)).any():
                 elsewhere |= outside
                 self._in_the_way.add(grant.claim.uid)
-        verdicts = np.zeros(len(nodes), np.int64)
-        if open_:
-            judge = partial(self._verdict, demand)
-            verdicts = self._inventory.supply.ask(demand.key, nodes, judge, demand.concerns)
         # A node that fails both ways is told the second, as in kube-scheduler.
-        return [
-            Reject(elsewhere & (verdicts == 0), "resourceclaim not available on the node"),
-            *(Reject(verdicts == number, reason) for number, reason in enumerate(REASONS, 1)),
-        ]
+        elsewhere &= verdicts >= _FITS
+        return [Reject(elsewhere, "resourceclaim not available on the node"), *rejects]
+
+    def score(self, pod: Pod, nodes: Nodes) -> Ints | None:
+        open_ = self._split(self._claims(pod))[1]
+        if not any(each.first_available for claim in open_ for each in claim.spec.devices.requests):
+            return None
+        return np.maximum(self._judge(pod, open_, nodes)[0] - _FITS, 0)
+
+    def normalize_score(self, pod: Pod, scores: Ints) -> Ints:
+        return scale(scores)
 
     def post_filter(self, pod: Pod) -> str | Amend:
         try:
@@ -106,7 +130,7 @@ class DynamicResources(PodPlugin):
         return "still not schedulable" if claims else "no new claims to deallocate"
 
     def allocate(self, pod: Pod, node: NodeInfo) -> Allocation:
-        grants, open_ = self._split(self._claims(pod))
+        grants, open_ = self._split([*self._claims(pod), *self._claim_for_limits(pod, node)])
         if open_:
             demand, inventory = self._demand(open_), self._inventory
             solution = demand.solve(inventory.supply.at(node), inventory.holders)
@@ -116,12 +140,22 @@ class DynamicResources(PodPlugin):
         return Allocation(detail=grants)
 
     async def pre_bind(self, pod: Pod, node: str) -> None:
-        assert self.cluster.api is not None
-        for grant in self._grants(pod):
+        api, grants, own = self.cluster.api, self._grants(pod), extended.claim_uid(pod)
+        assert api is not None
+        writer = writer_for(api)
+        for grant in grants:
             for device in grant.allocation.exclusive if grant.is_ours else ():
                 if self._inventory.holders.get(device, {}).keys() - {grant.claim.uid}:
                     raise MoorageError(f"device {'/'.join(device)} went to another claim")
-            await writer_for(self.cluster.api).reserve(self.cluster, pod, grant)
+        for claim in self._inventory.leftovers(pod.uid, grants):
+            await writer.in_turn(claim.uid, partial(remove_leftover, api, claim, pod))
+        if pod.status.extended_resource_claim_status:  # from an attempt that was cut short
+            await writer.in_turn(own, partial(take_back, api, pod))
+        for grant in grants:
+            if grant.claim.uid == own:
+                await writer.in_turn(own, partial(create, api, pod, grant))
+            else:
+                await writer.reserve(self.cluster, pod, grant)
 
     def unreserve(self, pod: Pod, node: str) -> None:
         for grant in self._grants(pod):
@@ -135,27 +169,84 @@ class DynamicResources(PodPlugin):
         await asyncio.gather(*self._releases)
 
     def pod_added(self, pod: Pod, node: str) -> None:
-        if pod.spec.resource_claims:
-            for grant in self._grants(pod):
-                self._inventory.add_grant(pod.uid, grant)
+        for grant in self._grants(pod):
+            self._inventory.add_grant(pod.uid, grant)
+        if _is_bound_with_claims(pod):
+            self._inventory.pod_is_on_node(pod.uid, True)
 
     def pod_removed(self, pod: Pod, node: str) -> None:
-        if pod.spec.resource_claims:
-            for grant in self._grants(pod):
-                self._inventory.remove_grant(pod.uid, grant)
+        for grant in self._grants(pod):
+            self._inventory.remove_grant(pod.uid, grant)
+        if _is_bound_with_claims(pod):
+            self._inventory.pod_is_on_node(pod.uid, False)
 
     def object_changed(self, old: Any, new: Any) -> None:
         match new or old:
-            case ResourceSlice():
-                self._inventory.slice_changed(old, new)
             case Node():
                 self._inventory.supply.node_changed(old, new)
+                self._node_changed(old, new)
             case ResourceClaim():
                 self._inventory.claim_changed(old, new)
                 if old is not None:
                     self._in_the_way.discard(old.uid)
                     if self.cluster.api is not None:
                         writer_for(self.cluster.api).claim_changed(old, new)
+            case other:
+                self._inventory.pools_changed(other, new is not None)
+
+    def _node_changed(self, old: Node | None, new: Node | None) -> None:
+        for node, change in ((new, 1), (old, -1)):
+            if node is None:
+                continue
+            for resource in extended.from_devices(node):
+                counter = self._from_devices.setdefault(resource, NodeCounter())
+                counter.add(node.name, change)
+                if not counter:
+                    del self._from_devices[resource]
+
+    def _classes_for(self, resources: Iterable[str]) -> dict[str, DeviceClass]:
+        served = self._inventory.pools.by_resource
+        return {name: served[name] for name in sorted(resources) if name in served}
+
+    def _claim_for_limits(self, pod: Pod, node: NodeInfo) -> list[ResourceClaim]:
+        classes = self._classes_for(pod.requests.keys() & extended.from_devices(node.node))
+        return [extended.claim_for(pod, classes)] if classes else []
+
+    def _judge(
+        self, pod: Pod, open_: list[ResourceClaim], nodes: Nodes
+    ) -> tuple[Ints, list[Reject]]:
+        """Each node's `_verdict`, and the rejections that those come to."""
+        verdicts, rejects = np.full(len(nodes), _FITS), list[Reject]()
+        for resources, mask in self._by_limits_served(pod, nodes):
+            classes = self._classes_for(resources)
+            claims = open_ + ([extended.totals_claim(pod, classes)] if classes else [])
+            if not claims:
+                continue
+            try:
+                demand = self._demand(claims)
+            except Unservable as problem:
+                verdicts[mask] = _TOO_FEW
+                rejects.append(Reject(mask, str(problem)))
+                continue
+            judge = partial(self._verdict, demand)
+            found = self._inventory.supply.ask(demand.key, nodes, judge, demand.concerns)
+            verdicts[mask] = found[mask]
+            # Limits can be evicted for, as with a device plugin. Claims cannot.
+            rejects += (
+                Reject(mask & (found == number), reason, bool(classes) and number == _TOO_FEW)
+                for number, reason in enumerate(REASONS)
+            )
+        return verdicts, rejects
+
+    def _by_limits_served(self, pod: Pod, nodes: Nodes) -> list[tuple[list[str], Mask]]:
+        """The nodes, parted by which of the pod's limits their devices stand for."""
+        parts: list[tuple[list[str], Mask]] = [([], np.ones(len(nodes), bool))]
+        for resource in sorted(self._from_devices.keys() & pod.requests.keys()):
+            there = nodes.counts(self._from_devices[resource]) > 0
+            split = [(names, mask & ~there) for names, mask in parts]
+            split += [([*names, resource], mask & there) for names, mask in parts]
+            parts = [(names, mask) for names, mask in split if mask.any()]
+        return parts
 
     def _grants(self, pod: Pod) -> Sequence[Grant]:
         grants: Sequence[Grant] = pod.allocations.get(self.name, ())
@@ -202,12 +293,19 @@ class DynamicResources(PodPlugin):
         return Demand(claims, partial(self.cluster.get, DeviceClass))
 
     def _verdict(self, demand: Demand, offers: list[Offer]) -> int:
-        """0 if the devices will do, or else the number of a reason, from 1."""
+        """The index of one of REASONS; or if the devices will do, _FITS plus its preference."""
         try:
             solution = demand.solve(offers, self._inventory.holders)
         except EvaluationError as error:
             raise PluginError(self.name, "filter", str(error)) from None
-        return REASONS.index(solution) + 1 if isinstance(solution, str) else 0
+        if isinstance(solution, str):
+            return REASONS.index(solution)
+        return _FITS + demand.preference(solution)
+
+
+def _is_bound_with_claims(pod: Pod) -> bool:
+    has_claims = pod.spec.resource_claims or pod.status.extended_resource_claim_status
+    return bool(has_claims and pod.spec.node_name)
 
 
 def _claim_names(pod: Pod) -> Iterator[tuple[str, bool]]:

@@ -24,6 +24,10 @@ class Problem(NamedTuple):
     requests: tuple[tuple[Option, ...], ...]
     values: tuple[tuple[int, ...], ...]
     """For each constraint and device, a number for the value on which devices must agree."""
+    draws: tuple[tuple[tuple[int, int], ...], ...]
+    """For each device, the counters that it takes from, and how much."""
+    left: tuple[int, ...]
+    """Of each counter."""
 
 
 class Pick(NamedTuple):
@@ -62,6 +66,7 @@ class _Search:
     def __init__(self, problem: Problem) -> None:
         self.steps = 0
         self._values = problem.values
+        self._draws, self._left = problem.draws, list(problem.left)
         self._exclusive: set[int] = set()
         self._in_claim: set[tuple[int, int]] = set()
         self._sizes: Counter[int] = Counter()
@@ -72,7 +77,11 @@ class _Search:
                 wanted_by.setdefault(device, []).append(number)
         # Devices of one kind can stand in for each other, so only one of them need be tried.
         self._kind = {
-            device: (tuple(options), *(values[device] for values in problem.values))
+            device: (
+                tuple(options),
+                self._draws[device],
+                *(values[device] for values in problem.values),
+            )
             for device, options in wanted_by.items()
         }
 
@@ -113,6 +122,8 @@ class _Search:
             device,
         ) in self._in_claim:
             return False
+        if option.exclusive and any(self._left[each] < n for each, n in self._draws[device]):
+            return False
         return all(
             self._agreed.get(each) in (None, self._values[each][device])
             for each in option.constraints
@@ -123,3 +134,6 @@ class _Search:
         self._in_claim ^= {(option.claim, device)}
         if option.exclusive:
             self._exclusive ^= {device}
+            sign = -1 if device in self._exclusive else 1
+            for counter, amount in self._draws[device]:
+                self._left[counter] += sign * amount

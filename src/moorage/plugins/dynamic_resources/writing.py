@@ -13,17 +13,26 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import msgspec
 
-from moorage.framework.requests import CONFLICT, NOT_FOUND, Outdated, patch, read, status_code
+from moorage.framework.requests import (
+    CONFLICT,
+    NOT_FOUND,
+    Outdated,
+    patch,
+    read,
+    read_if_there,
+    status_code,
+)
 from moorage.framework.view import Api, ClusterView
 from moorage.objects.errors import MoorageError
 from moorage.objects.pod import Pod
-from moorage.objects.resource_claims import AllocationResult, ResourceClaim
+from moorage.objects.resource_claims import FINALIZER, AllocationResult, ResourceClaim
+from moorage.plugins.dynamic_resources.extended import claim_uid
+from moorage.plugins.dynamic_resources.extended_writing import take_back
 from moorage.plugins.dynamic_resources.inventory import Grant
 
 log = logging.getLogger("moorage")
 
 UNALLOCATED: dict[str, Any] = {"allocation": None, "reservedFor": None, "devices": None}
-_FINALIZER = "resource.kubernetes.io/delete-protection"
 _PAUSES_SECONDS = (0.02, 0.1, 0.4, 1.0)
 
 
@@ -51,18 +60,18 @@ class Writer:
         self._earlier.pop(uid, None)
 
     async def reserve(self, cluster: ClusterView, pod: Pod, grant: Grant) -> None:
-        await self._in_turn(grant, lambda: self._reserve(cluster, pod, grant))
+        await self.in_turn(grant.claim.uid, lambda: self._reserve(cluster, pod, grant))
 
     async def release(self, api: Api, pod: Pod, grant: Grant) -> None:
         try:
-            await self._in_turn(grant, lambda: _release(api, pod, grant))
+            await self.in_turn(grant.claim.uid, lambda: _release(api, pod, grant))
         except Exception as error:
             if status_code(error) != NOT_FOUND and not isinstance(error, Outdated):
                 log.warning("cannot release claim %s of %s: %s", grant.claim.key, pod.key, error)
 
-    async def _in_turn(self, grant: Grant, attempt: Callable[[], Awaitable[None]]) -> None:
+    async def in_turn(self, uid: str, attempt: Callable[[], Awaitable[None]]) -> None:
         """A gang's members may share a claim, and a pod's release must precede its next try."""
-        async with self._turns.setdefault(grant.claim.uid, asyncio.Lock()):
+        async with self._turns.setdefault(uid, asyncio.Lock()):
             for pause in _PAUSES_SECONDS:
                 try:
                     return await attempt()
@@ -99,7 +108,7 @@ class Writer:
         earlier = self._earlier.get(claim.uid, set())
         if claim.metadata.resource_version not in earlier:
             earlier = {claim.metadata.resource_version}
-        claim = await patch(cluster.api, claim, metadata={"finalizers": [_FINALIZER]})
+        claim = await patch(cluster.api, claim, metadata={"finalizers": [FINALIZER]})
         earlier.add(claim.metadata.resource_version)
         watched = cluster.get(ResourceClaim, claim.name, claim.namespace)
         if watched is None or watched.metadata.resource_version not in earlier:
@@ -132,7 +141,10 @@ def _essence(allocation: AllocationResult) -> object:
 
 async def _release(api: Api, pod: Pod, grant: Grant) -> None:
     """Unlike kube-scheduler, also free the devices: a gang that failed must hold nothing."""
-    if await _is_bound(api, pod):
+    if grant.claim.uid == claim_uid(pod):
+        await take_back(api, pod)
+        return
+    if (now := await read_if_there(api, pod)) and now.spec.node_name:
         return
     claim = await read(api, grant.claim)
     if claim.is_reserved_for(pod.uid):
@@ -141,13 +153,4 @@ async def _release(api: Api, pod: Pod, grant: Grant) -> None:
         claim = await patch(api, claim, status=UNALLOCATED if last else without_pod)
     if claim.status.allocation is None:
         # This changes the version, which also voids an allocation that is still on its way.
-        await patch(api, claim, metadata={"$deleteFromPrimitiveList/finalizers": [_FINALIZER]})
-
-
-async def _is_bound(api: Api, pod: Pod) -> bool:
-    try:
-        return bool((await read(api, pod)).spec.node_name)
-    except Exception as error:
-        if status_code(error) == NOT_FOUND or isinstance(error, Outdated):
-            return False
-        raise
+        await patch(api, claim, metadata={"$deleteFromPrimitiveList/finalizers": [FINALIZER]})

@@ -6,12 +6,11 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 from msgspec import Meta
 
-from moorage.cluster.columns import Mask
+from moorage.cluster.columns import Ints, Mask
 from moorage.cluster.nodes import NodeInfo, Nodes
 from moorage.framework.args import Strict
 from moorage.framework.pod_plugin import Allocation, PodPlugin, Reads, Reject
 from moorage.objects.conversion import convert
-from moorage.objects.errors import InputError
 from moorage.objects.node import Node
 from moorage.objects.pod import Pod
 from moorage.objects.selectors import NodeSelector
@@ -24,6 +23,8 @@ from moorage.objects.storage import (
     StorageClass,
 )
 from moorage.plugins._claims import controls, has_volume_claims, volume_claims
+from moorage.plugins._scaling import Point, curve_of
+from moorage.plugins.volume_binding.scoring import score_capacity
 from moorage.plugins.volume_binding.stock import Choice, Stock
 from moorage.plugins.volume_binding.writing import Binder
 
@@ -36,7 +37,7 @@ _MANY_NODES = frozenset(("ReadWriteMany", "ReadOnlyMany"))
 
 class Args(Strict, frozen=True):
     bind_timeout_seconds: Annotated[int, Meta(ge=0)] = 600
-    shape: tuple[Any, ...] = ()
+    shape: tuple[Point, ...] = ()
 
 
 class _Unbound(NamedTuple):
@@ -70,8 +71,7 @@ class VolumeBinding(PodPlugin):
 
     def __init__(self, **args: Any) -> None:
         settings = convert(args, Args)
-        if settings.shape:
-            raise InputError("shape: scoring by storage capacity is not supported; remove it")
+        self._curve = curve_of(settings.shape, "shape") if settings.shape else None
         self._stock = Stock()
         self._binder = Binder(settings.bind_timeout_seconds)
 
@@ -90,6 +90,11 @@ class VolumeBinding(PodPlugin):
         if not all(claim.bound for claim in claims):
             rejects += self._check_unbound(self._unbound(claims), nodes)
         return rejects
+
+    def score(self, pod: Pod, nodes: Nodes) -> Ints | None:
+        if self._curve is None or not (claims := self._unbound(self._claims(pod)).open):
+            return None
+        return score_capacity(self._stock, claims, nodes, self._curve)
 
     def allocate(self, pod: Pod, node: NodeInfo) -> Allocation | None:
         unbound = self._unbound(self._claims(pod))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from moorage.cluster.columns import Ints, Mask
 from moorage.cluster.nodes import NodeInfo, Nodes
 from moorage.objects.node import Node
+from moorage.objects.quantity import parse_amount
 from moorage.objects.selectors import NodeSelector, NodeSelectorTerm
 from moorage.objects.storage import CSIStorageCapacity, PersistentVolume, PersistentVolumeClaim
 from moorage.plugins._claims import tally
@@ -134,3 +135,31 @@ class Stock:
         return (
             self._capacities.ask(question, nodes, lambda all_: any(map(enough, all_)), enough) > 0
         )
+
+    def use_of_volumes(self, claims: Sequence[PersistentVolumeClaim], nodes: Nodes) -> Ints:
+        """What percentage of the volumes that they find the claims ask for; -1 for no volumes."""
+
+        def answer(volumes: list[PersistentVolume]) -> int:
+            pairs = zip(claims, self._match(claims, volumes), strict=True)
+            sizes = [(claim.requested_bytes, v.capacity_bytes) for claim, v in pairs if v]
+            return 1 + _percent(*map(sum, zip(*sizes, strict=True))) if sizes else 0
+
+        question = "use", *map(_needs, claims)
+        return self._available.ask(question, nodes, answer, lambda v: any(map(v.suits, claims))) - 1
+
+    def use_of_capacity(self, claim: PersistentVolumeClaim, amount: int, nodes: Nodes) -> Ints:
+        """What percentage `amount` is of the storage that has room for the claim; -1 for none."""
+
+        def enough(capacity: CSIStorageCapacity) -> bool:
+            return capacity.has_room_for(claim)
+
+        def answer(reports: list[CSIStorageCapacity]) -> int:
+            found = next(filter(enough, reports), None)
+            return 1 + _percent(amount, parse_amount("", found.capacity or 0)) if found else 0
+
+        question = claim.class_name, claim.requested_bytes, amount
+        return self._capacities.ask(question, nodes, answer, enough) - 1
+
+
+def _percent(requested: int, capacity: int) -> int:
+    return min(100, requested * 100 // capacity) if capacity > 0 else 100
