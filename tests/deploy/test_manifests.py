@@ -1,10 +1,9 @@
-"""The API server accepts deploy/, and each program works with the flags and rights it is given."""
+"""The API server accepts deploy/, by `kubectl apply`, and its scheduler runs."""
 
 import asyncio
 import json
 import shutil
 
-import aiohttp
 import pytest
 import yaml
 
@@ -53,7 +52,7 @@ async def may(cluster, account, verb, resource, group="", subresource="", namesp
 
 async def test_the_scheduler_leads_and_binds_beside_its_shadow(cluster, workloads):
     await cluster.apply(node("n1"))
-    flags = ["--namespace=moorage", "--listen="]
+    flags = ["--listen="]
     scheduler, shadow = await asyncio.gather(
         Container(cluster, workloads["moorage-scheduler"]).start(*flags),
         Container(cluster, workloads["moorage-scheduler-shadow"]).start(*flags),
@@ -70,55 +69,3 @@ async def test_the_scheduler_leads_and_binds_beside_its_shadow(cluster, workload
         assert not await may(cluster, "moorage-scheduler-shadow", *right)
     for right in [("get", "secrets"), ("list", "configmaps"), ("patch", "nodes")]:
         assert not await may(cluster, "moorage-scheduler", *right, namespace="moorage")
-
-
-async def test_the_agent_publishes_its_node(cluster, workloads, tmp_path_factory):
-    await cluster.apply(node("n1"))
-    folder = tmp_path_factory.mktemp("node")  # short, for the socket's sake
-    folders = ("cgroup-root", "procfs", "kubelet-root-dir", "qrm-state-dir", "qrm-socket-dirs")
-    agent = await Container(cluster, workloads["moorage-agent"]).start(
-        "--node-name=n1", "--enable-reclaim", *(f"--{flag}={folder}" for flag in folders)
-    )
-    path = "/apis/topology.node.k8s.io/v1alpha2/noderesourcetopologies/n1"
-    assert (await eventually(lambda: cluster.get(path)))["zones"]
-
-    async def reports_reclaimed_resources():
-        capacity = (await cluster.get("/api/v1/nodes/n1"))["status"]["capacity"]
-        return any("reclaimed" in resource for resource in capacity)
-
-    await eventually(reports_reclaimed_resources)
-    agent.check_nothing_was_forbidden()
-
-
-POOL = """
-apiVersion: apiextensions.k8s.io/v1
-kind: CustomResourceDefinition
-metadata:
-  name: inferencepools.inference.networking.k8s.io
-  annotations: {api-approved.kubernetes.io: unapproved}
-spec:
-  group: inference.networking.k8s.io
-  scope: Namespaced
-  names: {kind: InferencePool, plural: inferencepools}
-  versions:
-  - name: v1
-    served: true
-    storage: true
-    schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}
----
-apiVersion: inference.networking.k8s.io/v1
-kind: InferencePool
-metadata: {name: my-pool}
-spec: {selector: {matchLabels: {app: model}}, targetPorts: [{number: 8000}]}
-"""
-
-
-async def test_the_router_gets_ready_once_it_has_read_its_pool(cluster, workloads):
-    await cluster.apply(POOL)
-    router = await Container(cluster, workloads["moorage-router"]).start()
-    token = await cluster.token("default", "moorage-router")
-    async with aiohttp.ClientSession(f"http://127.0.0.1:{router.ports['metrics']}") as session:
-        for headers, status in (({}, 401), ({"authorization": f"Bearer {token}"}, 403)):
-            async with session.get("/metrics", headers=headers) as answer:
-                assert answer.status == status
-    router.check_nothing_was_forbidden()

@@ -108,7 +108,7 @@ async def start_webhook(cluster):
     workload = await cluster.get("/apis/apps/v1/namespaces/moorage/deployments/moorage-admission")
     webhook = Container(cluster, workload)
     url = f"https://127.0.0.1:{webhook.ports['https']}"  # no Service leads anywhere here
-    return await webhook.start("--namespace=moorage", "--service=", f"--url={url}")
+    return await webhook.start("--service=", f"--url={url}")
 
 
 async def stamps(sue):

@@ -20,25 +20,32 @@ async def kubectl(cluster, *args):
 
 
 class Container:
-    """A workload's command, run here under its service account, with its ports on loopback."""
+    """A pod's or a workload's command, run under its service account, with ports on loopback."""
 
     def __init__(self, cluster, workload):
         self._cluster = cluster
         self._namespace = workload["metadata"]["namespace"]
-        self._spec = workload["spec"]["template"]["spec"]
+        self._spec = workload["spec"].get("template", workload)["spec"]
+        self.environment = {"NAMESPACE": self._namespace}
+        self.mounts = {}
+        """By mount path, the folder that stands for it."""
         [self._container] = self._spec["containers"]
         self.ports = {each["name"]: free_port() for each in self._container["ports"]}
 
     async def start(self, *flags):
         """`flags` come last, so they replace the workload's own."""
         args = [arg.replace("0.0.0.0", "127.0.0.1") for arg in self._container["args"]]
-        args = [arg.replace("$(NAMESPACE)", self._namespace) for arg in args]
+        here = {"=:": "=127.0.0.1:", "$(NAMESPACE)": self._namespace, **self.mounts}
+        for theirs, ours in here.items():
+            args = [arg.replace(theirs, str(ours)) for arg in args]
         for port in self._container["ports"]:
             pattern, here = rf"\b{port['containerPort']}$", str(self.ports[port["name"]])
             args = [re.sub(pattern, here, arg) for arg in args]
         token = await self._cluster.token(self._namespace, self._spec["serviceAccountName"])
         kubeconfig = self._cluster.write_kubeconfig(token=token)
-        self.process = self._cluster.start_moorage(*args, f"--kubeconfig={kubeconfig}", *flags)
+        self.process = self._cluster.start_moorage(
+            *args, f"--kubeconfig={kubeconfig}", *flags, environment=self.environment
+        )
         for probe in ("livenessProbe", "readinessProbe"):
             await eventually(
                 lambda p=probe: self._passes(self._container[p]["httpGet"]), what=probe

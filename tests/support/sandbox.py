@@ -12,6 +12,7 @@ import asyncio
 import contextlib
 import inspect
 import json
+import os
 import signal
 import sys
 import time
@@ -60,17 +61,20 @@ def priority_class(name, value):
 
 
 def definition(kind, subresources):
-    """A CustomResourceDefinition for one kind of PodGroup."""
+    """A CustomResourceDefinition for one of our kinds."""
     group, _, version = kind.API_VERSION.partition("/")
     schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
     served = {"name": version, "served": True, "storage": True, "schema": schema}
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
-        "metadata": {"name": f"podgroups.{group}"},
+        "metadata": {
+            "name": f"{kind.PLURAL}.{group}",
+            "annotations": {"api-approved.kubernetes.io": "unapproved"},
+        },
         "spec": {
             "group": group,
-            "names": {"kind": "PodGroup", "plural": "podgroups"},
+            "names": {"kind": kind.KIND, "plural": kind.PLURAL},
             "scope": "Namespaced",
             "versions": [served | {"subresources": subresources}],
         },
@@ -208,10 +212,12 @@ class Cluster:
         process = await self.plane.start_controller_manager(self.lifetime, names, flags=flags)
         return _shown_at_end(self, process)
 
-    def start_moorage(self, *args):
+    def start_moorage(self, *args, environment=None):
         """Start any `moorage` command. Its log is shown if the test fails."""
         command = [sys.executable, "-m", "moorage", *map(str, args)]
-        return _shown_at_end(self, self.plane.processes.start(self.lifetime, "moorage", command))
+        environment = {**os.environ, **(environment or {})}
+        start = partial(self.plane.processes.start, environment=environment)
+        return _shown_at_end(self, start(self.lifetime, "moorage", command))
 
     async def run_moorage(self, *flags, server=None, kubeconfig=None, wait=True):
         """Start `moorage run`, perhaps through a proxy at `server`, and wait until it is ready.

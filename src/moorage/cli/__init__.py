@@ -21,6 +21,7 @@ COMMANDS = (
     "snapshot",
     "example",
     "simulate",
+    "check",
     "run",
     "admission",
     "agent",

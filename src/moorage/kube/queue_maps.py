@@ -34,6 +34,14 @@ _COPY_KEY = "v1.json.gz"
 _USUAL_NAMESPACES = ("moorage", "yunikorn")
 
 
+class Unclear(InputError):
+    FIX = "give --namespace, with the namespace that holds yours"
+
+    def __init__(self, doubt: str) -> None:
+        super().__init__(f"{doubt}; {self.FIX}")
+        self.doubt = doubt
+
+
 class QueueMaps:
     """`own` is our namespace, which holds the copy. With `search`, the queues may be in another."""
 
@@ -67,7 +75,7 @@ class QueueMaps:
             await informer.synced.wait()
 
     def current(self, *, first_run: bool = False) -> Maps:
-        """The maps as they are now. Raises InputError if it is unclear which are meant.
+        """The maps as they are now. Raises Unclear if it cannot tell which are meant.
 
         Any tenant can create a ConfigMap, so an unusual namespace is taken only on the `first_run`.
         """
@@ -76,10 +84,7 @@ class QueueMaps:
             keys = " and ".join(sorted(each.key for each in found)[:6])
             first, *others = {each.namespace for each in found}
             if others or not (first_run or first in self.possible_namespaces):
-                raise InputError(
-                    f"cannot tell whether to take the queues from {keys}; "
-                    "give --namespace, with the namespace that holds yours"
-                )
+                raise Unclear(f"cannot tell whether to take the queues from {keys}")
             self.namespace = first
             log.info("taking the queues from %s", keys)
         ours = {each.name: each for each in found if each.namespace == self.namespace}

@@ -104,8 +104,7 @@ class Watches:
         return unlisted([*self.informers.values(), *self._starting])
 
     def _informer(self, kind: type[Object]) -> Informer[Object]:
-        optional = kind.API_VERSION not in _ALWAYS_SERVED
-        informer: Informer[Any] = Informer(self._client, kind, optional=optional)
+        informer: Informer[Any] = Informer(self._client, kind, optional=is_optional(kind))
         informer.on_problem = self._faults.unreadable
         if kind is Pod:
             informer.stand_in = running_stand_in
@@ -121,6 +120,10 @@ class Watches:
                 self._faults.unreadable(obj, note)
                 obj = filling_its_node(obj)
         self._pass_on(obj)
+
+
+def is_optional(kind: type[Object]) -> bool:
+    return kind.API_VERSION not in _ALWAYS_SERVED
 
 
 def kinds_needed(

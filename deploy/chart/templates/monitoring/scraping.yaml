@@ -23,7 +23,7 @@ kind: ClusterRole
 metadata:
   name: {{ $name }}
 rules:
-  - {nonResourceURLs: [/metrics], verbs: [get]}
+  - {nonResourceURLs: [/metrics, /ws/v1/metrics], verbs: [get]}
 {{ include "moorage.binding" (list "ClusterRole" $name $name $namespace list) }}
 {{- range $component, $port := $ports }}
 {{- if (get $.Values $component).enabled }}
@@ -52,6 +52,19 @@ spec:
       scheme: https
       tlsConfig: {insecureSkipVerify: true} # each replica signs its own
       {{- end }}
+    {{- if eq $component "scheduler" }}
+    # A job of its own, since this page waits while the scheduler is busy, and the alerts must not.
+    - port: https
+      path: /ws/v1/metrics
+      relabelings:
+        - {action: replace, targetLabel: job, replacement: moorage-queues}
+      metricRelabelings:
+        - {action: keep, sourceLabels: [__name__], regex: yunikorn_queue_.*}
+      authorization:
+        credentials: {name: {{ $name }}, key: token}
+      scheme: https
+      tlsConfig: {insecureSkipVerify: true}
+    {{- end }}
 {{- end }}
 {{- end }}
 {{- end }}
