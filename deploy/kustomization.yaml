@@ -1,5 +1,5 @@
 # kubectl apply --kustomize deploy
-# Each part works without the others; docs/deploying.md says what each needs.
+# Each part works without the others; docs/chart.md says what each needs.
 resources:
   - namespace.yaml
   - scheduler

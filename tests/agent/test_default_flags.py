@@ -138,7 +138,7 @@ async def test_a_device_that_shows_only_after_the_init_container(machine, policy
 
 
 def test_the_manifest_mounts_nothing_that_holds_secrets():
-    daemon_set = yaml.safe_load((DEPLOY / "agent/daemonset.yaml").read_text())
+    *_, daemon_set = yaml.safe_load_all((DEPLOY / "agent/daemonset.yaml").read_text())
     paths = [each["hostPath"]["path"] for each in daemon_set["spec"]["template"]["spec"]["volumes"]]
     for private in ("/var/lib/kubelet/pods", "/var/lib/kubelet/pki", "/proc/1"):
         assert not [path for path in paths if private.startswith(path)]

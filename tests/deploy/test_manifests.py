@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import shutil
 
 import pytest
@@ -69,3 +70,17 @@ async def test_the_scheduler_leads_and_binds_beside_its_shadow(cluster, workload
         assert not await may(cluster, "moorage-scheduler-shadow", *right)
     for right in [("get", "secrets"), ("list", "configmaps"), ("patch", "nodes")]:
         assert not await may(cluster, "moorage-scheduler", *right, namespace="moorage")
+
+
+async def test_the_manuals_patch_gives_the_scheduler_and_the_shadow_their_files(cluster, tmp_path):
+    folder = await asyncio.to_thread(shutil.copytree, DEPLOY, tmp_path / "deploy")
+    page = (DEPLOY.parent / "docs/chart.md").read_text()
+    top = folder / "kustomization.yaml"
+    patch = re.search(r"```yaml\n(configMapGenerator.*?)```", page, re.DOTALL)[1]
+    top.write_text(top.read_text().replace("# - ", "- ") + patch)
+    for name in ("scheduler.yaml", "policy.py"):
+        (folder / name).touch()
+    await kubectl(cluster, "kustomize", folder, "--output", tmp_path / "all.yaml")
+    objects = yaml.safe_load_all((tmp_path / "all.yaml").read_text())
+    patched = {each["metadata"]["name"] for each in objects if "--plugin=" in json.dumps(each)}
+    assert patched == {"moorage-scheduler", "moorage-scheduler-shadow"}
