@@ -26,21 +26,24 @@ def scorers(plugins):
 @pytest.mark.parametrize(
     ("plugins", "expected"),
     [
-        ("{}", "TT3 NA2 NRF1 PTS2 IPA2 NRBA1 IL1"),
-        ("{multiPoint: {enabled: [{name: TaintToleration}]}}", "TT1 NA2 NRF1 PTS2 IPA2 NRBA1 IL1"),
+        ("{}", "TT3 NA2 NRF1 VB1 PTS2 IPA2 DR2 NRBA1 IL1"),
+        (
+            "{multiPoint: {enabled: [{name: TaintToleration}]}}",
+            "TT1 NA2 NRF1 VB1 PTS2 IPA2 DR2 NRBA1 IL1",
+        ),
         (
             (
                 "{multiPoint: {disabled: [{name: NodeAffinity}],"
                 " enabled: [{name: NodeAffinity, weight: 5}]}}"
             ),
-            "TT3 NRF1 PTS2 IPA2 NRBA1 IL1 NA5",
+            "TT3 NRF1 VB1 PTS2 IPA2 DR2 NRBA1 IL1 NA5",
         ),
         (
             (
                 "{score: {enabled: [{name: ImageLocality, weight: 7}],"
                 " disabled: [{name: NodeAffinity}]}}"
             ),
-            "IL7 TT3 NRF1 PTS2 IPA2 NRBA1",
+            "IL7 TT3 NRF1 VB1 PTS2 IPA2 DR2 NRBA1",
         ),
         (
             (

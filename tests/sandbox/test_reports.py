@@ -16,6 +16,15 @@ def is_waiting_pod(manifest):
     return manifest["kind"] == "Pod" and not manifest["spec"].get("nodeName")
 
 
+def move_counters(manifests):
+    """Kubernetes 1.34 wants shared counters in their devices' slice, and later ones in another."""
+    slices = [each for each in manifests if each["kind"] == "ResourceSlice"]
+    for apart in [each for each in slices if "devices" not in each["spec"]]:
+        manifests.remove(apart)
+        slices[-1]["spec"]["sharedCounters"] = apart["spec"]["sharedCounters"]
+        slices[-1]["spec"]["pool"]["resourceSliceCount"] -= 1
+
+
 @pytest.mark.parametrize(
     ("name", "arrival"),
     [(name, "backlog") for name in EXPECTED]
@@ -23,6 +32,7 @@ def is_waiting_pod(manifest):
 )
 async def test_report(cluster, name, arrival):
     manifests = [*filter(None, yaml.safe_load_all((CASES / f"reports/{name}.yaml").read_text()))]
+    move_counters(manifests)
     waiting = sorted(
         filter(is_waiting_pod, manifests), key=lambda pod: pod["metadata"]["creationTimestamp"]
     )
