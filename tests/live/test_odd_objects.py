@@ -51,7 +51,7 @@ class Agreeable(Client):
     """Builds each request, and sends none."""
 
     def __init__(self):
-        self._limit = None
+        self._limit, self._versions = None, {}
 
     async def _send(self, method, target, *_):
         target.encode()
