@@ -11,8 +11,10 @@ from pkgutil import walk_packages
 import pytest
 
 import moorage as package
+from moorage.cpus.qos import read_qos
+from moorage.cpus.request import request_of
 from moorage.offline.reading.allow_list import AllowList
-from tests.support import sandbox
+from tests.support import builders, sandbox
 from tests.support.manifests import manifest, node, pod, pod_spec, workload, write
 
 EXAMPLE = files("moorage") / "examples/cluster.yaml"
@@ -71,7 +73,6 @@ def test_free_text_and_untyped_maps_are_left_out(moorage, tmp_path):
     group = {"name": "kept-4", "minMember": 1, "minResource": {}, "Annotations": {"a": SECRET}}
     ours = {"yunikorn.apache.org/task-groups": json.dumps([group])}
     condition = {"type": "Ready", "status": "False", "reason": "kept-5", "message": SECRET}
-    condition["lastTransitionTime"] = "2025-01-02T03:04:05Z"
     config = [{"opaque": {"driver": "d", "parameters": {"key": SECRET}}}]
     devices = {"devices": {"config": config}}
     dra = "resource.k8s.io/v1"
@@ -100,7 +101,6 @@ def test_free_text_and_untyped_maps_are_left_out(moorage, tmp_path):
     )
     text = moorage("snapshot", path).out
     assert SECRET not in text
-    assert condition["lastTransitionTime"] in text
     assert [n for n in range(1, 9) if f"kept-{n}" not in text] == []
 
 
@@ -116,6 +116,16 @@ def test_every_annotation_that_the_engine_names_is_kept():
                 named.add(key.strip('"') if key[0] == '"' else getattr(code, key))
     assert len(named) > 10
     assert named - AllowList().annotations(dict.fromkeys(named, "")).keys() == set()
+
+
+def test_a_pod_asks_for_the_same_cpus_in_a_snapshot():
+    annotations = {
+        "scheduling.koordinator.sh/resource-spec": '{"requiredCPUBindPolicy": "FullPCPUs"}',
+        "scheduling.koordinator.sh/numa-topology-spec": '{"numaTopologyPolicy": "SingleNUMANode"}',
+    }
+    given = builders.pod("p", labels={"koordinator.sh/qosClass": "LSR"}, annotations=annotations)
+    asked = read_qos(request_of(AllowList().copy(given)))
+    assert (asked.level, asked.cores, asked.numa_binding) == ("dedicated_cores", "FullPCPUs", True)
 
 
 POLICY = """

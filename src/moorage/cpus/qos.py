@@ -4,8 +4,6 @@ A request for pinning is honoured or refused. So a setting that we do not know i
 be a misspelling of one that pins.
 """
 
-import contextlib
-import json
 from collections.abc import Collection, Mapping
 from difflib import get_close_matches
 from enum import StrEnum
@@ -16,6 +14,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from moorage.cpus.request import PodRequest, Refusal, bounded_amount
+from moorage.objects.text import json_object
 
 _KATALYST = "katalyst.kubewharf.io/"
 QOS_LEVEL = _KATALYST + "qos_level"
@@ -26,11 +25,13 @@ AGGREGATED_REQUESTS = "pod.kubernetes.io/pod-aggregated-requests"
 KOORDINATOR_CLASS = "koordinator.sh/qosClass"
 KOORDINATOR_CPUS = "scheduling.koordinator.sh/resource-spec"
 KOORDINATOR_NUMA = "scheduling.koordinator.sh/numa-topology-spec"
-PREFIXES = (_KATALYST, MAIN_CONTAINER, AGGREGATED_REQUESTS, KOORDINATOR_CPUS, KOORDINATOR_NUMA)
-"""Every annotation that is read here starts with one of these."""
+_KATALYST_KEYS = (QOS_LEVEL, MEMORY_ENHANCEMENT, CPU_ENHANCEMENT)
+_OTHER_KEYS = (MAIN_CONTAINER, AGGREGATED_REQUESTS, KOORDINATOR_CPUS, KOORDINATOR_NUMA)
+ANNOTATIONS = (*_KATALYST_KEYS, *_OTHER_KEYS)
+PREFIXES = (_KATALYST, *_OTHER_KEYS)
+"""Every annotation that is read here, or that may be a misspelling, starts with one of these."""
 MAX_ANNOTATION_LENGTH = 4096
 
-_KATALYST_KEYS = (QOS_LEVEL, MEMORY_ENHANCEMENT, CPU_ENHANCEMENT)
 # Each of Katalyst's settings that we cannot honour, and the value that turns it off.
 _UNSUPPORTED = {
     "numa_share": "true",
@@ -93,7 +94,9 @@ class Qos(Struct, frozen=True):
 
 def may_pin(annotations: Mapping[str, str], labels: Mapping[str, str]) -> bool:
     """A quick look, which rules out most pods."""
-    return KOORDINATOR_CLASS in labels or any(key.startswith(_KATALYST) for key in annotations)
+    if KOORDINATOR_CLASS in labels:
+        return True
+    return bool(annotations) and any(key.startswith(_KATALYST) for key in annotations)
 
 
 def read_qos(pod: PodRequest) -> Qos:
@@ -175,10 +178,7 @@ def _check_spelling(key: str) -> None:
 
 
 def _json_object(text: str) -> dict[str, Any] | None:
-    with contextlib.suppress(ValueError, RecursionError):
-        if len(text) <= MAX_ANNOTATION_LENGTH and isinstance(value := json.loads(text), dict):
-            return value
-    return None
+    return json_object(text) if len(text) <= MAX_ANNOTATION_LENGTH else None
 
 
 def _settings(annotations: Mapping[str, str], key: str, known: Collection[str]) -> dict[str, str]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from moorage.objects.duration import parse_duration
+from moorage.objects.duration import parse_duration, parse_positive_duration
 from moorage.objects.quantity import parse_integer
 
 _BOOLEANS = {
@@ -34,6 +34,7 @@ class Properties:
     strict_fifo: bool = False
     min_run_time: float = 0.0
     priority_preemption: bool = False
+    interruptible: bool = False
 
 
 def parse_bool(text: str) -> bool:
@@ -58,13 +59,6 @@ def _duration(text: str) -> float:
     return seconds
 
 
-def _positive_duration(text: str) -> float:
-    seconds = _duration(text)
-    if not seconds:
-        raise ValueError(f"{text!r} is not above zero")
-    return seconds
-
-
 def _weight(text: str) -> float:
     if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,9})?", text) or not float(text):
         raise ValueError(f"{text[:40]!r} is not a number above zero")
@@ -80,12 +74,13 @@ _KNOWN: dict[str, tuple[str, Callable[[str], Any]]] = {
         "preemption_policy",
         _one_of(default="default", fence="fence", disabled="disabled"),
     ),
-    "preemption.delay": ("preemption_delay", _positive_duration),
+    "preemption.delay": ("preemption_delay", parse_positive_duration),
     "quota.preemption.delay": ("quota_preemption_delay", _duration),
     "moorage.dev/weight": ("weight", _weight),
     "moorage.dev/strict-fifo": ("strict_fifo", parse_bool),
     "moorage.dev/min-run-time": ("min_run_time", _duration),
     "moorage.dev/priority-preemption": ("priority_preemption", parse_bool),
+    "moorage.dev/interruptible": ("interruptible", parse_bool),
 }
 
 

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
 
-from moorage.jobs.convention import Convention, Membership
+from moorage.jobs.annotations import annotated
+from moorage.jobs.convention import Convention, Lookup, Membership
 from moorage.jobs.conventions import coscheduling, kai, kubernetes, volcano, yunikorn
 from moorage.jobs.model import JobError, JobSettings, JobSpec
 from moorage.objects.meta import Object
@@ -19,30 +20,35 @@ CONVENTIONS: tuple[Convention[Any], ...] = (
     kai.PodGroups(),
 )
 BY_KIND = {each.kind: each for each in CONVENTIONS if each.kind is not None}
-GROUP_KINDS: tuple[type[Object], ...] = tuple(BY_KIND)
+RELATED_KINDS = tuple(dict.fromkeys(kind for each in CONVENTIONS for kind in each.related))
+GROUP_KINDS: tuple[type[Object], ...] = (*RELATED_KINDS, *BY_KIND)
+JOINED_BY = frozenset(key for each in CONVENTIONS for key in each.joined_by)
+_NOT_BY_KEY = tuple(each for each in CONVENTIONS if not each.joined_by)
 _DEFAULT_SETTINGS = JobSettings()
 
 
 def membership_of(pod: Pod, settings: JobSettings = _DEFAULT_SETTINGS) -> Membership | None:
-    for convention in CONVENTIONS:
+    meta = pod.metadata
+    plain = JOINED_BY.isdisjoint(meta.labels) and JOINED_BY.isdisjoint(meta.annotations)
+    for convention in _NOT_BY_KEY if plain else CONVENTIONS:
         if membership := convention.membership(pod, settings):
             return membership
     return None
 
 
-def read_job(gang: Membership, group: Object | None, pods: Sequence[Pod]) -> JobSpec | None:
+def read_job(
+    gang: Membership, group: Object | None, pods: Sequence[Pod], get: Lookup = lambda *_: None
+) -> JobSpec | None:
     """What a gang needs, given its object if that exists. Raises JobError."""
-    convention = gang.convention
+    convention, pods = gang.convention, sorted(pods, key=attrgetter("created"))
     if convention.kind is None:
-        pods = sorted(pods, key=attrgetter("created"))
-        return convention.read(pods[0], gang, pods)
+        spec = convention.read(pods[0], gang, pods)
+        return spec and annotated(spec, None, pods)
     where = f"{convention.kind.KIND} {gang.namespace}/{gang.name}"
     if group is None:
         raise JobError(f"waiting for {where} to exist")
     try:
-        spec = convention.read(group, gang, pods)
+        spec = convention.read(convention.resolved(group, get), gang, pods)
+        return spec and annotated(spec, group, pods)
     except JobError as error:
         raise JobError(f"{where}: {error}") from None
-    for annotated in (group, *pods[:1]):
-        spec = spec and spec.annotated_by(annotated)
-    return spec

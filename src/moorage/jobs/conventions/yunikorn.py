@@ -37,6 +37,8 @@ class _Entry(msgspec.Struct, rename="camel"):
 
 
 class TaskGroups(Convention[Pod]):
+    joined_by = (TASK_GROUPS, TASK_GROUP_NAME)
+
     def membership(self, pod: Pod, settings: JobSettings) -> Membership | None:
         said = pod.metadata.annotations
         if not (said.get(TASK_GROUPS) or said.get(TASK_GROUP_NAME)):
@@ -62,8 +64,7 @@ def read_task_groups(pod: Pod) -> JobSpec | None:
     """The gang that the pod's annotations declare, if they do. Raises JobError."""
     annotations = pod.metadata.annotations
     text = annotations.get(TASK_GROUPS, "").strip()
-    spec = _read(text, annotations.get(POLICY_PARAMETERS, "")) if text else None
-    return spec and spec.annotated_by(pod)
+    return _read(text, annotations.get(POLICY_PARAMETERS, "")) if text else None
 
 
 @lru_cache(maxsize=64)  # every member of a gang usually carries the same text

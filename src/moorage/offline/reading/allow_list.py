@@ -15,6 +15,8 @@ import msgspec
 from msgspec import inspect
 from msgspec.structs import replace
 
+from moorage.cpus import qos
+from moorage.jobs.conventions import JOINED_BY
 from moorage.jobs.conventions.yunikorn_placeholders import TASK_GROUPS
 from moorage.objects.conversion import FieldError, convert
 from moorage.objects.kinds import ConfigMap
@@ -31,18 +33,12 @@ KEYS = frozenset(
         "applicationId",
         "queue",
         "spark-app-selector",
-        "scheduling.x-k8s.io/pod-group",
-        "scheduling.k8s.io/group-name",
-        "scheduling.volcano.sh/group-name",
+        *JOINED_BY,
         "volcano.sh/task-spec",
-        "pod-group-name",
         "kai.scheduler/subgroup-name",
         # CPUs
-        "katalyst.kubewharf.io/qos_level",
-        "katalyst.kubewharf.io/cpu_enhancement",
-        "katalyst.kubewharf.io/memory_enhancement",
-        "kubernetes.io/main-container-name",
-        "pod.kubernetes.io/pod-aggregated-requests",
+        *qos.ANNOTATIONS,
+        qos.KOORDINATOR_CLASS,
         "kubernetes.io/config.mirror",
         # Storage and devices
         "resource.kubernetes.io/extended-resource-claim",
