@@ -34,12 +34,12 @@ class Call:
     def json(self):
         return json.loads(self.body)
 
-    def open(self):
+    def open(self, path=""):
         request = self.request
         names = ("Authorization", "Content-Type", "Accept")
         headers = {name: request.headers[name] for name in names if name in request.headers}
         return self.proxy.session.request(
-            request.method, request.raw_path, data=self.body, headers=headers
+            request.method, path or request.raw_path, data=self.body, headers=headers
         )
 
     async def forward(self):

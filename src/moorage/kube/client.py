@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from urllib.parse import urlencode, urlsplit
 
 import msgspec
+from msgspec.structs import replace
 
 from moorage.kube.connections import Answer, Pool
 from moorage.kube.credentials import Credentials
@@ -84,12 +85,16 @@ class Client:
     async def path(
         self, kind: type[Object], namespace: str = "", name: str = "", subresource: str = ""
     ) -> str:
-        """Where this server keeps it. Asks now and then, for a kind that has several versions."""
+        """Where this server keeps it."""
+        return path_of(kind, namespace, name, subresource, await self._version(kind))
+
+    async def _version(self, kind: type[Object]) -> str:
+        """Asks now and then, for a kind that has several."""
         version, until = self._versions.get(kind, ("", 0.0))
         if kind.OTHER_VERSIONS and time.monotonic() >= until:
             version = await self.served_version(kind)
             self._versions[kind] = version, time.monotonic() + _VERSION_SECONDS
-        return path_of(kind, namespace, name, subresource, version)
+        return version
 
     async def get(self, kind: type[T], name: str, namespace: str = "") -> T:
         path = await self.path(kind, namespace, name)
@@ -121,7 +126,8 @@ class Client:
         limit = "" if whole else str(PAGE_SIZE)
         params = {"limit": limit, "fieldSelector": fields, "labelSelector": labels}
         self._versions.pop(kind, None)  # the cluster may have been upgraded
-        path = await self.path(kind, namespace)
+        version = await self._version(kind)
+        path = path_of(kind, namespace, version=version)
 
         def fetch(token: str) -> asyncio.Task[bytes]:
             query = params | {"continue": token}
@@ -138,6 +144,8 @@ class Client:
                     coming = fetch(token)
                     await asyncio.sleep(0)  # the server works on the next page while we decode
                 page = decoder(kind).page(data)
+                if "api_version" in kind.__struct_fields__:  # which a list's items leave out
+                    page.items[:] = [replace(each, api_version=version) for each in page.items]
                 yield page
                 if not page.next_page:
                     return

@@ -43,7 +43,10 @@ class Object(msgspec.Struct, rename="camel", frozen=True, omit_defaults=True):
 
     API_VERSION: ClassVar[str]
     OTHER_VERSIONS: ClassVar[tuple[str, ...]] = ()
-    """In order of preference, for servers that lack API_VERSION. The same fields must do."""
+    """In order of preference, for servers that lack API_VERSION. The same fields must do.
+
+    A kind that must know which one was read declares the field `api_version`.
+    """
     KIND: ClassVar[str]
     PLURAL: ClassVar[str]
     NAMESPACED: ClassVar[bool] = True

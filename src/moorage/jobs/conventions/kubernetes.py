@@ -8,11 +8,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from moorage.jobs.convention import Convention, MemberCounts, Membership
-from moorage.jobs.model import Disruption, JobError, JobSettings, JobSpec, job_spec
+from moorage.jobs.model import Disruption, Group, JobError, JobSettings, JobSpec, job_spec
 from moorage.objects.meta import Int32, Object, Part
 from moorage.objects.pod import Pod
 
-_SCHEDULED = "PodGroupScheduled"
+_OF_1_36 = "scheduling.k8s.io/v1alpha2"
 
 
 class PodGroupCondition(Part, frozen=True):
@@ -24,6 +24,26 @@ class PodGroupCondition(Part, frozen=True):
 
 class PodGroupStatus(Part, frozen=True):
     conditions: tuple[PodGroupCondition, ...] | None = None
+
+    def changes(self, type_: str, started: bool, now: float, message: str) -> dict[str, Any]:
+        """What to write, if anything, so that this condition says whether the group started."""
+        current = next((each for each in self.conditions or () if each.type == type_), None)
+        if current and current.status == "True":
+            return {}  # it records that the gang started, whatever happens later
+        if started:
+            status, reason, message = "True", "Scheduled", ""
+        elif message and not (current and current.message == message):
+            status, reason = "False", "Unschedulable"
+        else:
+            return {}
+        condition = {
+            "type": type_,
+            "status": status,
+            "reason": reason,
+            "message": message,
+            "lastTransitionTime": datetime.fromtimestamp(now, UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
+        }
+        return {"conditions": [condition]}
 
 
 class GangPolicy(Part, frozen=True):
@@ -42,23 +62,55 @@ class SchedulingConstraints(Part, frozen=True):
     topology: tuple[TopologyConstraint, ...] = ()
 
 
-class KubernetesSpec(Part, frozen=True):
-    scheduling_policy: SchedulingPolicy = SchedulingPolicy()
+class GroupSpec(Part, frozen=True):
+    """What a PodGroup and a CompositePodGroup have in common."""
+
+    parent_composite_pod_group_name: str = ""
     scheduling_constraints: SchedulingConstraints = SchedulingConstraints()
-    resource_claims: tuple[dict[str, Any], ...] = ()
     disruption_mode: str | dict[str, Any] = ""
     """`Pod` or `PodGroup` in 1.36, and from then on an object with the key `single` or `all`."""
+
+    @property
+    def topology_key(self) -> str:
+        topology = self.scheduling_constraints.topology
+        if len(topology) > 1:
+            raise JobError("spec.schedulingConstraints.topology may have one key only")
+        return topology[0].key if topology else ""
+
+    @property
+    def is_disrupted_singly(self) -> bool:
+        return self.disruption_mode == "Pod" or "single" in self.disruption_mode
+
+
+class KubernetesSpec(GroupSpec, frozen=True):
+    scheduling_policy: SchedulingPolicy = SchedulingPolicy()
+    resource_claims: tuple[dict[str, Any], ...] = ()
+
+    @property
+    def min_count(self) -> int:
+        return self.scheduling_policy.gang.min_count if self.scheduling_policy.gang else 1
+
+    def as_group(self, name: str) -> Group:
+        if self.resource_claims:
+            raise JobError("spec.resourceClaims is not supported")
+        return Group(name, self.min_count, required_topology=self.topology_key)
 
 
 class KubernetesPodGroup(Object, frozen=True):
     """Kubernetes' own, from 1.36."""
 
-    API_VERSION = "scheduling.k8s.io/v1alpha2"
+    API_VERSION = "scheduling.k8s.io/v1beta1"
+    OTHER_VERSIONS = "scheduling.k8s.io/v1alpha3", _OF_1_36
     KIND = "PodGroup"
     PLURAL = "podgroups"
 
     spec: KubernetesSpec = KubernetesSpec()
     status: PodGroupStatus = PodGroupStatus()
+    api_version: str = ""
+
+    @property
+    def condition_type(self) -> str:
+        return "PodGroupScheduled" if self.api_version == _OF_1_36 else "PodGroupInitiallyScheduled"
 
 
 class WorkloadPodGroup(Part, frozen=True):
@@ -93,39 +145,20 @@ class PodGroups(Convention[KubernetesPodGroup]):
         self, group: KubernetesPodGroup, gang: Membership, pods: Sequence[Pod]
     ) -> JobSpec | None:
         fields = group.spec
-        policy, topology = fields.scheduling_policy.gang, fields.scheduling_constraints.topology
-        if fields.resource_claims:
-            raise JobError("spec.resourceClaims is not supported")
-        if len(topology) > 1:
-            raise JobError("spec.schedulingConstraints.topology may have one key only")
-        if not (policy or topology):
+        if fields.parent_composite_pod_group_name:
+            raise JobError("spec.parentCompositePodGroupName is not supported")
+        root = fields.as_group("")
+        if not (fields.scheduling_policy.gang or root.required_topology):
             return None
-        key = topology[0].key if topology else ""
-        spec = job_spec(policy.min_count if policy else 1, required_topology=key)
-        single = fields.disruption_mode == "Pod" or "single" in fields.disruption_mode
+        spec = job_spec(root.min_members, required_topology=root.required_topology)
+        single = fields.is_disrupted_singly
         return dataclasses.replace(spec, disruption=Disruption.SINGLE) if single else spec
 
     def status(
         self, group: KubernetesPodGroup, counts: MemberCounts, now: float, message: str
     ) -> dict[str, Any]:
-        current = next((c for c in group.status.conditions or () if c.type == _SCHEDULED), None)
-        if current and current.status == "True":
-            return {}  # it records that the gang started, whatever happens later
-        policy = group.spec.scheduling_policy.gang
-        if sum(counts) - counts.pending >= max(1, policy.min_count if policy else 1):
-            status, reason, message = "True", "Scheduled", ""
-        elif message and not (current and current.message == message):
-            status, reason = "False", "Unschedulable"
-        else:
-            return {}
-        condition = {
-            "type": _SCHEDULED,
-            "status": status,
-            "reason": reason,
-            "message": message,
-            "lastTransitionTime": datetime.fromtimestamp(now, UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
-        }
-        return {"conditions": [condition]}
+        started = sum(counts) - counts.pending >= max(1, group.spec.min_count)
+        return group.status.changes(group.condition_type, started, now, message)
 
     def with_minimum(self, group: KubernetesPodGroup, members: int) -> KubernetesPodGroup:
         policy = SchedulingPolicy(GangPolicy(members))
