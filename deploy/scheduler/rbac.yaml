@@ -27,7 +27,7 @@ rules:
     resources: [poddisruptionbudgets]
     verbs: [list, watch]
   - apiGroups: [scheduling.k8s.io]
-    resources: [podgroups, priorityclasses, workloads]
+    resources: [compositepodgroups, podgroups, priorityclasses, workloads]
     verbs: [list, watch]
   - apiGroups: [scheduling.run.ai, scheduling.volcano.sh, scheduling.x-k8s.io]
     resources: [podgroups]
@@ -99,6 +99,9 @@ rules:
     verbs: [create, patch]
   - apiGroups: [scheduling.k8s.io, scheduling.run.ai, scheduling.volcano.sh, scheduling.x-k8s.io]
     resources: [podgroups/status]
+    verbs: [patch]
+  - apiGroups: [scheduling.k8s.io]
+    resources: [compositepodgroups/status]
     verbs: [patch]
   # Volcano's has no status subresource.
   - apiGroups: [scheduling.volcano.sh]

@@ -27,7 +27,7 @@ rules:
     resources: [poddisruptionbudgets]
     verbs: [list, watch]
   - apiGroups: [scheduling.k8s.io]
-    resources: [podgroups, priorityclasses, workloads]
+    resources: [compositepodgroups, podgroups, priorityclasses, workloads]
     verbs: [list, watch]
   - apiGroups: [scheduling.run.ai, scheduling.volcano.sh, scheduling.x-k8s.io]
     resources: [podgroups]

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from msgspec.structs import replace
 
 from moorage.jobs.conventions import GROUP_KINDS, membership_of
+from moorage.jobs.conventions.kubernetes_composite import Nested
 from moorage.jobs.yunikorn_labels import APP_ID, given_application_id
 from moorage.objects.meta import Object
 from moorage.objects.pod import Pod
@@ -44,7 +45,7 @@ def _add_copy(plan: Plan, pods: Sequence[Pod], groups: Sequence[Object], number:
     suffix = f"-more-{number}"
     for group in groups:
         meta = replace(group.metadata, name=group.name + suffix, uid=group.uid + suffix)
-        plan.engine.apply(replace(group, metadata=meta))
+        plan.engine.apply(_in_own_composite(replace(group, metadata=meta), suffix))
     # Later than every pod so far, and in order, so that copies queue behind one another.
     created = datetime.fromtimestamp(plan.engine.now + (number + 1) * 1e-6, UTC)
     copies = []
@@ -55,6 +56,13 @@ def _add_copy(plan: Plan, pods: Sequence[Pod], groups: Sequence[Object], number:
         copies.append(Pod(meta, replace(own.spec, node_name="", preemption_policy="Never")))
     plan.add(copies)
     return copies
+
+
+def _in_own_composite(group: Object, suffix: str) -> Object:
+    if isinstance(group, Nested) and (parent := group.spec.parent_composite_pod_group_name):
+        spec = replace(group.spec, parent_composite_pod_group_name=parent + suffix)
+        return replace(group, spec=spec)
+    return group
 
 
 def _in_own_job(pod: Pod, suffix: str) -> Pod:

@@ -21,7 +21,7 @@ After an edit, run `make manifests`. The tests compare these with what `moorage 
   resources: [poddisruptionbudgets]
   verbs: [list, watch]
 - apiGroups: [scheduling.k8s.io]
-  resources: [podgroups, priorityclasses, workloads]
+  resources: [compositepodgroups, podgroups, priorityclasses, workloads]
   verbs: [list, watch]
 - apiGroups: [scheduling.run.ai, scheduling.volcano.sh, scheduling.x-k8s.io]
   resources: [podgroups]
@@ -103,6 +103,9 @@ After an edit, run `make manifests`. The tests compare these with what `moorage 
   verbs: [create, patch]
 - apiGroups: [scheduling.k8s.io, scheduling.run.ai, scheduling.volcano.sh, scheduling.x-k8s.io]
   resources: [podgroups/status]
+  verbs: [patch]
+- apiGroups: [scheduling.k8s.io]
+  resources: [compositepodgroups/status]
   verbs: [patch]
 # Volcano's has no status subresource.
 - apiGroups: [scheduling.volcano.sh]

@@ -7,6 +7,7 @@ from typing import Any
 from moorage.jobs.annotations import annotated
 from moorage.jobs.convention import Convention, Lookup, Membership
 from moorage.jobs.conventions import coscheduling, kai, kubernetes, volcano, yunikorn
+from moorage.jobs.conventions.kubernetes_composite import COMPOSITES
 from moorage.jobs.model import JobError, JobSettings, JobSpec
 from moorage.objects.meta import Object
 from moorage.objects.pod import Pod
@@ -18,6 +19,7 @@ CONVENTIONS: tuple[Convention[Any], ...] = (
     coscheduling.PodGroups(),
     volcano.PodGroups(),
     kai.PodGroups(),
+    COMPOSITES,
 )
 BY_KIND = {each.kind: each for each in CONVENTIONS if each.kind is not None}
 RELATED_KINDS = tuple(dict.fromkeys(kind for each in CONVENTIONS for kind in each.related))

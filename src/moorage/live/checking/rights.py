@@ -56,7 +56,7 @@ def needed(
     for kind in kinds:
         group, plural = group_of(kind), kind.PLURAL
         yield Right("list watch", group, plural, "start")
-        if kind in GROUP_KINDS and plural == "podgroups":
+        if kind in GROUP_KINDS and plural.endswith("podgroups"):
             yield Right("patch", group, f"{plural}/status", "report on gangs")
         if kind in (PersistentVolume, PersistentVolumeClaim):
             yield Right("get patch", group, plural, "bind volumes")
