@@ -32,6 +32,9 @@ rules:
   - apiGroups: [scheduling.run.ai, scheduling.volcano.sh, scheduling.x-k8s.io]
     resources: [podgroups]
     verbs: [list, watch]
+  - apiGroups: [kai.scheduler]
+    resources: [topologies]
+    verbs: [list, watch]
   # The owners of PodGroups, whose pod templates say whether a group with no pods yet is ours.
   - apiGroups: [batch, batch.volcano.sh]
     resources: [jobs]

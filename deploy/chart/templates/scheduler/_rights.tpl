@@ -26,6 +26,9 @@ After an edit, run `make manifests`. The tests compare these with what `moorage 
 - apiGroups: [scheduling.run.ai, scheduling.volcano.sh, scheduling.x-k8s.io]
   resources: [podgroups]
   verbs: [list, watch]
+- apiGroups: [kai.scheduler]
+  resources: [topologies]
+  verbs: [list, watch]
 # The owners of PodGroups, whose pod templates say whether a group with no pods yet is ours.
 - apiGroups: [batch, batch.volcano.sh]
   resources: [jobs]

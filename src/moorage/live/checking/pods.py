@@ -74,7 +74,7 @@ def _of_gangs(objects: Objects) -> Iterator[Finding]:
         kind = gang.convention.kind
         group = objects.get(kind, {}).get(f"{gang.namespace}/{gang.name}") if kind else None
         try:
-            read_job(gang, group, pods)
+            read_job(gang, group, pods, lambda kind, name: objects.get(kind, {}).get(name))
         except JobError as problem:
             message = f"{some_of([pod.key for pod in pods])} would wait: {problem}"
             yield _warning(message, f"mend that, or {_LEAVE}")
