@@ -36,7 +36,9 @@ class NewerServer:
             response = web.StreamResponse(status=answer.status)
             await response.prepare(call.request)
             async for line in answer.content:
-                await response.write(self._translated(line.decode()).encode())
+                await response.write(
+                    self._translated(line.decode()).encode() if answer.ok else line
+                )
         return response
 
     def _translated(self, text):

@@ -299,7 +299,7 @@ async def test_claims_for_limits_outlive_no_failure_and_no_pod(rig):
     rig.proxy.inject(BINDINGS, hold(asyncio.Event()))
     await eventually(lambda: claim_of("p"))
     await eventually(rig.devices)
-    await first.stop(signal.SIGKILL)
+    await rig.cluster.kill(first)
     rig.proxy.heal()
 
     await rig.put(m.devices("n1", "d0"))  # which p now prefers
