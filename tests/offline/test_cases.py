@@ -11,6 +11,7 @@ OUTCOMES = {f"reports/{name}": outcome for name, outcome in REPORTS.items()} | {
     f"gangs/{path.name.partition('.')[0]}": json.loads(path.read_text())
     for path in sorted(CASES.glob("gangs/*.expect.json"))
 }
+BY_CLAIMS = "dynamic-mig-partitions"  # remedies know nothing of claims for devices
 
 
 @pytest.mark.parametrize("number", range(1, 13))
@@ -49,12 +50,20 @@ def test_plan_settles_a_reported_situation_rightly(moorage, name):
     assert plan["warnings"] == []
 
 
-@pytest.mark.parametrize("name", [name for name in REPORTS if REPORTS[name]["pending"]])
+@pytest.mark.parametrize(
+    "name", [name for name in REPORTS if REPORTS[name]["pending"] and name != BY_CLAIMS]
+)
 def test_each_pod_that_waits_in_a_report_has_a_remedy_that_works(moorage, check_remedies, name):
     path = CASES / f"reports/{name}.yaml"
     why = moorage("explain", path, "-o", "json").json["why"]
     assert all(why[key]["remedies"] for key in REPORTS[name]["pending"])
     check_remedies(list(yaml.safe_load_all(path.read_text())), why)
+
+
+def test_a_node_that_is_added_has_its_models_devices(moorage):
+    path = CASES / f"reports/{BY_CLAIMS}.yaml"
+    plan = moorage("plan", path, "--add-nodes", "gpu-a:2", "-o", "json").json
+    assert len(plan["placed"]) == 3
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,8 @@ KEYS = frozenset(
         *qos.ANNOTATIONS,
         qos.KOORDINATOR_CLASS,
         "kubernetes.io/config.mirror",
-        # Storage
+        # Storage and devices
+        "resource.kubernetes.io/extended-resource-claim",
         "pv.kubernetes.io/bind-completed",
         "volume.kubernetes.io/selected-node",
         "volume.beta.kubernetes.io/storage-class",
@@ -64,7 +65,6 @@ UNTYPED: Mapping[str, tuple[str, ...]] = {
     "vsphere_volume": (),
     "capacity": ("requests",),
     "config": (),
-    "consumes_counters": ("counterSet", "counters"),
     "resource_claims": ("name", "resourceClaimName", "resourceClaimTemplateName"),
 }
 """By field, the keys to keep of a map that has no type. One that is not listed is emptied."""
