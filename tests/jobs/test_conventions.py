@@ -230,7 +230,6 @@ def test_pod_groups(declared, expected):
         (group(VolcanoPodGroup, networkTopology={"highestTierAllowed": 1}), "networkTopology"),
         (group(VolcanoPodGroup, subGroupPolicy=[{"name": "a"}]), "subGroupPolicy"),
         (group(KubernetesPodGroup, resourceClaims=[{"name": "a"}]), "resourceClaims"),
-        (group(KubernetesPodGroup, parentCompositePodGroupName="top"), "parentComposite"),
     ],
 )
 def test_a_hard_constraint_that_is_not_modelled_is_named(declared, field):

@@ -80,7 +80,7 @@ class Objects(EnginePart):
         else:
             cluster.put_object(new)
         if isinstance(obj, GROUP_KINDS):
-            self._memberships.object_changed(obj)
+            self._memberships.object_changed(obj, present=new is not None)
         if old is not None and new is not None and _same_but_for_version(old, new):
             self.listeners.object_changed(old, new)
             return

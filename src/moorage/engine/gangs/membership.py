@@ -6,6 +6,7 @@ from moorage.engine.state.shared import EnginePart, SharedState
 from moorage.engine.state.tasks import NOTHING, Ended, Gang, Task
 from moorage.jobs.convention import Membership
 from moorage.jobs.conventions import BY_KIND, membership_of
+from moorage.jobs.conventions.kubernetes_composite import Nesting
 from moorage.jobs.model import JobSettings
 from moorage.jobs.yunikorn_labels import is_placeholder
 from moorage.objects.meta import Object
@@ -24,6 +25,7 @@ class Memberships(EnginePart):
         """The gangs to review before the next decision."""
         self.deciding = False
         """Whether we have begun. Gangs found before that may be in the middle of something."""
+        self._nesting = Nesting()
 
     def mark(self, gang: Gang) -> None:
         self.marked[gang] = None
@@ -36,10 +38,12 @@ class Memberships(EnginePart):
     def group_of(self, gang: Gang) -> Object | None:
         """The object that declares the gang, if there is one."""
         ref, kind = gang.ref, gang.ref.convention.kind
-        return self._ledger.cluster.get(kind, ref.name, ref.namespace) if kind else None
+        group = self._ledger.cluster.get(kind, ref.name, ref.namespace) if kind else None
+        return group and self._nesting.whole(group)
 
     def _find(self, pod: Pod) -> tuple[Gang, str] | None:
         ref = membership_of(pod, self.settings)
+        ref = ref and self._nesting.top(ref)
         return (self._gang(ref.gang), ref.role) if ref else None
 
     def _gang(self, ref: Membership) -> Gang:
@@ -97,7 +101,7 @@ class Memberships(EnginePart):
             record.pop(pod.uid, None)
             self._forget_unreviewed(gang)
 
-    def object_changed(self, group: Object) -> None:
+    def object_changed(self, group: Object, present: bool) -> None:
         if type(group) not in BY_KIND:
             for gang in self.gangs.values():
                 if type(group) in gang.ref.convention.related:
@@ -109,9 +113,29 @@ class Memberships(EnginePart):
                 if gang.ref[:3] == ref[:3]:
                     self.mark(gang)
             return
-        gang = self._gang(ref)
-        gang.status = None
-        self._forget_unreviewed(gang)
+        before = self._nesting.top(ref).gang
+        moved = self._nesting.update(group, present)
+        for each in dict.fromkeys((ref, before, self._nesting.top(ref).gang)):
+            gang = self._gang(each)
+            if each == ref:
+                gang.status = None
+            if moved:
+                self._regroup(gang)
+            self._forget_unreviewed(gang)
+
+    def _regroup(self, gang: Gang) -> None:
+        """A group or a composite came or went, so some of its pods may be another gang's."""
+        for task in list(gang.members):
+            if (found := self._find(task.pod)) and found[0] is not gang:
+                self.leave(task)
+                if task.stage is not None:
+                    self._backlog.remove(task)
+                self.join(task)
+                if task.placed is not None:
+                    self._ledger.changes.task(task, task.placed.node, freed=False)
+        for ours, record in ((True, gang.finished), (False, gang.foreign)):
+            for uid in list(record):
+                self.note(record.pop(uid).pod, ours, present=True)
 
     def _forget_unreviewed(self, gang: Gang) -> None:
         """A standby reviews no gang, and would otherwise keep all that it ever saw."""

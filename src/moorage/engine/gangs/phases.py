@@ -66,13 +66,15 @@ class Gangs(EnginePart):
             try:
                 self._review(gang)
                 self._keep_total(gang)
-                group, now = self._memberships.group_of(gang), self._clock.now
-                if group and (write := status_of(gang, group, now, self.scheduler_names)):
-                    self._outbox.actions.append(write)
+                self.report(gang)
             except Exception as error:  # one gang must not stop the cluster
                 self._set_aside(gang, error)
             if self._memberships.forget_if_empty(gang):
                 self._alarms.cancel(gang)
+
+    def report(self, gang: Gang) -> None:
+        if group := self._memberships.group_of(gang):
+            self._outbox.actions += status_of(gang, group, self._clock.now, self.scheduler_names)
 
     def _keep_total(self, gang: Gang) -> None:
         if (gang.spec and gang.spec.total) or gang in self._reservations.by_job:

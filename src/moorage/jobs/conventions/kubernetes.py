@@ -145,8 +145,6 @@ class PodGroups(Convention[KubernetesPodGroup]):
         self, group: KubernetesPodGroup, gang: Membership, pods: Sequence[Pod]
     ) -> JobSpec | None:
         fields = group.spec
-        if fields.parent_composite_pod_group_name:
-            raise JobError("spec.parentCompositePodGroupName is not supported")
         root = fields.as_group("")
         if not (fields.scheduling_policy.gang or root.required_topology):
             return None

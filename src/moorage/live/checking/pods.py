@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from moorage.jobs.convention import Membership
-from moorage.jobs.conventions import membership_of, read_job
+from moorage.jobs.conventions import GROUP_KINDS, membership_of, read_job
+from moorage.jobs.conventions.kubernetes_composite import Nesting
 from moorage.jobs.model import JobError
 from moorage.live.checking.findings import Finding, Level, some_of
 from moorage.objects.meta import Object
@@ -67,13 +68,17 @@ def _of_claims(objects: Objects) -> Iterator[Finding]:
 
 def _of_gangs(objects: Objects) -> Iterator[Finding]:
     gangs: dict[Membership, list[Pod]] = {}
+    nesting = Nesting()
+    for each in (group for kind in GROUP_KINDS for group in objects.get(kind, {}).values()):
+        nesting.update(each, present=True)
     for pod in objects[Pod].values():
         if membership := membership_of(pod):
-            gangs.setdefault(membership.gang, []).append(pod)
+            gangs.setdefault(nesting.top(membership).gang, []).append(pod)
     for gang, pods in gangs.items():
         kind = gang.convention.kind
         group = objects.get(kind, {}).get(f"{gang.namespace}/{gang.name}") if kind else None
         try:
+            group = group and nesting.whole(group)
             read_job(gang, group, pods, lambda kind, name: objects.get(kind, {}).get(name))
         except JobError as problem:
             message = f"{some_of([pod.key for pod in pods])} would wait: {problem}"
