@@ -3,7 +3,7 @@ from itertools import permutations
 import pytest
 
 from moorage.jobs.conventions import membership_of, read_job
-from moorage.jobs.conventions.kubernetes_composite import CompositePodGroup, Nesting
+from moorage.jobs.conventions.kubernetes_composite import COMPOSITES, CompositePodGroup, Nesting
 from moorage.jobs.model import Disruption, JobError
 from tests.support.composites import composite, members, pod_group
 
@@ -87,7 +87,7 @@ def test_each_object_gets_its_own_condition():
     _, tree, spec = read(SERVING)
     written = {
         each.name: (status["conditions"][0]["type"], status["conditions"][0]["status"])
-        for each, status in tree.statuses(spec, ["router", "b", "b"], 0, "")
+        for each, status in COMPOSITES.statuses_inside(tree, spec, ["router", "b", "b"], 0, "")
     }
     assert written == {
         **dict.fromkeys(["top", "decode"], ("CompositePodGroupInitiallyScheduled", "True")),

@@ -42,7 +42,7 @@ class Decider(EnginePart):
     def decide(self, job: Job) -> None:
         try:
             self._decide(job)
-            if isinstance(job, Gang) and job.pending and job.pending[0].attempts == 1:
+            if type(job) is Gang and job.pending and job.pending[0].attempts == 1:
                 self._gangs.report(job)  # why it waits
         except PluginError as error:  # one job, or one plugin, must not stop the cluster
             self._attempts.errored(job, job.pending, str(error))

@@ -1,7 +1,7 @@
 """What a reader of one project's way of declaring jobs has to provide."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from msgspec.structs import replace
@@ -84,6 +84,12 @@ class Convention(ABC, Generic[T]):
     def status(self, group: T, counts: MemberCounts, now: float, message: str) -> dict[str, Any]:
         """The fields to merge into the object's status. `message` says why the gang waits."""
         return {}
+
+    def statuses_inside(
+        self, group: T, spec: JobSpec, started: Iterable[str], now: float, message: str
+    ) -> Iterable[tuple[Object, dict[str, Any]]]:
+        """Like `status`, for a gang of several objects. `started` has each bound member's role."""
+        return ()
 
     def with_minimum(self, group: T, members: int) -> T:
         """The object as a person would edit it, for trying a remedy."""

@@ -5,8 +5,7 @@ from collections import OrderedDict
 from moorage.engine.state.shared import EnginePart, SharedState
 from moorage.engine.state.tasks import NOTHING, Ended, Gang, Task
 from moorage.jobs.convention import Membership
-from moorage.jobs.conventions import BY_KIND, membership_of
-from moorage.jobs.conventions.kubernetes_composite import Nesting
+from moorage.jobs.conventions import BY_KIND, Nesting, membership_of
 from moorage.jobs.model import JobSettings
 from moorage.jobs.yunikorn_labels import is_placeholder
 from moorage.objects.meta import Object
@@ -118,7 +117,7 @@ class Memberships(EnginePart):
         for each in dict.fromkeys((ref, before, self._nesting.top(ref).gang)):
             gang = self._gang(each)
             if each == ref:
-                gang.status = None
+                gang.status = ()
             if moved:
                 self._regroup(gang)
             self._forget_unreviewed(gang)

@@ -1,12 +1,12 @@
 """The status that the operators of a gang's object wait for."""
 
 from collections import Counter
+from itertools import chain
 
 from moorage.engine.actions import SetStatus
 from moorage.engine.causes import NoRoom, Refusal
 from moorage.engine.state.tasks import Gang, Task
 from moorage.jobs.convention import MemberCounts
-from moorage.jobs.conventions.kubernetes_composite import Tree
 from moorage.objects.meta import Object
 
 
@@ -18,36 +18,28 @@ def status_of(gang: Gang, group: Object, now: float, ours: tuple[str, ...]) -> l
     states.update(each.phase.lower() for each in gang.finished.values())
     cause = next((task.cause for task in gang.pending if task.cause), None)
     message = str(cause) if isinstance(cause, NoRoom | Refusal) else ""
-    if isinstance(group, Tree):
-        return _of_tree(gang, group, now, message)
     convention = gang.ref.convention
-    status = convention.status(group, MemberCounts(**states), now, message)
-    basis = (
-        group.metadata.resource_version,
-        tuple(states.items()),
-        "conditions" in status and message,
-    )
-    if not status or basis == gang.status:
-        return []
-    gang.status = basis
-    # Only its owner can tell whose a group is before its pods exist.
-    known = gang.had_pods or convention.scheduler_name in ours
-    return [SetStatus(group, status, if_owner_names=() if known else ours)]
-
-
-def _of_tree(gang: Gang, tree: Tree, now: float, message: str) -> list[SetStatus]:
-    if gang.spec is None or not gang.had_pods:
-        return []
-    started = [t.role for t in gang.members if t.bound] + [each.role for each in gang.succeeded]
+    writes = [(group, convention.status(group, MemberCounts(**states), now, message))]
+    if gang.spec is not None and gang.had_pods:
+        started = chain((t.role for t in gang.members if t.bound), (e.role for e in gang.succeeded))
+        writes += convention.statuses_inside(group, gang.spec, started, now, message)
     due = {
-        (each.uid, each.metadata.resource_version, status["conditions"][0]["message"]): (
-            each,
-            status,
-        )
-        for each, status in tree.statuses(gang.spec, started, now, message)
+        (
+            type(each),
+            each.name,
+            each.metadata.resource_version,
+            *states.items(),
+            "conditions" in status and message,
+        ): (each, status)
+        for each, status in writes
+        if status
     }
-    sent, gang.status = gang.status if isinstance(gang.status, set) else (), set(due)
-    return [SetStatus(*write) for basis, write in due.items() if basis not in sent]
+    sent, gang.status = gang.status, set(due) if due else gang.status
+    # Only its owner can tell whose a group is before its pods exist.
+    names = () if gang.had_pods or convention.scheduler_name in ours else ours
+    return [
+        SetStatus(*write, if_owner_names=names) for basis, write in due.items() if basis not in sent
+    ]
 
 
 def _state(task: Task) -> str:

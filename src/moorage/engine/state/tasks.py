@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 from enum import Enum
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -308,8 +308,8 @@ class Gang(Job):
         """The placeholders asked for and not yet seen: by name, the role and when to give up."""
         self.problem = ""
         """Why its placeholders could not be created."""
-        self.status: object = None
-        """What its object's status was last worked out from."""
+        self.status: Container[Hashable] = ()
+        """What its objects' statuses were last worked out from."""
 
     def __repr__(self) -> str:
         return f"<Gang {self.name}>"

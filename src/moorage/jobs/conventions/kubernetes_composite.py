@@ -72,16 +72,6 @@ class Tree(CompositePodGroup, frozen=True):
             groups.append(Group(f"groups that {self.name} lacks", absent))
         return Group(name, 0, tuple(groups), self.spec.topology_key, "", min(needed, len(groups)))
 
-    def statuses(
-        self, spec: JobSpec, started: Iterable[str], now: float, message: str
-    ) -> Iterator[tuple[Object, dict[str, Any]]]:
-        """What to write to each object. `started` has the role of each member that is bound."""
-        fallen = {group.name for group in spec.fallen(started)}
-        for each in self.walk():
-            stands = ("" if each is self else _role(each)) not in fallen
-            if status := each.status.changes(each.condition_type, stands, now, message):
-                yield each, status
-
 
 def _role(group: Nested) -> str:
     return f"composite {group.name}" if isinstance(group, CompositePodGroup) else group.name
@@ -107,6 +97,20 @@ class Composites(Convention[CompositePodGroup]):
         )
         single = all(each.spec.is_disrupted_singly for each in group.walk())
         return replace(spec, disruption=Disruption.SINGLE) if single else spec
+
+    def statuses_inside(
+        self,
+        group: CompositePodGroup,
+        spec: JobSpec,
+        started: Iterable[str],
+        now: float,
+        message: str,
+    ) -> Iterator[tuple[Object, dict[str, Any]]]:
+        fallen = {each.name for each in spec.fallen(started)}
+        for each in group.walk() if isinstance(group, Tree) else ():
+            stands = ("" if each is group else _role(each)) not in fallen
+            if status := each.status.changes(each.condition_type, stands, now, message):
+                yield each, status
 
     def with_minimum(self, group: CompositePodGroup, members: int) -> CompositePodGroup:
         return group  # it counts groups, not members

@@ -4,8 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from moorage.jobs.convention import Membership
-from moorage.jobs.conventions import GROUP_KINDS, membership_of, read_job
-from moorage.jobs.conventions.kubernetes_composite import Nesting
+from moorage.jobs.conventions import GROUP_KINDS, Nesting, membership_of, read_job
 from moorage.jobs.model import JobError
 from moorage.live.checking.findings import Finding, Level, some_of
 from moorage.objects.meta import Object
