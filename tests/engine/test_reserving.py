@@ -67,8 +67,16 @@ def test_a_reservation_leaves_free_what_its_job_will_not_need():
     assert "g-0" in world.finish("busy").run().placed
 
 
-def test_smaller_pods_cannot_keep_taking_the_quota_that_a_gang_waits_for():
-    config = queues({"name": "q", "resources": {"max": {"vcore": 4}}})
+@pytest.mark.parametrize(
+    "bound",
+    [
+        {"resources": {"max": {"vcore": 4}}},
+        {"limits": [{"users": ["*"], "maxresources": {"vcore": 4}}]},
+    ],
+    ids=["a queue's", "a user's"],
+)
+def test_smaller_pods_cannot_keep_taking_the_quota_that_a_gang_waits_for(bound):
+    config = queues({"name": "q"} | bound)
     running = [pod(f"r{n}", on="a", labels=in_queue("q", f"r{n}")) for n in range(4)]
     world = World(
         node("a", 64), *running, *gang("g", 3, labels=in_queue("q", "g")), queues=config

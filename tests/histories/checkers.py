@@ -244,6 +244,8 @@ class NoUselessEviction(Checker):
 
     def has_a_place(self, task):
         history, view = self.history, self.history.engine.view
+        if task not in view.reservations:
+            raise Broken(self, f"{task.pod.name} was moved, and has no place kept")
         (name,) = view.reservations[task].held
         node, there = history.seen[Node, name], [t.pod for t, _ in view.on(name) if t.live]
         if overfull(node, [*there, task.pod]) or self.objection(task.pod, node, there):

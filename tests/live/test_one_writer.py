@@ -101,7 +101,7 @@ async def test_unsent_binds_do_not_go_to_a_deleted_node(cluster, proxy):
     )
     proxy.inject(BINDINGS, hold(gate := asyncio.Event()))
     moorage = await cluster.run_moorage(server=proxy.url)
-    await eventually(lambda: len(proxy.seen(BINDINGS)) == 32)
+    await eventually(lambda: len(proxy.seen(BINDINGS)) == 8)
 
     await cluster.client.delete(Node, "doomed")
     await wait_metric(moorage, "scheduler_cache_size", 0, type="nodes")
@@ -109,5 +109,5 @@ async def test_unsent_binds_do_not_go_to_a_deleted_node(cluster, proxy):
     gate.set()
 
     placed = await cluster.wait_bound(*(f"default/m-{i}" for i in range(count)))
-    assert list(placed.values()).count("spare") == count - 32
+    assert list(placed.values()).count("spare") == count - 8
     await assert_sound(cluster, moorage)

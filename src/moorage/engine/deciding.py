@@ -63,6 +63,8 @@ class Decider(EnginePart):
             return
         room = self._find_room(assessment)
         if room is None:
+            if job in self._reservations.by_job and want.tasks[0].interruptible:
+                assessment.wake.by(self._clock.now)  # with none of its own, it may use others'
             self._making_room.give_up(job)
         else:
             self._making_room.take(job, room)

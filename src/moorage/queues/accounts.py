@@ -37,8 +37,8 @@ class Blocked(NamedTuple):
 
     @property
     def frees_by_itself(self) -> bool:
-        """It is a queue's maximum of a resource, which any of its pods' ends bring nearer."""
-        return self.kind == "queue" and not self.never and self.resource != APPLICATIONS
+        """It is a bound on a resource, which the end of any pod under it brings nearer."""
+        return self.kind != "order" and not self.never and self.resource != APPLICATIONS
 
     @property
     def message(self) -> str:

@@ -23,6 +23,7 @@ _MAX_ANNOUNCED = 8
 class Reclaim(Strategy):
     def find(self, assessment: Assessment) -> Room | None:
         cause, wake, tree = assessment.cause, assessment.wake, self._ledger.tree
+        # Evictions can free a queue's maximum, but never a user's limit or a place in line.
         if isinstance(cause, OverQuota) and (cause.blocked.kind != "queue" or cause.blocked.never):
             return None
         if tree is None or assessment.never_preempts or isinstance(cause, QuotaReserved):

@@ -198,7 +198,7 @@ class Reserve(Strategy):
 
     def _quota(self, assessment: Assessment, blocked: Blocked) -> Room | None:
         job, want = assessment.job, assessment.want
-        who, line = Standing.of(job, want), blocked.queue.account
+        who, line = Standing.of(job, want), blocked.account or blocked.queue.account
         if self._is_too_young(assessment):
             return None
         if (rivals := self._rivals(who, line, 1)) is None:
@@ -223,9 +223,21 @@ class Reserve(Strategy):
         going = running.reached(Reach(ending=True))
         going[[running.index[task] for task in assessment.job.staying_guests]] = True
         ending = np.flatnonzero(going & running.under(blocked.queue))
+        used = blocked.queue.staying(blocked.resource)
+        if blocked.kind != "queue":
+            asks = [running.tasks[index].ask for index in ending]
+            leaving = (task.ask for task in self._ledger.departing if task.ask)
+            used = blocked.used - sum(
+                ask.resources.get(blocked.resource, 0)
+                for ask in leaving
+                if blocked.account in ask.application.accounts
+            )
+            ending = ending[
+                np.array([blocked.account in ask.application.accounts for ask in asks], bool)
+            ]
         ending = ending[np.argsort(running.facts[ENDS, ending], kind="stable")]
         freed = np.cumsum(running.requests([blocked.resource], ending)[0])
-        owed = blocked.queue.staying(blocked.resource) + blocked.needed - blocked.limit
+        owed = used + blocked.needed - blocked.limit
         if owed <= 0:
             return -math.inf
         if (last := int(np.searchsorted(freed, owed))) == len(freed):

@@ -47,8 +47,8 @@ class MakingRoom(EnginePart):
 
     def find(self, assessment: Assessment) -> Room | None:
         cause = assessment.cause
-        if isinstance(cause, OverQuota) and not (assessment.held or cause.blocked.kind == "queue"):
-            return None  # evictions free no user's limit, and no place in line
+        if isinstance(cause, OverQuota) and not (assessment.held or cause.blocked.frees_by_itself):
+            return None
         self._running.refresh()
         with self._holds.trial(assessment.want.tasks):
             return next(filter(None, (each.find(assessment) for each in self._strategies)), None)
