@@ -7,7 +7,8 @@ import pytest
 from moorage.engine import actions
 from moorage.engine.deciding import Decider
 from moorage.engine.making_room.reclaim import Reclaim
-from moorage.engine.making_room.reserve import PLACES, Reserve
+from moorage.engine.making_room.reserving.nodes import PLACES, ReserveNodes
+from moorage.engine.making_room.reserving.quota import ReserveQuota
 from tests.support.builders import GPU, START, in_queue, members, node, pod, pod_group, queues
 from tests.support.world import World
 
@@ -80,7 +81,8 @@ def attempts(monkeypatch):
 @pytest.mark.parametrize("seed", range(10))
 def test_waking_selectively_starts_the_same_jobs_as_waking_all(seed, monkeypatch):
     if seed % 2:  # under queues, which jobs reserve depends on when each was last tried
-        monkeypatch.setattr(Reserve, "find", lambda *args: None)
+        monkeypatch.setattr(ReserveNodes, "find", lambda *args: None)
+        monkeypatch.setattr(ReserveQuota, "find", lambda *args: None)
         monkeypatch.setattr(Reclaim, "_announce", lambda *args: None)
     some, every = Busy(seed, 12, 30), Busy(seed, 12, 30, wake_all=True)
     for _ in range(25):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from moorage.engine.making_room.reserve import PLACES
+from moorage.engine.making_room.reserving.nodes import PLACES
 from moorage.jobs.conventions.volcano import VolcanoPodGroup
 from tests.support.builders import in_queue, make, members, node, pod, pod_group, queues
 from tests.support.world import World

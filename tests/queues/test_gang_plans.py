@@ -5,6 +5,7 @@ from itertools import combinations
 
 import pytest
 
+from moorage.engine import actions
 from moorage.jobs.conventions.kai import KaiPodGroup, KaiTopology
 from moorage.jobs.conventions.volcano import VolcanoPodGroup
 from moorage.objects.kinds import PodDisruptionBudget
@@ -83,6 +84,7 @@ def test_min_resources_keep_a_driver_waiting_until_its_executors_would_fit():
     driver = pod("driver", annotations={"scheduling.k8s.io/group-name": "spark"})
     world = World(*racks(a=2), *fillers("a0"), group, driver).run(30)
     assert world.why("driver") == "gang default/spark waits until its minResources of 7 cpu is free"
+    assert world.of(actions.SetCondition)[-1].reason == "Unschedulable"  # as autoscalers require
     assert "small" in world.add(pod("small")).run().placed
     assert "driver" in world.finish("a0").run(15).placed
 

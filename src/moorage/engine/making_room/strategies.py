@@ -12,7 +12,9 @@ from moorage.engine.making_room.excess import over_maximum
 from moorage.engine.making_room.move import Move
 from moorage.engine.making_room.preempt import PreemptByPriority
 from moorage.engine.making_room.reclaim import Reclaim
-from moorage.engine.making_room.reserve import Reserve, TakeBack
+from moorage.engine.making_room.reserving.nodes import ReserveNodes, TakeBack
+from moorage.engine.making_room.reserving.quota import ReserveQuota
+from moorage.engine.making_room.reserving.total import ReserveTotal
 from moorage.engine.making_room.room import Room, When
 from moorage.engine.making_room.strategy import Strategy
 from moorage.engine.making_room.victims.rules import Order
@@ -27,7 +29,9 @@ STRATEGIES: tuple[type[Strategy], ...] = (
     Move,
     PreemptByPriority,
     Reclaim,
-    Reserve,
+    ReserveNodes,
+    ReserveTotal,
+    ReserveQuota,
 )
 S = TypeVar("S", bound=Strategy)
 

@@ -1,0 +1,1 @@
+"""Keeping room or quota for a job that waits, without evicting anyone."""
