@@ -197,8 +197,6 @@ class NoRoom(Cause):
     gang: str = ""
     count: int = 1
     """How many pods must start together."""
-    fitting: int = 0
-    """How many of those found a node."""
     topology: str = ""
     """The node label, if there are nodes for the pod but not where its gang must be."""
     notes: Sequence[Note] = ()

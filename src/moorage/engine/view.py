@@ -47,7 +47,6 @@ __all__ = [
     "Phase",
     "Probe",
     "Rejection",
-    "Reservation",
     "Stage",
     "Task",
     "View",

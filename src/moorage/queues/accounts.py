@@ -139,6 +139,16 @@ def find_blocked(asks: Sequence[Ask]) -> Blocked | None:
     return found
 
 
+def find_blocked_with(asks: Sequence[Ask], rest: Resources) -> Blocked | None:
+    """The bound that admits these asks, but not the `rest` of their gang's declared total."""
+    demand = total_of([rest, demand_of(asks)])
+    only = {name: demand[name] for name in rest}
+    bounded = asks[0].application.bounded if asks else ()
+    found = filter(None, (_check(account, only, 0, asks) for account in bounded))
+    blocked = max(found, key=lambda each: each.never, default=None)
+    return blocked._replace(demand=demand) if blocked else None
+
+
 def _find_blocked_across(asks: Sequence[Ask]) -> Blocked | None:
     """A PodGroup's members may belong to several applications, and so to several accounts."""
     by_account: dict[Account, list[Ask]] = {}

@@ -41,8 +41,6 @@ class Plan:
     """If the plan failed, the first pod that found no node."""
     diagnosis: Diagnosis | None = None
     """Of that pod, with the others in place, whatever the topology."""
-    fitting: int = 0
-    """If the plan failed, how many pods had found a node."""
 
 
 class Arranger(EnginePart):
@@ -225,4 +223,4 @@ class Arranger(EnginePart):
             stuck = plan.stuck or next(task for task in tasks if not task.placed)
             explain = maker is None and bool(plan.placed)
             diagnosis = placer.pipeline(stuck).diagnose(stuck.pod) if explain else None
-            return Plan([], stuck, diagnosis, len(plan.placed))
+            return Plan([], stuck, diagnosis)

@@ -16,10 +16,9 @@ from moorage.engine.state.backlog import Wake
 from moorage.engine.state.lacks import slots_in
 from moorage.engine.state.reservations import Reservation, Reservations
 from moorage.engine.state.shared import EnginePart, SharedState
-from moorage.engine.state.tasks import Gang, HoldKind, Job, Task, Want
-from moorage.objects.resources import Resources, total_of
-from moorage.queues import Blocked
-from moorage.queues.accounts import demand_of
+from moorage.engine.state.tasks import Gang, HoldKind, Job, Task, Want, may_preempt
+from moorage.objects.resources import total_of
+from moorage.queues.accounts import find_blocked_with
 from moorage.queues.preemption import guarantor
 
 _REWORDING = frozenset((topics.NODE_ADDED, "taints", "unschedulable", "allocatable"))
@@ -53,7 +52,7 @@ class Assessment:
 
     @property
     def never_preempts(self) -> bool:
-        return any(task.pod.spec.preemption_policy == "Never" for task in self.want.tasks)
+        return not may_preempt(self.want.tasks)
 
 
 class Assessor(EnginePart):
@@ -123,8 +122,10 @@ class Assessor(EnginePart):
         return want.tasks
 
     def _quota(self, job: Job, want: Want, tasks: Sequence[Task]) -> Assessment | None:
-        rest = job.to_come
-        if blocked := self._ledger.blocked(tasks) or (_blocked_with(rest, tasks) if rest else None):
+        rest, blocked = job.to_come, self._ledger.blocked(tasks)
+        if rest and not blocked:
+            blocked = find_blocked_with([task.ask for task in tasks if task.ask], rest)
+        if blocked:
             return Assessment(job, want, OverQuota(blocked))
         if self._reservations.respected and (held := self._reservations.holding_quota(tasks, rest)):
             wake = Wake({(Reservations, holder) for holder in held.holders})
@@ -189,22 +190,16 @@ class Assessor(EnginePart):
             wake.topics = diagnosis.wake_topics()
             wake.topics |= {topics.POD_LEFT, "labels"} if task.gang else set()
             wake.lacks = wake.lacks if demand.plain else []
-        tally, fitting = diagnosis.tally(), plan.fitting
+        tally = diagnosis.tally()
         plugins = tuple(step.name for step in diagnosis.steps)
         kind, whole = demand.kind_of[task], demand.free()
         topology = _topology(want) if len(diagnosis.feasible) else ""
-        if unmet is not None:
-            fitting = demand.most(unmet, free)
-            if len(diagnosis.feasible) and unmet.kind.slots(whole).sum() < unmet.pods:
-                topology = ""
-                tally = _once_filled(tally, kind, demand.names, whole[:, diagnosis.feasible])
-                room = (
-                    step.name
-                    for step in self._placer.pipeline(task).profile.filter
-                    if step.room_needed
-                )
-                plugins = tuple(dict.fromkeys((*plugins, *room)))
-        cause = NoRoom(tally, plugins, job.gang_name, want.count, fitting, topology)
+        if unmet and len(diagnosis.feasible) and unmet.kind.slots(whole).sum() < unmet.pods:
+            topology = ""
+            tally = _once_filled(tally, kind, demand.names, whole[:, diagnosis.feasible])
+            filters = self._placer.pipeline(task).profile.filter
+            plugins = tuple(dict.fromkeys((*plugins, *(s.name for s in filters if s.room_needed))))
+        cause = NoRoom(tally, plugins, job.gang_name, want.count, topology)
         if len(diagnosis.feasible) and (holders := self._in_the_way(want, arranger, whole)):
             others = f" and {len(holders) - 1} more" if holders[1:] else ""
             cause = replace(cause, reserved_for=holders[0].job.title + others)
@@ -221,20 +216,6 @@ class Assessor(EnginePart):
             (each, reservations.claimed(demand.names, [each])) for each in reservations.respected
         )
         return [each for each, claim in claims if claim is not None and claim[:, usable].any()]
-
-
-def _blocked_with(rest: Resources, tasks: Sequence[Task]) -> Blocked | None:
-    """The bound that admits these pods, but not the rest of their gang's declared total."""
-    asks = tuple(task.ask for task in tasks if task.ask)
-    demand, found = total_of([rest, demand_of(asks)]), []
-    for account in asks[0].application.bounded if asks else ():
-        for name, limit in account.max.items():
-            if name in rest and (used := account.used.get(name, 0)) + demand[name] > limit:
-                whose = account.kind, account.name, account.queue
-                found.append(
-                    Blocked(*whose, name, demand[name], used, limit, asks, demand, account)
-                )
-    return max(found, key=lambda each: each.never, default=None)
 
 
 def _topology(want: Want) -> str:

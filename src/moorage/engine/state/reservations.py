@@ -19,7 +19,7 @@ from moorage.cluster.columns import Floats, Mask
 from moorage.cluster.nodes import Nodes
 from moorage.engine.state.clock import Alarms
 from moorage.engine.state.ledger import Ledger
-from moorage.engine.state.tasks import Gang, Job, Task, Want, priority_of
+from moorage.engine.state.tasks import Gang, Job, Task, Want, may_preempt, priority_of
 from moorage.jobs.dependents import depends_on
 from moorage.jobs.wants import Wanted
 from moorage.objects.resources import Resources, total_of
@@ -80,7 +80,7 @@ class Standing(NamedTuple):
             (application_rank(application) if application else (), first),
             max(task.lasts for task in tasks),
             all(task.interruptible for task in tasks),
-            all(task.pod.spec.preemption_policy != "Never" for task in tasks),
+            may_preempt(tasks),
             job.incomplete if isinstance(job, Gang) else bool(lead.ask and lead.ask.pinned),
             not lead.placeholder and bool(depends_on(lead.pod)),
             owner_of(lead),
@@ -102,7 +102,6 @@ class Reservation:
     """Where `demand` is kept free."""
     line: Hashable = None
     """In which it has one of the few places."""
-    since: float = 0.0
     serial: int = 0
     node_version: int = 0
     """That of the ledger when it was planned, or -1 if something else has put the plan in doubt."""
@@ -272,7 +271,6 @@ class Reservations:
     def keep(self, new: Reservation) -> None:
         """In place of the job's last, whose seniority it inherits."""
         old = self.by_job.get(new.job)
-        new.since = old.since if old else self._ledger.now
         new.serial = old.serial if old else next(self._serials)
         new.node_version = self._ledger.node_version
         if old is not None:

@@ -414,3 +414,7 @@ BY_SERIAL = attrgetter("serial")
 def priority_of(tasks: Sequence[Task]) -> int:
     """Pods that go together have the lowest of their priorities."""
     return tasks[0].priority if len(tasks) == 1 else min(task.priority for task in tasks)
+
+
+def may_preempt(tasks: Sequence[Task]) -> bool:
+    return all(task.pod.spec.preemption_policy != "Never" for task in tasks)

@@ -70,11 +70,11 @@ class ReserveNodes(Reserving):
     def _improved(self, assessment: Assessment, own: Reservation) -> Room:
         """Moving a reservation throws away the wait so far, so it moves only for a shorter one."""
         job, arranger, room = assessment.job, assessment.arranger, None
-        kinds, elsewhere = (
-            arranger.demand.kinds if arranger else [],
-            self._elsewhere(assessment, own),
-        )
-        if arranger and any(kind.slots(arranger.free())[elsewhere].any() for kind in kinds):
+        if arranger is None:
+            self._watch(assessment, own)
+            return AS_IT_IS
+        free, elsewhere = arranger.free(), self._elsewhere(assessment, own)
+        if any(kind.slots(free)[elsewhere].any() for kind in arranger.demand.kinds):
             room = self._plan(assessment, Standing.of(job, assessment.want))
         if room is not None:
             sure = all(task.lasts < math.inf for task in room.victims)
@@ -131,11 +131,10 @@ class ReserveNodes(Reserving):
 
     def _elsewhere(self, assessment: Assessment, own: Reservation) -> Mask:
         """The other nodes of its domain."""
-        table, key = self._ledger.cluster.table, assessment.want.required
-        rows, nodes = [table.rows[n] for n in own.held if n in table.rows], len(table.names)
-        domains = table.label(key).values[:nodes] if key else np.ones(nodes)
-        mask = np.isin(domains, domains[rows[:1]])
-        mask[rows] = False
+        assert assessment.arranger is not None
+        mask = assessment.arranger.demand.domains(assessment.want.required, None, [*own.held]) > 0
+        rows = self._ledger.cluster.table.rows
+        mask[[rows[node] for node in own.held if node in rows]] = False
         return mask
 
     def _watch(self, assessment: Assessment, own: Reservation) -> None:
