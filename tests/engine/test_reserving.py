@@ -35,6 +35,41 @@ def test_a_pod_that_will_have_ended_in_time_may_use_it(limit, starts):
     ) == starts
 
 
+@pytest.mark.parametrize(
+    ("maximum", "starts"), [("900", True), ("1100", False), ("0", False), ("15m", False)]
+)
+def test_kueues_maximum_time_is_a_limit(maximum, starts):
+    small = pod("small", labels={"kueue.x-k8s.io/max-exec-time-seconds": maximum}, at=5)
+    assert ("small" in half_cleared(activeDeadlineSeconds=1000).add(small).run().placed) == starts
+
+
+def with_a_default(limit):
+    """A gang needs both nodes, of which one is busy for 1,000 s."""
+    short = {"name": "short", "properties": {"moorage.dev/default-time-limit": limit}}
+    return World(
+        node("a"),
+        node("b"),
+        pod("busy", 4, on="a", labels=in_queue("long", "busy"), activeDeadlineSeconds=1000),
+        *gang("g", 2, cpu=4, labels=in_queue("long")),
+        queues=queues(short, {"name": "long"}),
+    ).run()
+
+
+@pytest.mark.parametrize(
+    ("default", "own", "starts"),
+    [
+        ("15m", {}, True),
+        ("20m", {}, False),
+        ("20m", {"activeDeadlineSeconds": 900}, True),
+        ("15m", {"activeDeadlineSeconds": 1100}, False),
+        ("15m", {"owner": "ReplicaSet"}, False),
+    ],
+)
+def test_a_queues_default_is_the_limit_of_a_batch_pod_that_states_none(default, own, starts):
+    small = pod("small", labels=in_queue("short"), at=5, **own)
+    assert ("small" in with_a_default(default).add(small).run().placed) == starts
+
+
 def test_an_interruptible_pod_uses_it_and_goes_when_only_it_is_in_the_way():
     world = half_cleared().add(pod("guest", annotations=INTERRUPTIBLE, at=5)).run(60)
     assert (world.placed["guest"], world.evicted) == ("b", [])

@@ -1,6 +1,7 @@
 """A queue's `properties`: YuniKorn's, and our optional ones."""
 
 import difflib
+import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -35,6 +36,7 @@ class Properties:
     min_run_time: float = 0.0
     priority_preemption: bool = False
     interruptible: bool = False
+    default_time_limit: float = math.inf
 
 
 def parse_bool(text: str) -> bool:
@@ -81,6 +83,7 @@ _KNOWN: dict[str, tuple[str, Callable[[str], Any]]] = {
     "moorage.dev/min-run-time": ("min_run_time", _duration),
     "moorage.dev/priority-preemption": ("priority_preemption", parse_bool),
     "moorage.dev/interruptible": ("interruptible", parse_bool),
+    "moorage.dev/default-time-limit": ("default_time_limit", parse_positive_duration),
 }
 
 

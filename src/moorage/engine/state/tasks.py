@@ -12,6 +12,7 @@ from moorage.engine.actions import Bind
 from moorage.engine.causes import Cause
 from moorage.framework.profile import Profile
 from moorage.jobs.convention import Membership
+from moorage.jobs.limits import own_limit
 from moorage.jobs.model import INTERRUPTIBLE, Disruption, JobSpec
 from moorage.jobs.wants import Roster, Wanted
 from moorage.objects.pod import Pod
@@ -241,12 +242,18 @@ class Task(Job):
         return time.timestamp() if time else NEVER
 
     @property
+    def limit(self) -> float:
+        """The seconds that it may run: its own limit, or its queue's default. Infinite if none."""
+        limit = own_limit(self.pod)
+        if limit < math.inf or self.ask is None:
+            return limit
+        default = self.ask.application.queue.properties.default_time_limit
+        return default if default < math.inf and not self.is_service else math.inf
+
+    @property
     def lasts(self) -> float:
         """The longest that it can stay on a node."""
-        spec = self.pod.spec
-        if spec.active_deadline_seconds is None:
-            return math.inf
-        return min(spec.active_deadline_seconds + spec.termination_grace_period_seconds, 2**40)
+        return self.limit + min(self.pod.spec.termination_grace_period_seconds, NEVER)
 
     @property
     def job(self) -> Job:

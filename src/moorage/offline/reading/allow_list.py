@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from moorage.cpus import qos
 from moorage.jobs.conventions import JOINED_BY
 from moorage.jobs.conventions.yunikorn_placeholders import TASK_GROUPS
+from moorage.jobs.limits import KUEUE_MAXIMUM
 from moorage.objects.conversion import FieldError, convert
 from moorage.objects.kinds import ConfigMap
 from moorage.objects.meta import ObjectMeta
@@ -34,6 +35,7 @@ KEYS = frozenset(
         "queue",
         "spark-app-selector",
         *JOINED_BY,
+        KUEUE_MAXIMUM,
         "volcano.sh/task-spec",
         "kai.scheduler/subgroup-name",
         # CPUs
