@@ -36,6 +36,7 @@ from moorage.objects.meta import Object
 from moorage.objects.node import Node
 from moorage.objects.pod import Pod
 from moorage.queues import QueueConfig, QueueTree
+from moorage.queues.memory import Memory
 
 _OWN_KINDS: tuple[type[Object], ...] = (
     Namespace,
@@ -110,6 +111,10 @@ class Engine:
     def arrivals_ended(self) -> None:
         """No more pods are on their way, so no gang need wait a moment for its other members."""
         self._gangs.complete_at = self._clock.now
+
+    def remember(self, memory: Memory) -> None:
+        """Take another engine's `view.memory()` in place of our own. Best given before any pod."""
+        self._state.past.remember(memory)
 
     def apply(self, obj: Object) -> None:
         """An object was added or changed."""

@@ -13,6 +13,7 @@ from moorage.engine.state.shared import EnginePart, SharedState
 from moorage.engine.state.tasks import HoldKind, Stage, Task
 from moorage.framework.profile import Profile, Profiles
 from moorage.framework.step import PluginError
+from moorage.jobs.conventions import membership_of
 from moorage.objects.kinds import SYSTEM_NAMESPACE, Namespace, PriorityClass
 from moorage.objects.pod import Pod, with_allocations
 from moorage.queues import Ask, QueueTree, Rejected
@@ -57,9 +58,14 @@ class Intake(EnginePart):
         ledger, uid = self._ledger, pod.metadata.uid
         task = ledger.tasks.get(uid)
         if pod.finished:
+            profile, past = self.profile_for(pod), self._state.past
             if task is not None:
+                past.ended(task, pod)
                 self._remove(task)
-            self._memberships.note(pod, self.profile_for(pod) is not None, True)
+            elif profile is not None:
+                member = membership_of(pod, self._memberships.settings)
+                past.found_finished(Task(pod, profile, ledger.now), member.gang if member else uid)
+            self._memberships.note(pod, profile is not None, True)
         elif task is None:
             task = ledger.tasks[uid] = Task(
                 pod, self.profile_for(pod), self._clock.now, next(self._serials)
@@ -71,8 +77,10 @@ class Intake(EnginePart):
     def delete(self, pod: Pod) -> None:
         task = self._ledger.tasks.get(pod.metadata.uid)
         if task is not None:
+            self._state.past.ended(task, pod)
             self._memberships.deleted(task)
             self._remove(task)
+        self._state.past.deleted(pod)
         if task is None or task.profile is None:
             self._memberships.note(pod, self.profile_for(pod) is not None, False)
 

@@ -27,6 +27,7 @@ from moorage.engine.objects import Objects
 from moorage.engine.placing.assessment import Assessment, Assessor
 from moorage.engine.placing.diagnosis import Diagnosis, Rejection
 from moorage.engine.placing.placer import Placer
+from moorage.engine.state.past import ExpectedRun
 from moorage.engine.state.recount import recount
 from moorage.engine.state.reservations import Reservation
 from moorage.engine.state.shared import EnginePart, SharedState
@@ -41,6 +42,7 @@ from moorage.queues import Ask, QueueConfig, QueueTree
 from moorage.queues.model import Account
 
 __all__ = [
+    "ExpectedRun",
     "Gang",
     "Hold",
     "Judgement",
@@ -114,6 +116,8 @@ class View(EnginePart):
         self.node = self.cluster.node
         self.get = self.cluster.get
         self.holds = state.holds.all
+        self.expected_run = state.past.expected_run
+        self.memory = state.past.memory
         self.reservations: Mapping[Job, Reservation] = state.reservations.by_job
 
     @property

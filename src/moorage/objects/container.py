@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from msgspec import field
 
-from moorage.objects.meta import Int32, Part
+from moorage.objects.meta import Int32, Part, Time
 from moorage.objects.quantity import Quantity, ResourceList, parse_nanos
 
 Nanos = dict[str, int]
@@ -45,8 +45,17 @@ class Container(Part, frozen=True):
         return self.restart_policy == "Always"
 
 
+class Terminated(Part, frozen=True):
+    finished_at: Time | None = None
+
+
+class ContainerState(Part, frozen=True):
+    terminated: Terminated | None = None
+
+
 class ContainerStatus(Part, frozen=True):
     name: str = ""
+    state: ContainerState = ContainerState()
     resources: ResourceRequirements | None = None
     allocated_resources: dict[str, Quantity] = {}
 

@@ -89,3 +89,11 @@ class PodStatus(Part, frozen=True):
     extended_resource_claim_status: PodResourceClaim | None = None
     resources: ResourceRequirements | None = None
     allocated_resources: dict[str, Quantity] | None = None
+
+    @property
+    def finished_at(self) -> float | None:
+        """When the last of its containers to end did so, in Unix seconds."""
+        statuses = self.container_statuses + self.init_container_statuses
+        ends = (status.state.terminated for status in statuses)
+        times = (end.finished_at.timestamp() for end in ends if end and end.finished_at)
+        return max((time for time in times if time > 0), default=None)

@@ -6,6 +6,7 @@ from moorage.engine.state.holds import Holds
 from moorage.engine.state.lacks import Lacks
 from moorage.engine.state.ledger import Ledger
 from moorage.engine.state.outbox import Outbox
+from moorage.engine.state.past import Past
 from moorage.engine.state.reservations import Reservations
 from moorage.engine.state.running import Running
 from moorage.framework.settings import Settings
@@ -15,6 +16,7 @@ class SharedState:
     def __init__(self, settings: Settings, planning: bool) -> None:
         self.clock = Clock(planning)
         self.ledger = Ledger(self.clock)
+        self.past = Past(self.ledger)
         self.running = Running(self.ledger)
         self.reservations = Reservations(self.ledger)
         self.lacks = Lacks(self.ledger, self.running, self.reservations)

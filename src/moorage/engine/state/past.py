@@ -1,0 +1,118 @@
+"""What the engine learns from pods that end, and what it therefore expects of others."""
+
+import math
+from collections import Counter
+from collections.abc import Hashable
+from statistics import median_high
+from typing import Literal, NamedTuple
+from weakref import WeakKeyDictionary
+
+from moorage.engine.state.ledger import Ledger
+from moorage.engine.state.tasks import Gang, Task
+from moorage.jobs.yunikorn_labels import is_placeholder
+from moorage.objects.pod import Pod
+from moorage.objects.size import accelerators
+from moorage.queues.memory import Memory
+from moorage.queues.run_times import JobKind, RunTimes, owner_of
+
+
+class ExpectedRun(NamedTuple):
+    seconds: float
+    """From its start to its end."""
+    basis: Literal["limits", "past_runs"]
+
+
+class Past:
+    """Each run is learnt once, whether we saw it end or found it finished after a restart."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._run_times = RunTimes()
+        self._known_until = 0.0
+        self._counted: set[str] = set()
+        """The UIDs of the finished pods that still exist."""
+        self._found: list[tuple[float, Hashable, Task]] = []
+        """Pods that ended unseen, and their jobs. They are listed in any order, so they wait."""
+        self._sizes: WeakKeyDictionary[Gang, int] = WeakKeyDictionary()
+        """How many members a gang had when the first of them ended."""
+
+    @property
+    def run_times(self) -> RunTimes:
+        if self._found:
+            self._learn_from_found()
+        return self._run_times
+
+    def memory(self) -> Memory:
+        return Memory(self._ledger.now, self.run_times.stored())
+
+    def remember(self, memory: Memory) -> None:
+        self._run_times, self._known_until = RunTimes(memory.run_times), memory.at
+        self._found = [found for found in self._found if found[0] > memory.at]
+
+    def expected_run(self, task: Task) -> ExpectedRun | None:
+        """Its limit, or else the median of its owner's runs that lasted longer than it has."""
+        if (limit := task.limit) < math.inf:
+            return ExpectedRun(limit, "limits")
+        if task.is_service:
+            return None
+        ran = self._ledger.now - _start_of(task) if task.placed else 0.0
+        runs = self.run_times.longer_than(self._kind_of(task), ran)
+        return ExpectedRun(median_high(runs), "past_runs") if runs else None
+
+    def ended(self, task: Task, last: Pod) -> None:
+        """Call while the task is still in its gang. `last` is the pod's last copy."""
+        if last.finished:
+            self._counted.add(last.uid)
+        evicted = task.leaving and not task.pod.terminating
+        if task.profile is None or not task.bound or evicted or not _ran_its_course(task, last):
+            return
+        kind = self._kind_of(task)
+        if (gang := task.gang) is not None:
+            self._sizes[gang] = kind.pods
+            if len(gang.members) == 1:
+                del self._sizes[gang]
+            others = (other for other in gang.members if other is not task and other.bound)
+            if any(accelerators(other.pod.requests) == kind.accelerators for other in others):
+                return  # a gang is one run, which its last member ends
+        end = min(last.status.finished_at or math.inf, self._ledger.now)
+        self.run_times.learn(kind, end - _start_of(task))
+
+    def found_finished(self, task: Task, job: Hashable) -> None:
+        """`task` stands for a finished pod of ours that the ledger does not have."""
+        pod = task.pod
+        if pod.uid in self._counted:
+            return
+        self._counted.add(pod.uid)
+        end = pod.status.finished_at or 0.0
+        if end > self._known_until and pod.status.start_time and _ran_its_course(task, pod):
+            self._found.append((end, job, task))
+
+    def deleted(self, pod: Pod) -> None:
+        self._counted.discard(pod.uid)
+
+    def _learn_from_found(self) -> None:
+        found, self._found = sorted(self._found, key=lambda found: found[0]), []
+        sizes = Counter(job for _, job, _ in found)
+        runs = {(job, _kind(task.pod, sizes[job])): end - task.started for end, job, task in found}
+        for (_, kind), seconds in runs.items():
+            self._run_times.learn(kind, seconds)
+
+    def _kind_of(self, task: Task) -> JobKind:
+        if (gang := task.gang) is None:
+            return _kind(task.pod, 1)
+        members = len(gang.members) - sum(map(len, gang.slots.values()))
+        return _kind(task.pod, self._sizes.get(gang, members))
+
+
+def _ran_its_course(task: Task, last: Pod) -> bool:
+    disruption = last.condition("DisruptionTarget")
+    disrupted = disruption is not None and disruption.status == "True"
+    return not (disrupted or task.is_service or is_placeholder(last))
+
+
+def _start_of(task: Task) -> float:
+    return min(task.started, task.placed_at)
+
+
+def _kind(pod: Pod, pods: int) -> JobKind:
+    return JobKind(pod.namespace, owner_of(pod), pods, accelerators(pod.requests))
