@@ -27,8 +27,12 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "unplaced": ("unplaced", "{:,.0f}".format),
     "wait_mean": ("mean wait", _seconds),
     "wait_p95": ("p95 wait", _seconds),
+    "wait_max": ("max wait", _seconds),
+    "large_wait_mean": ("large jobs wait", _seconds),
+    "completion_mean": ("mean completion", _seconds),
     "fairness": ("fairness", "{:.3f}".format),
     "preemptions": ("preempted", "{:,.0f}".format),
+    "lost_gpu_hours": ("GPU hours lost", "{:,.1f}".format),
     "refused": ("refused", "{:,.0f}".format),
     "ttft_p50": ("TTFT p50", _seconds),
     "ttft_p90": ("TTFT p90", _seconds),
@@ -59,6 +63,8 @@ def report(runs: Sequence[Run], warnings: Sequence[str], output: Format) -> None
             figures.pop("fairness", None)
         if "makespan" not in figures:
             figures.pop("preemptions", None)
+        if not any(run.figures.get("preemptions") for run in runs):
+            figures.pop("lost_gpu_hours", None)
     print(f"Simulated; means over {seeds} seeds." if seeds > 1 else "Simulated; one seed.")
     _print_table(["policy"], {(name,): figures for name, figures in averages.items()})
     if queues:

@@ -41,6 +41,7 @@ def command(
     queues: Queues = None,
     plugin: Plugins = None,
     placements: Annotated[Path | None, _file("CSV", "Write each pod's node and cards.")] = None,
+    jobs_out: Annotated[Path | None, _file("CSV", "Write each job's start and end.")] = None,
     plot: Annotated[Path | None, _file("FILE", "Draw the runs: .png, .svg or .pdf.")] = None,
     output: Output = Format.TEXT,
 ) -> None:
@@ -55,23 +56,29 @@ def command(
     if not (speed > 0 and (inflate is None or 0 < inflate < 1e6)):
         raise InputError("--inflate and --speed take a number above 0, such as 1.3")
     inputs = [nodes, pods, requests, config, queues, *(plugin or ()), *map(Path, names)]
-    comparing.check_outputs(names, all_seeds, placements, plot, inputs)
+    asked = (comparing.PLACEMENTS, placements), (comparing.JOBS, jobs_out)
+    tables = {table: path for table, path in asked if path is not None}
+    comparing.check_outputs(names, all_seeds, tables, plot, inputs)
     warnings: list[str] = []
     experiment: comparing.Experiment
     if requests is not None:
         from moorage.offline.simulation.requests import Routing
 
-        if nodes or pods or inflate or timed or queues or placements:
+        if nodes or pods or inflate or timed or queues or tables:
             raise InputError("--requests goes with none of the options for nodes and pods")
         experiment = Routing(requests, servers, speed)
     elif nodes is not None and pods is not None:
         from moorage.offline.simulation.placement import Placement
 
         experiment = Placement(nodes, pods, queues, inflate, timed, speed, warnings.append)
+        if jobs_out and not experiment.timed:
+            raise InputError(
+                "--jobs-out needs a timed run: give the pods a duration, and no --inflate"
+            )
     else:
         raise InputError("give --nodes and --pods, or --requests")
     contenders = {name: experiment.contender(name, config, plugin or []) for name in names}
-    runs = run_with_progress(partial(comparing.compare, contenders, all_seeds, placements))
+    runs = run_with_progress(partial(comparing.compare, contenders, all_seeds, tables))
     report(runs, warnings, output)
     if plot is not None:
         from moorage.offline.simulation.plotting import draw

@@ -15,7 +15,8 @@ ONE_NODE = "name,cpu,memory,gpu,model\nn,16,64Gi,2,T4\n"
 JOBS = "name,cpu,memory,gpu,arrival,duration,queue,priority,pods\n"
 FIGURES = {"policy", "seed", "gpu_allocation", "cpu_allocation", "fragmentation", "pods"}
 FIGURES |= {"unplaced", "fairness", "preemptions", "queues"}
-WAITS = {"wait_mean", "wait_p50", "wait_p95", "wait_max"}
+TIMED = {"makespan", "large_jobs", "over_limit", "gpu_hours", "lost_gpu_hours"}
+WAITS = {f"{of}_{n}" for of in ("wait", "completion") for n in ("mean", "p50", "p95", "p99", "max")}
 
 
 def test_shares_are_not_pooled_across_cards(simulate):
@@ -38,7 +39,7 @@ def test_shares_are_not_pooled_across_cards(simulate):
 
 def test_waiting_allocation_and_fairness_over_time(simulate):
     run = simulate(ONE_NODE, f"{JOBS}a,8,1Gi,2,1000,100,x\nb,8,1Gi,1,1040,100,y\n").run
-    assert set(run) == FIGURES | WAITS | {"makespan"}
+    assert set(run) == FIGURES | WAITS | TIMED
     assert (run["makespan"], run["gpu_allocation"], run["cpu_allocation"]) == (200, 0.75, 0.5)
     assert (run["wait_mean"], run["wait_max"], run["queues"]["y"]["wait_mean"]) == (30, 60, 60)
     assert run["fairness"] == pytest.approx((1 + 1 / 1.6) ** 2 / (2 * (1 + 1 / 1.6**2)))

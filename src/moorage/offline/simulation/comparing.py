@@ -1,10 +1,7 @@
 """Running several policies over several seeds."""
 
-import csv
-import io
-import re
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -12,6 +9,7 @@ from statistics import fmean
 from typing import Any, Protocol
 
 from moorage.lifetime import Lifetime
+from moorage.objects.csv_output import CsvOutput
 from moorage.objects.errors import InputError
 from moorage.objects.outputs import OutputKind
 from moorage.offline.progress import Progress
@@ -24,8 +22,10 @@ PLOT_CREATOR = "moorage simulate"
 PLOT = OutputKind(
     "--plot", "an earlier plot", rb"(?s)\A(?:\x89PNG|<\?xml|%PDF).*[\0>(]moorage simulate"
 )
-_PLACEMENTS = OutputKind("--placements", "a list of placements", rb"\Atrace_pod,node,cards\r?\n")
-_FORMULA = re.compile(r"(?:^|(?<=[;\t]))(?=[ \"]*[-+=@])")
+PLACEMENTS = CsvOutput("--placements", "a list of placements", "trace_pod,node,cards")
+JOBS = CsvOutput(
+    "--jobs-out", "a list of jobs", "job,queue,gpus,arrival,start,end,evictions,expected_start"
+)
 
 Curve = Sequence[tuple[float, float]]
 
@@ -37,8 +37,8 @@ class Run:
     figures: dict[str, Any]
     curve: Curve = ()
     """GPU allocation, against the demand so far or against time."""
-    placements: Sequence[tuple[str, str, list[int]]] = ()
-    """Each pod's name in the trace, its node, and its cards."""
+    tables: Mapping[CsvOutput, Iterable[Sequence[str]]] = field(default_factory=dict)
+    """The rows of each file that may be asked for."""
 
 
 Contender = Callable[[Lifetime, int, Progress], Awaitable[Run]]
@@ -74,29 +74,34 @@ def files_of(
 def check_outputs(
     names: Sequence[str],
     seeds: Sequence[int],
-    placements: Path | None,
+    tables: Mapping[CsvOutput, Path],
     plot: Path | None,
     inputs: Sequence[Path | None],
 ) -> None:
     """Refuse now what would otherwise fail after all the runs."""
-    paths = [_path_for(placements, name, seed) for name in names for seed in seeds if placements]
-    if len(set(paths)) < len(paths):
-        raise InputError("--placements: for several runs, put {policy} and {seed} in the name")
+    outputs: list[tuple[OutputKind, Path]] = []
+    for table, pattern in tables.items():
+        paths = [_path_for(pattern, name, seed) for name in names for seed in seeds]
+        if len(set(paths)) < len(paths):
+            several = "for several runs, put {policy} and {seed} in the name"
+            raise InputError(f"{table.flag}: {several}")
+        outputs += [(table.kind, path) for path in paths]
     if plot is not None:
         if plot.suffix.lower() not in (".png", ".svg", ".pdf"):
             raise InputError(f"--plot: {plot} must end in .png, .svg or .pdf")
         import_module("matplotlib")
-        if plot.absolute() in map(Path.absolute, paths):
-            raise InputError(f"--plot and --placements both name {plot}")
-        PLOT.check(plot, inputs)
-    for path in paths:
-        _PLACEMENTS.check(path, inputs)
+        outputs.append((PLOT, plot))
+    taken: dict[Path, OutputKind] = {}
+    for kind, path in outputs:
+        if (other := taken.setdefault(path.absolute(), kind)) != kind:
+            raise InputError(f"{kind.flag} and {other.flag} both name {path}")
+        kind.check(path, inputs)
 
 
 async def compare(
     contenders: Mapping[str, Contender],
     seeds: Sequence[int],
-    placements: Path | None,
+    tables: Mapping[CsvOutput, Path],
     lifetime: Lifetime,
     progress: Progress,
 ) -> list[Run]:
@@ -108,9 +113,9 @@ async def compare(
         for seed in seeds:
             async with lifetime.child(f"policy {name}") as own:
                 run = await contender(own, seed, partial(show, name, seed))
-            if placements is not None:
-                _write_placements(run, _path_for(placements, name, seed))
-            runs.append(replace(run, placements=()))
+            for table, pattern in tables.items():
+                table.write(_path_for(pattern, name, seed), run.tables[table])
+            runs.append(replace(run, tables={}))
     return runs
 
 
@@ -130,21 +135,3 @@ def means(figures: Sequence[dict[str, Any]]) -> dict[str, Any]:
 
 def _path_for(pattern: Path, policy: str, seed: int) -> Path:
     return Path(str(pattern).replace("{seed}", str(seed)).replace("{policy}", Path(policy).stem))
-
-
-def _write_placements(run: Run, path: Path) -> None:
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(("trace_pod", "node", "cards"))
-    for pod, node, cards in run.placements:
-        writer.writerow((_as_text(pod), _as_text(node), " ".join(map(str, cards))))
-    with _PLACEMENTS.open(path) as stream:
-        stream.write(text.getvalue().encode())
-
-
-def _as_text(cell: str) -> str:
-    """An apostrophe keeps a spreadsheet from running the cell as a formula.
-
-    Where spreadsheets split at semicolons or tabs, what follows one begins a cell too.
-    """
-    return _FORMULA.sub("'", cell)

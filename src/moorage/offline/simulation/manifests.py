@@ -1,9 +1,11 @@
 """A trace's nodes and jobs as the objects that a cluster would hold."""
 
+import math
 from datetime import UTC, datetime
 from functools import lru_cache
 
 from moorage.jobs.conventions.coscheduling import CoschedulingPodGroup, CoschedulingSpec
+from moorage.jobs.yunikorn_labels import USERNAME
 from moorage.objects.affinity import Affinity, NodeAffinity
 from moorage.objects.container import Container, ResourceRequirements
 from moorage.objects.meta import ObjectMeta
@@ -43,6 +45,8 @@ def objects_of(
     labels, group = {"applicationId": application}, None
     if job.queue:
         labels["queue"] = job.queue if job.queue.startswith("root.") else f"root.{job.queue}"
+    if job.user:
+        labels[USERNAME] = job.user
     created = datetime.fromtimestamp(now, UTC)
     if size > 1:
         labels[_GANG_LABEL] = application
@@ -57,12 +61,12 @@ def objects_of(
             creation_timestamp=created,
             labels={**member.labels, **labels},
         )
-        pods.append(Pod(metadata, _spec(member.shape, priority)))
+        pods.append(Pod(metadata, _spec(member.shape, priority, job.limit)))
     return group, pods
 
 
 @lru_cache(maxsize=4096)
-def _spec(shape: Shape, priority: int) -> PodSpec:
+def _spec(shape: Shape, priority: int, limit: float) -> PodSpec:
     cpu, memory, cards, share = shape.demand
     requests: dict[str, Quantity] = {"cpu": f"{cpu}m", "memory": str(memory)}
     requests |= {name: str(n) for name, n in ((GPU, cards), (GPU_SHARE, share)) if n}
@@ -74,5 +78,6 @@ def _spec(shape: Shape, priority: int) -> PodSpec:
         containers=(Container("main", resources=ResourceRequirements(requests, requests)),),
         affinity=affinity,
         priority=priority,
+        active_deadline_seconds=int(limit) if limit < math.inf else None,
         termination_grace_period_seconds=0,
     )

@@ -1,7 +1,7 @@
 """What a replay came to. Every figure is recounted from the placements, not asked of the engine."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -29,6 +29,7 @@ class Occupancy:
         self._cards = CARD * (np.arange(counts.max()) < counts[:, None])
         self.cpu_milli = max(sum(each.cpu_milli for each in machines), 1)
         self.gpu_milli = max(int(self._cards.sum()), 1)
+        self.largest_node_gpu_milli = int(counts.max()) * CARD
         mix = simplified(mix)
         pods = sum(mix.values())
         self._fits, self._weights = weigh({s: n / pods for s, n in mix.items()}, models.tolist())
@@ -101,7 +102,7 @@ def measure_timed(
     def waits(jobs: Sequence[Attempt]) -> list[tuple[float, float]]:
         """Of each job that finished: all the time not spent on its last run, and that run."""
         return [
-            (max(each.start - (each.job.arrival - first) / speed, 0.0), each.job.duration)
+            (max(each.start - (each.job.arrival - first) / speed, 0.0), each.job.run_time)
             for each in jobs
             if each.start is not None and not each.evicted
         ]
@@ -110,6 +111,10 @@ def measure_timed(
         slowdowns = [1 + wait / max(run, _SHORTEST_JOB_SECONDS) for wait, run in waits(jobs)]
         return len(slowdowns) / (sum(slowdowns) or 1)
 
+    def gpu_hours(runs: Iterable[tuple[float, float, Attempt]]) -> float:
+        return sum((end - start) * run.job.gpu_milli for start, end, run in runs) / CARD / 3600
+
+    large = [each for each in attempts if each.job.gpu_milli > occupancy.largest_node_gpu_milli]
     samples = list(_samples(stays, span, occupancy))
     cpu_seconds = sum((end - start) * _cpu_milli(each) for start, end, each in stays)
     return {
@@ -118,9 +123,16 @@ def measure_timed(
         "fragmentation": float(np.mean([each[2] for each in samples])),
         **_counts(attempts),
         **_spread(waits(attempts)),
+        "large_jobs": len(large),
+        **(_percentiles("large_wait", [wait for wait, _ in waits(large)]) if large else {}),
+        "over_limit": sum(
+            each.finished and each.job.duration > each.job.limit for each in attempts
+        ),
         "makespan": span,
         "fairness": _jain([speedup(own) for _, own in _by_queue(attempts)]),
         "preemptions": len(replay.evicted),
+        "gpu_hours": gpu_hours(stays),
+        "lost_gpu_hours": gpu_hours(stay for stay in stays if stay[2].evicted),
         "queues": {
             name: _counts(own) | _spread(waits(own)) | {"gpu_allocation": allocation(own)}
             for name, own in _by_queue(attempts)
@@ -153,7 +165,7 @@ def _by_queue(attempts: Sequence[Attempt]) -> list[tuple[str, list[Attempt]]]:
 
 
 def _counts(attempts: Sequence[Attempt]) -> dict[str, Any]:
-    unplaced = [each for each in attempts if each.start is None or each.evicted]
+    unplaced = [each for each in attempts if not each.finished]
     return {
         "pods": sum(len(each.pods) for each in attempts),
         "unplaced": sum(len(each.pods) for each in unplaced),
@@ -169,10 +181,14 @@ def _cpu_milli(attempt: Attempt) -> int:
 
 
 def _spread(waits: Sequence[tuple[float, float]]) -> dict[str, Any]:
-    seconds = [wait for wait, _ in waits] or [0.0]
-    figures = np.mean(seconds), *np.percentile(seconds, (50, 95, 100))
-    names = "wait_mean", "wait_p50", "wait_p95", "wait_max"
-    return {name: round(float(each), 3) for name, each in zip(names, figures, strict=True)}
+    completions = _percentiles("completion", [wait + run for wait, run in waits])
+    return _percentiles("wait", [wait for wait, _ in waits]) | completions
+
+
+def _percentiles(of: str, seconds: Sequence[float]) -> dict[str, float]:
+    figures = np.mean(seconds or [0.0]), *np.percentile(seconds or [0.0], (50, 95, 99, 100))
+    named = zip(("mean", "p50", "p95", "p99", "max"), figures, strict=True)
+    return {f"{of}_{name}": round(float(figure), 3) for name, figure in named}
 
 
 def _jain(values: Sequence[float]) -> float:

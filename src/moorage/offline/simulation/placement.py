@@ -1,6 +1,6 @@
 """Comparing placement policies on one workload."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -21,7 +21,16 @@ from moorage.lifetime import Lifetime
 from moorage.objects.errors import InputError
 from moorage.offline.policy import Setup
 from moorage.offline.progress import Progress
-from moorage.offline.simulation.comparing import AS_CONFIGURED, PACKERS, Contender, Run, files_of
+from moorage.offline.simulation.comparing import (
+    AS_CONFIGURED,
+    JOBS,
+    PACKERS,
+    PLACEMENTS,
+    Contender,
+    Run,
+    files_of,
+)
+from moorage.offline.simulation.job_rows import job_rows
 from moorage.offline.simulation.measures import Occupancy, measure_fill, measure_timed
 from moorage.offline.simulation.replay import Replay, inflated
 from moorage.offline.simulation.trace import Warn, read_jobs, read_nodes
@@ -50,7 +59,7 @@ class Placement:
             )
         self._machines = read_nodes(nodes, warn)
         self._workload = read_jobs(pods, warn, False if inflate else timed or speed != 1 or None)
-        self._mix = self._workload.mix
+        self._mix, self.timed = self._workload.mix, self._workload.timed
         self._queues, self._inflate, self._speed, self._warn = queues, inflate, speed, warn
         wanted = {model for shape in self._mix for model in shape.models}
         if missing := sorted(wanted - {each.model for each in self._machines}):
@@ -83,12 +92,15 @@ class Placement:
             measured = measure_fill(replay, occupancy)
         for problem, count in replay.problems.most_common(_MAX_PROBLEMS):
             self._warn(f"policy {name}, seed {seed}: {count:,} pod(s): {problem}")
-        placements = [
-            (member.name, *attempt.places.get(index, ("", [])))
-            for attempt in replay.attempts
-            for index, member in enumerate(attempt.job.members)
-        ]
-        return Run(name, seed, *measured, placements)
+        tables = {PLACEMENTS: _placements(replay), JOBS: job_rows(replay, self._speed)}
+        return Run(name, seed, *measured, tables)
+
+
+def _placements(replay: Replay) -> Iterator[tuple[str, ...]]:
+    for attempt in replay.attempts:
+        for index, member in enumerate(attempt.job.members):
+            node, cards = attempt.places.get(index, ("", []))
+            yield member.name, node, " ".join(map(str, cards))
 
 
 def _first_profile(settings: Settings) -> ProfileSettings:

@@ -41,6 +41,10 @@ class Attempt:
     end: float = math.inf
     evicted: bool = False
 
+    @property
+    def finished(self) -> bool:
+        return self.start is not None and not self.evicted
+
 
 def inflated(jobs: Sequence[TraceJob], gpu_milli: float, random: Random) -> list[TraceJob]:
     """The jobs shuffled, then cut short or followed by random copies, to ask for this much GPU."""
@@ -75,6 +79,8 @@ class Replay:
         self.attempts: list[Attempt] = []
         """For each job, in order of arrival, its last."""
         self.evicted: list[Attempt] = []
+        self.expected_starts: dict[TraceJob, float] = {}
+        """What was forecast when each job arrived, on the clock of `Attempt.start`."""
         self.problems: Counter[str] = Counter()
         """Errors of plugins, and refusals by queues, with the number of pods that met each."""
         engine.set_time(_EPOCH)
@@ -155,7 +161,7 @@ class Replay:
         if len(attempt.places) == len(attempt.pods):
             attempt.start = self._now
             if self._timed and not attempt.evicted:
-                self._end(attempt, attempt.job.duration)
+                self._end(attempt, attempt.job.run_time)
 
     def _evicted(self, attempt: Attempt) -> None:
         if attempt.evicted or attempt.end <= self._now:

@@ -1,5 +1,6 @@
 """The times in a list of jobs. What a number means may show only in its whole column."""
 
+import math
 import re
 from collections import defaultdict
 from datetime import UTC, datetime
@@ -10,6 +11,7 @@ from moorage.offline.simulation.sheet import Row, Sheet
 MAX_SECONDS = 10**10
 
 _DAY = 86400
+_LENGTHS = ("duration", "limit")
 _CLOCK = re.compile(r"(?:([0-9]{1,5})-)?([0-9]{1,6}):([0-5]?[0-9]):([0-5]?[0-9])")
 _DATES_AS_NUMBERS = {
     "a spreadsheet's day number": (32_874, 55_153),  # from 1990 to 2050
@@ -41,12 +43,18 @@ class Times:
             raise row.error(self._end, "is before the pod's start")
         return arrival, ended - started
 
+    def limit(self, row: Row) -> float:
+        """In whole seconds, as a pod's deadline is. As in Slurm, 0 and UNLIMITED are none."""
+        if row.text("limit").lower() in ("unlimited", "infinite"):
+            return math.inf
+        return math.ceil(self._seconds(row, "limit")) or math.inf
+
     def check(self) -> None:
         """Once all rows are read, refuse a column of numbers that may well not be seconds."""
         for column, numbers in self._bare.items():
             if column not in self._with_units and (form := _other_meaning(column, numbers)):
                 row = self._first_rows[column]
-                like = "1h30m" if column == "duration" else "2025-03-01 09:30:00"
+                like = "1h30m" if column in _LENGTHS else "2025-03-01 09:30:00"
                 raise row.error(
                     column,
                     f"{row.text(column)!r} looks like {form}; write the column like {like}, "
@@ -61,11 +69,9 @@ class Times:
         if re.search(r"[:hmsT]|[0-9]-", text):
             self._with_units.add(column)
             try:
-                seconds, form = _parse(text, is_moment=column != "duration")
+                seconds, form = _parse(text, is_moment=column not in _LENGTHS)
             except (ValueError, OverflowError):
-                like = (
-                    "90, 1h30m or 1:30:00" if column == "duration" else "90 or 2025-03-01 09:30:00"
-                )
+                like = "90, 1h30m or 1:30:00" if column in _LENGTHS else "90 or 2025-03-01 09:30:00"
                 problem = f"{text[:40]!r} is not a time; write one like {like}"
                 raise row.error(column, problem) from None
         else:
@@ -74,7 +80,7 @@ class Times:
             seconds = round(exact, 3)
         if not 0 <= seconds <= MAX_SECONDS:
             raise row.error(column, f"{text!r} is out of range; the limit is {MAX_SECONDS:,} s")
-        if column != "duration":
+        if column not in _LENGTHS:
             first_form, first = self._first_moment = self._first_moment or (form, row)
             if form != first_form:
                 problem = f"{text!r} is {form}, but line {first.line} has {first_form}"
@@ -96,7 +102,7 @@ def _parse(text: str, is_moment: bool) -> tuple[float, str]:
 
 def _other_meaning(column: str, numbers: list[float]) -> str:
     least, most = min(numbers), max(numbers)
-    if column != "duration":
+    if column not in _LENGTHS:
         for form, (first, last) in _DATES_AS_NUMBERS.items():
             if first <= least and most <= last:
                 return form

@@ -1,5 +1,6 @@
 """Lists of nodes and of jobs: Alibaba's GPU trace, and plain CSV files like it."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -44,7 +45,9 @@ _JOB_COLUMNS = {
     "gpu_spec": "model models gpu_model gpu_type",
     "arrival": "arrival_time submit submit_time",
     "duration": "runtime run_time",
+    "limit": "time_limit",
     "queue": "",
+    "user": "user_name",
     "priority": "",
     "pods": "replicas gang_size",
     "gang": "pod_group",
@@ -54,7 +57,7 @@ _JOB_COLUMNS = {
     "qos": "",
     "pod_phase": "",
 }
-_TEXTS = ("name", "model", "gpu_spec", "queue", "gang", "qos", "pod_phase")
+_TEXTS = ("name", "model", "gpu_spec", "queue", "user", "gang", "qos", "pod_phase")
 _COSTLY_TO_MISS = ("gpu", "arrival", "duration", "queue", "priority", "pods")
 _MEMORY_UNITS = {"memory_mib": 2**20, "memory_gib": 2**30}
 
@@ -87,7 +90,14 @@ class TraceJob:
     duration: float
     queue: str
     priority: int
+    user: str = ""
+    limit: float = math.inf
     members: list[TracePod] = field(default_factory=list)
+
+    @property
+    def run_time(self) -> float:
+        """A job is stopped at its limit."""
+        return min(self.duration, self.limit)
 
     @property
     def gpu_milli(self) -> int:
@@ -142,8 +152,9 @@ def read_jobs(path: Path, warn: Warn, timed: bool | None = None) -> JobList:
         name, gang = _name(row), _optional_name(row, "gang")
         times = clock.read(row) if timed else (0.0, 0.0)
         own = TraceJob(gang or name, *times, _queue(row, queues), _priority(row))
+        own.user, own.limit = _optional_name(row, "user"), clock.limit(row) if timed else math.inf
         job = jobs.setdefault(gang or row.line, own)
-        for column in ("queue", "priority"):
+        for column in ("queue", "priority", "user", "limit"):
             if getattr(job, column) != getattr(own, column):
                 raise row.error(column, f"differs from that of the rest of gang {gang}")
         job.arrival, job.duration = max(job.arrival, own.arrival), max(job.duration, own.duration)
@@ -230,9 +241,9 @@ def _name(row: Row) -> str:
 
 
 def _labels(sheet: Sheet, row: Row) -> dict[str, str]:
-    return {
-        key.lower(): row.cells[index] for key, index in sheet.others.items() if row.cells[index]
-    }
+    """Plugins can read a job's user as they read the columns that we do not know."""
+    cells = {key.lower(): row.cells[index] for key, index in sheet.others.items()}
+    return {key: text for key, text in (cells | {"user": row.text("user")}).items() if text}
 
 
 def _scaled(row: Row, column: str, unit: int, limit: int, *, whole: bool = True) -> int:
