@@ -17,6 +17,7 @@ from moorage.objects.errors import InputError, MoorageError
 COMMANDS = (
     "plan",
     "explain",
+    "queue",
     "validate",
     "snapshot",
     "example",
@@ -29,7 +30,7 @@ COMMANDS = (
     "route",
     "sandbox",
 )
-_ON_FILES = ("plan", "explain", "validate", "snapshot", "simulate")
+_ON_FILES = ("plan", "explain", "queue", "validate", "snapshot", "simulate")
 _EXTRA_OF_MODULE = {
     "cel_expr_python": "devices",
     "envoy": "router",

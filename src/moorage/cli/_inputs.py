@@ -36,6 +36,25 @@ def need_input(files: list[Path] | None, kubeconfig: Path | None) -> None:
         )
 
 
+def check_source(
+    server: str,
+    token_file: Path | None,
+    files: list[Path] | None,
+    kubeconfig: Path | None,
+    *policy: object,
+) -> None:
+    """For a command that can also ask a running scheduler."""
+    if server and (files or kubeconfig or any(policy)):
+        raise InputError(
+            "--server answers from that scheduler's own cluster and configuration; "
+            "leave out files, --kubeconfig, --config, --queues and --plugin"
+        )
+    if not server:
+        if token_file is not None:
+            raise InputError("--token-file is for --server")
+        need_input(files, kubeconfig)
+
+
 def warn(warnings: Iterable[str]) -> None:
     for each in warnings:
         print(f"moorage: warning: {printable(each)}", file=sys.stderr)

@@ -19,3 +19,9 @@ Kubeconfig = Annotated[
     Path | None, typer.Option("--kubeconfig", metavar="FILE", help="How to reach the cluster.")
 ]
 Seed = Annotated[int, typer.Option("--seed", min=0, help="Breaks ties between equal nodes.")]
+Server = Annotated[
+    str, typer.Option(metavar="URL", help="Ask a running Moorage, like http://127.0.0.1:9080.")
+]
+TokenFile = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Holds the token that --server requires.")
+]

@@ -3,10 +3,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from moorage.cli._inputs import All, Files, need_input, run_with_progress, warn
-from moorage.cli._options import Config, Kubeconfig, Plugins, Queues, Seed
+from moorage.cli._inputs import All, Files, check_source, run_with_progress, warn
+from moorage.cli._options import Config, Kubeconfig, Plugins, Queues, Seed, Server, TokenFile
 from moorage.cli._output import Format, Output, print_json
-from moorage.objects.errors import InputError
 
 if TYPE_CHECKING:
     from moorage.explain.answers import Explanation
@@ -20,12 +19,6 @@ Pods = Annotated[
 Jobs = Annotated[
     list[str] | None,
     typer.Option(metavar="NS/NAME", help="Only this workload, gang or application. Repeatable."),
-]
-Server = Annotated[
-    str, typer.Option(metavar="URL", help="Ask a running Moorage, like http://127.0.0.1:9080.")
-]
-TokenFile = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Holds the token that --server requires.")
 ]
 
 
@@ -50,20 +43,13 @@ def command(
     """
     from moorage.cli._explain_output import print_text
 
+    check_source(server, token_file, files, kubeconfig, config, queues, plugin)
     if server:
         from moorage.web.asking import ask, read_explanation
 
-        if files or kubeconfig or config or queues or plugin:
-            raise InputError(
-                "--server answers from that scheduler's own cluster and configuration; "
-                "leave out files, --kubeconfig, --config, --queues and --plugin"
-            )
         answer = run_with_progress(lambda *_: ask(server, token_file, pod or [], job or []))
         found = read_explanation(answer, server)
     else:
-        if token_file is not None:
-            raise InputError("--token-file is for --server")
-        need_input(files, kubeconfig)
         policy_files = config, queues, plugin or []
         found = _explain_dump(files or [], kubeconfig, policy_files, seed, pod or [], job or [])
         answer = found.as_json()

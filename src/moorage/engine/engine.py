@@ -24,7 +24,7 @@ from moorage.engine.placing.assessment import Assessor
 from moorage.engine.placing.placer import Placer
 from moorage.engine.state import topics
 from moorage.engine.state.shared import SharedState
-from moorage.engine.state.tasks import Task
+from moorage.engine.state.tasks import Stage, Task
 from moorage.engine.view import View
 from moorage.engine.waiting import Waiting
 from moorage.framework.extenders.advice import Advice
@@ -85,6 +85,7 @@ class Engine:
         self._objects = Objects(state, placer, memberships)
         self._retries = WriteRetries()
         self._capacity_version = self._placement_version = -1
+        self._isolated = False
         self.profiles = profiles
         self.queues: QueueConfig | None = None
         self.view = View(
@@ -194,6 +195,24 @@ class Engine:
         for gang in self._memberships.gangs.values():
             self._memberships.mark(gang)
 
+    def isolate(self) -> None:
+        """For a forecast: from now on, nothing outside hears of a decision, or is waited for.
+
+        What is under way succeeds, extenders agree, and users' Reserve hooks are not called.
+        """
+        self._isolated = True
+        for profile in self.profiles.by_name.values():
+            profile.reserve = [step for step in profile.reserve if step.trusted]
+        self._consulting.reset()
+        for job in [job for job in self._backlog.resting if job.stage is Stage.CONSULTING]:
+            self._backlog.activate(job)
+        for task in list(self._attempts.open):
+            if task.bind is not None:
+                self.prepared(task.bind.attempt)
+        for task in list(self._attempts.open):
+            self._attempts.bound(task)
+        self._outbox.actions = [each for each in self._outbox.actions if type(each) is not Bind]
+
     # Decisions
 
     def step(self, limit: int = 64) -> list[Action]:
@@ -202,7 +221,8 @@ class Engine:
         self._catch_up()
         if any(type(action) is CreatePod for action in self._outbox.actions):
             return self._outbox.take()  # so that the gang need not miss its turn
-        decider = self._consulting if self.profiles.settings.extenders else self._plain
+        consults = self.profiles.settings.extenders and not self._isolated
+        decider = self._consulting if consults else self._plain
         backlog, decide, marked = self._backlog, decider.decide, self._memberships.marked
         for _ in range(limit):
             if marked:

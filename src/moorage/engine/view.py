@@ -4,11 +4,12 @@ Nothing here changes a later decision. What it hands out is the engine's own, so
 it, and copy what they keep. Questions run between steps, never inside a trial.
 """
 
+import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -40,11 +41,13 @@ from moorage.objects.pod import Pod
 from moorage.objects.resources import Resources
 from moorage.queues import Ask, QueueConfig, QueueTree
 from moorage.queues.model import Account
+from moorage.queues.turns import in_turn
 
 __all__ = [
     "ExpectedRun",
     "Gang",
     "Hold",
+    "Job",
     "Judgement",
     "Phase",
     "Probe",
@@ -172,6 +175,24 @@ class View(EnginePart):
                 return replace(cause, gang=job.gang_name, quota=task.cause.quota)
             return cause
         return task.barred or task.cause or Untried()
+
+    def expected_end(self, task: Task) -> tuple[float, Literal["limits", "past_runs"] | None]:
+        """When a pod that is on a node should end, and what says so."""
+        for end in (task.since + task.limit, task.since + task.lasts):
+            if self.now <= end < math.inf:
+                return end, "limits"
+        return math.inf, None
+
+    def in_turn(self, jobs: Mapping[Job, Sequence[Task]]) -> list[Job]:
+        """These jobs, given with their pending pods, as they would go if each started in turn."""
+        asks = {tuple(task.ask for task in tasks if task.ask): job for job, tasks in jobs.items()}
+        queued = [asks[each] for each in in_turn([each for each in asks if each])]
+        others = [job for job, tasks in jobs.items() if not any(task.ask for task in tasks)]
+        barred = [job for job in others if jobs[job][0].barred or jobs[job][0].stage is Stage.GATED]
+        rest = sorted(
+            set(others) - set(barred), key=lambda job: (jobs[job][0].sort_key, jobs[job][0].serial)
+        )
+        return [*rest, *queued, *barred]
 
     # Questions
 

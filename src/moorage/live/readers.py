@@ -17,6 +17,7 @@ from moorage.web.answers import Answers
 from moorage.web.dashboard.model import Source
 from moorage.web.dashboard.recent import Recent
 from moorage.web.dashboard.routes import dashboard_routes
+from moorage.web.forecasts import Forecasts
 from moorage.web.pacing import Pacer
 from moorage.web.yunikorn.forms import Json
 from moorage.web.yunikorn.routes import RestApi
@@ -32,6 +33,7 @@ class Readers:
         self._engine = scheduler.driver.engine
         self._recent = Recent(self._engine.view)
         self._answers = Answers(Pacer(self._busy), scheduler.not_ready)
+        self._forecasts = Forecasts(lifetime, self._engine, self._answers, scheduler.driver.now)
         # Checks of documents have a budget of their own, so that a large one starves no reader.
         self._checks, self._checking = Pacer(self._busy), asyncio.Lock()
         registry = scheduler.metrics.registry
@@ -51,7 +53,7 @@ class Readers:
     def routes(self) -> list[web.RouteDef]:
         now = self._scheduler.driver.now
         pages = dashboard_routes(self._engine.view, self._recent, self._answers, self._source, now)
-        return [*self._api.routes(), *pages]
+        return [*self._api.routes(), *pages, *self._forecasts.routes()]
 
     def _decided(self, step: Step) -> None:
         self._api.timings.stepped(

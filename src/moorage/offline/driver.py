@@ -1,60 +1,35 @@
-"""Carries out the engine's actions in memory, on virtual time.
+"""Runs an engine in memory, on virtual time.
 
-Every write succeeds at once. A deleted pod leaves when its grace period ends. Permit hooks run,
-and extenders are asked; PreBind, Bind and PostBind hooks do not, because they write to the world.
+Permit hooks run, and extenders are asked; PreBind, Bind and PostBind hooks do not, because they
+write to the world.
 """
 
 import asyncio
-import heapq
 import math
 from collections.abc import Callable
-from datetime import UTC, datetime
-from itertools import count
-
-from msgspec.structs import replace
 
 from moorage.engine import actions
 from moorage.engine.engine import Engine
+from moorage.engine.in_memory import InMemory
 from moorage.framework.binding import prepare
 from moorage.framework.step import PluginError
-from moorage.jobs.conventions.yunikorn_placeholders import placeholder_pod
 from moorage.lifetime import cancel_all
-from moorage.objects.pod import Pod
-from moorage.objects.resource_claims import ResourceClaim, ResourceClaimStatus
 
 PERMIT_PATIENCE_SECONDS = 10.0
 """How long to wait, in real time, for Permit hooks when there is nothing else to do."""
 
-END_OF_TIME = datetime(9500, 1, 1, tzinfo=UTC).timestamp()
-"""What is due later never happens, since no timestamp could be written for it."""
-
 _SLICE = 256
 
 
-class Driver:
+class Driver(InMemory):
     """Give the engine objects, then call `run`. `observe` sees each action as it is carried out."""
 
     def __init__(self, engine: Engine, observe: Callable[[actions.Action], None]) -> None:
-        self.engine = engine
+        super().__init__(engine)
         self._observe = observe
-        self._exits: list[tuple[float, int, Pod]] = []
-        self._serials = count()
-        self.last_exit = engine.now
         self._permits: dict[int, asyncio.Task[None]] = {}
         self.on_slice: Callable[[], None] = lambda: None
         """Called between slices of decisions, for showing progress."""
-
-    def exit_at(self, pod: Pod, time: float) -> None:
-        """Have a pod leave the cluster at this time."""
-        self.last_exit = max(self.last_exit, time)
-        heapq.heappush(self._exits, (time, next(self._serials), pod))
-
-    def next_time(self) -> float | None:
-        """When something next happens by itself."""
-        times = (self.engine.next_time(), self._exits[0][0] if self._exits else None)
-        return min(
-            (time for time in times if time is not None and time < END_OF_TIME), default=None
-        )
 
     async def run(self, until: float = math.inf) -> None:
         """Go on until nothing more happens, or else up to and including the time `until`."""
@@ -73,52 +48,33 @@ class Driver:
         """Do all that can be done at the present time."""
         engine = self.engine
         while True:
-            while self._exits and self._exits[0][0] <= engine.now:
-                engine.delete(heapq.heappop(self._exits)[2])
+            for pod in self.due_exits():
+                engine.delete(pod)
             for action in engine.step(_SLICE):
                 if type(action) is actions.Bind:
                     engine.bound(action)
                 else:
-                    await self._carry_out(action)
+                    await self._answer(action)
                 self._observe(action)
             self.on_slice()
             await asyncio.sleep(0)  # lets Permit hooks, and signals, have their turn
             self._answer_permits()
-            if engine.ready or (self._exits and self._exits[0][0] <= engine.now):
+            if self.ready:
                 continue
             if not self._permits:
                 return
             await self._wait_for_permits()
 
-    async def _carry_out(self, action: actions.Action) -> None:
-        engine = self.engine
-        if isinstance(action, actions.Prepare):
-            if any(bind.profile.permit for bind in action.binds):
-                permit = prepare(action.binds, pre_bind=False)
-                self._permits[action.attempt] = asyncio.create_task(permit)
-            else:
-                engine.prepared(action.attempt)
+    async def _answer(self, action: actions.Action) -> None:
+        if isinstance(action, actions.Prepare) and any(b.profile.permit for b in action.binds):
+            permit = prepare(action.binds, pre_bind=False)
+            self._permits[action.attempt] = asyncio.create_task(permit)
         elif isinstance(action, actions.Consult):
-            engine.consulted(action.attempt, await action.extenders.answer(action.questions))
+            self.engine.consulted(action.attempt, await action.extenders.answer(action.questions))
         elif isinstance(action, actions.Abandon) and action.attempt in self._permits:
             await cancel_all([self._permits.pop(action.attempt)])
-        elif isinstance(action, actions.Evict | actions.DeletePod):
-            task = engine.view.tasks.get(action.pod.uid)
-            grace = action.pod.spec.termination_grace_period_seconds if task and task.placed else 0
-            self.exit_at(action.pod, engine.now + max(grace, 0))
-        elif isinstance(action, actions.CreatePod):
-            engine.apply(self._created(action))
-        elif isinstance(action, actions.SetStatus) and isinstance(action.target, ResourceClaim):
-            # The one status that a decision waits for: a claim is freed, to be allocated afresh.
-            engine.apply(replace(action.target, status=ResourceClaimStatus()))
-
-    def _created(self, action: actions.CreatePod) -> Pod:
-        """The placeholder as an API server would store it."""
-        (owner,) = action.manifest["metadata"]["ownerReferences"]
-        pod = placeholder_pod(action.manifest, self.engine.view.tasks[owner["uid"]].pod)
-        now = datetime.fromtimestamp(self.engine.now, UTC)
-        meta = replace(pod.metadata, uid=f"placeholder-{pod.key}", creation_timestamp=now)
-        return replace(pod, metadata=meta)
+        else:
+            self.carry_out(action)
 
     async def _wait_for_permits(self) -> None:
         done, _ = await asyncio.wait(

@@ -55,13 +55,15 @@ class Outcome:
 class Plan:
     """An engine that holds a dump, and a record of what it has done since."""
 
-    def __init__(self, dump: Dump, policy: Setup, profiles: Profiles) -> None:
+    def __init__(
+        self, dump: Dump, policy: Setup, profiles: Profiles, planning: bool = True
+    ) -> None:
         self.dump = dump
         self._waiting = dump.pending_pods()
         queues = policy.queues_for(dump)
         ours = _our_scheduler_names(dump, self._waiting, policy)
         self.engine = Engine(
-            profiles, queues, seed=policy.seed, take_all=True, also_ours=ours, planning=True
+            profiles, queues, seed=policy.seed, take_all=True, also_ours=ours, planning=planning
         )
         self.view = self.engine.view
         self.apply = DevicesAsAllocatable(self.engine.apply, self.engine.delete).apply
@@ -103,12 +105,16 @@ class Plan:
             log.error("a defect in Moorage", exc_info=defect)
             self._gaps[_DEFECT] = self._warnings[_DEFECT.note] = None
 
-    def outcome(self) -> Outcome:
-        causes = {pod.key: self.cause(pod) for pod in self.still_pending()}
-        pending = {key: str(cause) for key, cause in causes.items()}
+    @property
+    def warnings(self) -> list[str]:
         warnings = list(self._warnings)
         if len(warnings) > _MAX_WARNINGS:
             warnings[_MAX_WARNINGS:] = [f"and {len(warnings) - _MAX_WARNINGS:,} more warnings"]
+        return warnings
+
+    def outcome(self) -> Outcome:
+        causes = {pod.key: self.cause(pod) for pod in self.still_pending()}
+        pending = {key: str(cause) for key, cause in causes.items()}
         tree = self.view.tree
         queues = {
             queue.path: QueueUse(
@@ -122,7 +128,7 @@ class Plan:
             dict(self._placed),
             {key: each.summary for key, each in self.evictions.items()},
         )
-        return Outcome(placed, pending, evicted, warnings, queues, list(self._gaps), causes)
+        return Outcome(placed, pending, evicted, self.warnings, queues, list(self._gaps), causes)
 
     def _load(self) -> None:
         engine, dump = self.engine, self.dump
@@ -137,10 +143,7 @@ class Plan:
             for pod in pods:
                 if bool(pod.spec.node_name) is bound:
                     self.apply(pod)
-        # These leave out pods so long past their deadline that something must be holding them.
-        for task in self.view.departing:
-            deadline = task.pod.metadata.deletion_timestamp
-            self._driver.exit_at(task.pod, deadline.timestamp() if deadline else dump.time)
+        self._driver.expect_departures()
 
     def _observe(self, action: actions.Action) -> None:
         if type(action) is actions.Bind:

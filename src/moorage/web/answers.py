@@ -102,10 +102,7 @@ class Answers:
 
         It may raise a refusal.
         """
-        if problem := self._unready():
-            raise refusal(503, f"Moorage is not ready: {problem}", **{"Retry-After": "1"})
-        if self._open >= MOST_REQUESTS:
-            raise refusal(503, "Too many requests at once", **{"Retry-After": "1"})
+        self.admit()
         self._open += 1
         try:
             self.pacer.charge(_REQUEST_SECONDS)
@@ -118,6 +115,13 @@ class Answers:
             return await self._write(request, headers, chunks)
         finally:
             self._open -= 1
+
+    def admit(self) -> None:
+        """Raises a refusal if no answer can be given now."""
+        if problem := self._unready():
+            raise refusal(503, f"Moorage is not ready: {problem}", **{"Retry-After": "1"})
+        if self._open >= MOST_REQUESTS:
+            raise refusal(503, "Too many requests at once", **{"Retry-After": "1"})
 
     def forget_old(self) -> None:
         now = time.monotonic()

@@ -1,4 +1,4 @@
-"""The client of `/moorage/v1/explain`."""
+"""The client of `/moorage/v1/explain` and `/moorage/v1/queue`."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,6 +9,7 @@ import msgspec
 from yarl import URL
 
 from moorage.explain.answers import Explanation, Fate, Scores, State
+from moorage.explain.forecast.model import Forecast
 from moorage.explain.nearest import NearMiss
 from moorage.explain.obstacles import Summary
 from moorage.explain.remedies import Remedy, Verifier, Why
@@ -48,7 +49,20 @@ async def ask(
     server: str, token_file: Path | None, pods: Sequence[str], jobs: Sequence[str]
 ) -> dict[str, Any]:
     query = [*(("pod", each) for each in pods), *(("job", each) for each in jobs)]
-    url, headers = (_url(server) / "moorage/v1/explain").with_query(query), {}
+    return await _get(server, token_file, "explain", query)
+
+
+async def ask_queue(server: str, token_file: Path | None) -> Forecast:
+    try:
+        return msgspec.convert(await _get(server, token_file, "queue", []), Forecast)
+    except msgspec.ValidationError as error:
+        raise MoorageError(f"{server} gave no forecast that we can read: {error}") from None
+
+
+async def _get(
+    server: str, token_file: Path | None, name: str, query: list[tuple[str, str]]
+) -> dict[str, Any]:
+    url, headers = (_url(server) / "moorage/v1" / name).with_query(query), {}
     if token_file is not None:
         headers["Authorization"] = f"Bearer {read_token(read_file(token_file), str(token_file))}"
     timeout, body = aiohttp.ClientTimeout(total=_SECONDS, connect=10), bytearray()

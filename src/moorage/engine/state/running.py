@@ -168,11 +168,10 @@ class Running:
         leaf = self.leaf(ask.application.queue) + bool(amount) if ask and queued else 0
         budget = min(ledger.budgets.covering(pod), default=0)
         self.numbers[:, index] = state, self._node_numbers[node], leaf, index, budget, task.serial
-        started = task.started
         self.facts[:, index] = (
             priority,
-            started,
-            min(min(started, task.placed_at) + task.lasts, NEVER),
+            task.started,
+            min(task.since + task.lasts, NEVER),
             ask.protected_until if ask else -math.inf,
             ask is not None and not ask.preemptible,
             task.is_service,

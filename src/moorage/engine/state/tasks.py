@@ -242,6 +242,11 @@ class Task(Job):
         return time.timestamp() if time else NEVER
 
     @property
+    def since(self) -> float:
+        """When it got its node, or started there if that was before we saw it."""
+        return min(self.started, self.placed_at)
+
+    @property
     def limit(self) -> float:
         """The seconds that it may run: its own limit, or its queue's default. Infinite if none."""
         limit = own_limit(self.pod)

@@ -9,6 +9,7 @@ from moorage.jobs.convention import Convention, Lookup, Membership
 from moorage.jobs.conventions import coscheduling, kai, kubernetes, volcano, yunikorn
 from moorage.jobs.conventions.kubernetes_composite import COMPOSITES
 from moorage.jobs.conventions.kubernetes_composite import Nesting as Nesting
+from moorage.jobs.conventions.yunikorn_placeholders import placeholder_pod as placeholder_pod
 from moorage.jobs.model import JobError, JobSettings, JobSpec
 from moorage.objects.meta import Object
 from moorage.objects.pod import Pod

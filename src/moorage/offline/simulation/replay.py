@@ -4,19 +4,16 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
 from itertools import count, groupby
 from random import Random
-
-from msgspec.structs import replace
 
 from moorage.engine import actions
 from moorage.engine.causes import NO_QUEUE, SCHEDULER_ERROR
 from moorage.engine.engine import Engine
+from moorage.engine.in_memory import END_OF_TIME
 from moorage.objects.errors import InputError
 from moorage.objects.pod import Pod
-from moorage.objects.pod_parts import PodStatus
-from moorage.offline.driver import END_OF_TIME, Driver
+from moorage.offline.driver import Driver
 from moorage.offline.progress import Progress
 from moorage.offline.simulation.manifests import node_of, objects_of
 from moorage.offline.simulation.trace import MAX_PODS, Machine, TraceJob
@@ -155,9 +152,8 @@ class Replay:
         pod, demand = bind.pod, attempt.job.members[index].shape.demand
         cards = read_cards(pod.annotations.get(CARDS_ANNOTATION), demand)
         attempt.places[index] = bind.node, cards
-        if self._timed and not attempt.evicted:  # victims are chosen by when they started
-            status = PodStatus("Running", start_time=datetime.fromtimestamp(self._engine.now, UTC))
-            self._engine.apply(Pod(pod.metadata, replace(pod.spec, node_name=bind.node), status))
+        if self._timed and not attempt.evicted:
+            self._driver.run_pod(bind)
         if len(attempt.places) == len(attempt.pods):
             attempt.start = self._now
             if self._timed and not attempt.evicted:

@@ -4,6 +4,7 @@ Only the first few jobs in turn do, or a long backlog would hold all idle room. 
 a line, and are called when a place is free.
 """
 
+import math
 from collections.abc import Hashable
 
 from moorage.engine.making_room.room import Room, When
@@ -30,9 +31,8 @@ class Reserving(Strategy):
         return own if own and own.purpose in OUTLASTING else None
 
     def _due(self, job: Job) -> float:
-        if isinstance(job, Gang):
-            return waiting_since(job) + RESERVE_AFTER_SECONDS
-        return self._clock.distant(job.pending[0].seen_at + RESERVE_AFTER_SECONDS)
+        due = waiting_since(job) + RESERVE_AFTER_SECONDS
+        return due if isinstance(job, Gang) else self._clock.distant(due)
 
     def _is_too_young(self, assessment: Assessment) -> bool:
         if (due := self._due(assessment.job)) > self._clock.now:
@@ -52,4 +52,4 @@ class Reserving(Strategy):
 
 
 def waiting_since(job: Job) -> float:
-    return min(task.pod.created or task.seen_at for task in job.pending)
+    return min(min(task.pod.created or math.inf, task.seen_at) for task in job.pending)

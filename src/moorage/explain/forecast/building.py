@@ -1,0 +1,138 @@
+"""From an engine to the waiting line, with its expected starts."""
+
+import heapq
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import UTC, datetime
+
+from moorage.engine.engine import Engine
+from moorage.engine.in_memory import END_OF_TIME
+from moorage.engine.view import Job, Task, View
+from moorage.explain.forecast.model import Forecast, RunningJob, WaitingJob
+from moorage.explain.forecast.playing import NO_END, Future, last_of
+from moorage.objects.resources import total_of
+from moorage.objects.size import accelerators
+
+log = logging.getLogger("moorage")
+
+MOST_RUNNING = 10_000
+STARTS_NOW = "it can start now"
+
+
+class Forecasting:
+    """Uses the engine up. Go through `steps`, or as many as there is time for; then `result`."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine, view = engine, engine.view
+        future = self._future = Future(engine)
+        ours = (t for t in future.ends if t.profile and not (t.is_service or t.placeholder))
+        running = _by_job(ours)
+        largest = heapq.nlargest(MOST_RUNNING, running.items(), key=lambda each: _size(each[1]))
+        listed = [_running(*each, future) for each in largest]
+        self._found = Forecast(_time(engine.now), [], listed, len(running), [], [])
+        pending = _by_job(t for t in view.tasks.values() if view.waits(t) and not t.placeholder)
+        self.waiting = {job: pending[job] for job in view.in_turn(pending)}
+        self._finished = False
+
+    def steps(self) -> Iterator[int]:
+        """Gives the number of jobs that have started so far."""
+        future = self._future
+        for _ in future.settle():
+            yield len(future.starts)
+        self._describe()
+        for _ in future.play(self.waiting):
+            yield len(future.starts)
+        self._finished = True
+
+    def result(self) -> Forecast:
+        found, engine = self._found, self._engine
+        if not found.jobs:
+            self._describe()
+        for job, entry in zip(self.waiting, found.jobs, strict=True):
+            if start := self._future.starts.get(job):
+                end = last_of(start.ends or [NO_END])
+                entry.expected_start, entry.basis = _time(start.time), start.basis
+                entry.expected_end, entry.end_basis = _time_if_any(end.time), end.basis
+                entry.nodes = list(start.nodes)
+        if not self._finished:
+            found.warnings.append(
+                f"the forecast was cut short at {_time(engine.now):%Y-%m-%dT%H:%M:%SZ}; "
+                "jobs that start later have no time"
+            )
+        if engine.profiles.settings.extenders:
+            found.warnings.append("the forecast asks no extender, and supposes that all agree")
+        for defect in engine.take_defects()[:1]:
+            log.error("a defect in Moorage", exc_info=defect)
+            found.warnings.append(f"the forecast met a defect of Moorage's own: {defect!r}")
+        return found
+
+    def _describe(self) -> None:
+        view, line = self._engine.view, enumerate(self.waiting.items(), 1)
+        self._found.jobs = [_waiting(view, job, tasks, number) for number, (job, tasks) in line]
+
+
+def _by_job(tasks: Iterable[Task]) -> dict[Job, list[Task]]:
+    jobs: dict[Job, list[Task]] = {}
+    for task in tasks:
+        jobs.setdefault(task.job, []).append(task)
+    return jobs
+
+
+def _size(tasks: Sequence[Task]) -> tuple[float, int]:
+    requests = tasks[0].pod.requests
+    return accelerators(requests) * len(tasks), requests.get("cpu", 0) * len(tasks)
+
+
+def _running(job: Job, tasks: Sequence[Task], future: Future) -> RunningJob:
+    end = last_of([future.ends[task] for task in tasks])
+    return RunningJob(
+        job.gang_name or job.title,
+        _queue(tasks[0]),
+        len(tasks),
+        _time(min(task.since for task in tasks)),
+        _time_if_any(end.time),
+        end.basis,
+        total_of(task.pod.requests for task in tasks),
+        list(dict.fromkeys(task.placed.node for task in tasks if task.placed)),
+    )
+
+
+def _waiting(view: View, job: Job, tasks: Sequence[Task], position: int) -> WaitingJob:
+    """Call once the engine has decided all that it can at the present time."""
+    still = [task for task in (*job.pending, *tasks) if view.waits(task)]
+    begun = any(task.placed for task in tasks)
+    return WaitingJob(
+        job.gang_name or job.title,
+        _queue(tasks[0]),
+        position,
+        len(tasks),
+        view.cause(still[0]).brief if still and not begun else STARTS_NOW,
+        expected_start=None,
+        basis=None,
+        expected_end=None,
+        end_basis=None,
+        created=_time(min(task.pod.created for task in tasks)),
+        requests=total_of(task.pod.requests for task in tasks if _has_size(task)),
+        nodes=[],
+        reserved=job in view.reservations,
+    )
+
+
+def _has_size(task: Task) -> bool:
+    try:
+        task.pod.size  # noqa: B018 - raises for a malformed quantity
+    except ValueError:
+        return False
+    return True
+
+
+def _queue(task: Task) -> str:
+    return task.ask.application.queue.path if task.ask else ""
+
+
+def _time(seconds: float) -> datetime:
+    return datetime.fromtimestamp(round(min(seconds, END_OF_TIME)), UTC)
+
+
+def _time_if_any(seconds: float) -> datetime | None:
+    return _time(seconds) if abs(seconds) < END_OF_TIME else None

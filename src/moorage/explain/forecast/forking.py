@@ -1,0 +1,99 @@
+"""Work on a copy of this process, and so on a copy of its engine.
+
+A fork is the one copy that is exact: reservations, backoffs, tie-breaks and the state of users'
+plugins all come along. The kernel copies only the pages that either side then writes to.
+"""
+
+import asyncio
+import gc
+import os
+import signal
+import sys
+import traceback
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from moorage.objects.errors import MoorageError
+
+_NICENESS = 10
+_FAILED = 1
+
+
+async def on_a_copy(work: Callable[[], bytes], timeout: float | None = None) -> bytes:
+    """What `work` returns in a child process. Whatever it changes there is lost."""
+    try:
+        pid, pipe = _start(work)
+    except OSError as error:
+        raise MoorageError(f"cannot start the forecast's process: {error}") from None
+    loop, reader, transport = asyncio.get_running_loop(), asyncio.StreamReader(), None
+    try:
+        async with asyncio.timeout(timeout):
+            protocol = asyncio.StreamReaderProtocol(reader)
+            transport, _ = await loop.connect_read_pipe(lambda: protocol, os.fdopen(pipe, "rb"))
+            output = await reader.read()
+    except BaseException as error:
+        os.kill(pid, signal.SIGKILL)
+        if isinstance(error, TimeoutError):
+            raise MoorageError(f"the forecast took longer than {timeout:g} s") from None
+        raise
+    finally:
+        if transport is not None:
+            transport.close()
+        _, status = await asyncio.to_thread(os.waitpid, pid, 0)
+    if code := os.waitstatus_to_exitcode(status):
+        why = output.decode(errors="replace") if code == _FAILED else f"exit status {code}"
+        raise MoorageError(f"the forecast failed: {why}")
+    return output
+
+
+def _start(work: Callable[[], bytes]) -> tuple[int, int]:
+    """The child's id, and the pipe that it answers on."""
+    ours, theirs = os.pipe()
+    # A signal that the child took before it is cut off would reach our loop, through its socket.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        # Python warns of other threads' locks. The engine takes none, and there is a timeout.
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            pid = os.fork()
+        if not pid:
+            _be_the_copy(work, theirs)
+    except OSError:
+        os.close(ours)
+        raise
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        os.close(theirs)
+    return pid, ours
+
+
+def _be_the_copy(work: Callable[[], bytes], pipe: int) -> NoReturn:
+    code = _FAILED
+    try:
+        try:
+            _cut_off(pipe)
+            output, code = work(), 0
+        except Exception as error:
+            output = "".join(traceback.format_exception(error)).encode(errors="replace")
+        with open(pipe, "wb", closefd=False) as stream:
+            stream.write(output)
+    finally:
+        os._exit(code)  # nothing that the parent started is ours to stop
+
+
+def _cut_off(pipe: int) -> None:
+    """Leave the copy no way to the parent's connections and files, and make it yield to it."""
+    gc.freeze()  # a collection would write to every page
+    nowhere = os.open(os.devnull, os.O_RDWR)
+    for each in {int(path.name) for path in Path("/dev/fd").iterdir()} - {pipe, nowhere}:
+        os.dup2(nowhere, each)  # if closed, its number could be reused under an old object
+    signal.set_wakeup_fd(-1)
+    for each in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(each, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    os.nice(_NICENESS)
+    if sys.platform == "linux":
+        with suppress(OSError):
+            Path("/proc/self/oom_score_adj").write_text("1000")

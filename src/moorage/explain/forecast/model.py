@@ -1,0 +1,62 @@
+"""What `moorage queue` prints and `/moorage/v1/queue` answers."""
+
+from datetime import datetime
+from typing import Literal
+
+import msgspec
+
+Basis = Literal["limits", "past_runs"]
+
+
+class WaitingJob(msgspec.Struct):
+    job: str
+    queue: str
+    position: int
+    pods: int
+    reason: str
+    expected_start: datetime | None
+    basis: Basis | None
+    """`limits` only if no run time had to be guessed on the way to its start."""
+    expected_end: datetime | None
+    end_basis: Basis | None
+    created: datetime
+    requests: dict[str, int]
+    """Of all its pods: millicores of cpu, and whole units of everything else."""
+    nodes: list[str]
+    """Where it is expected to start."""
+    reserved: bool
+    """Whether room or quota is being kept for it now."""
+
+
+class RunningJob(msgspec.Struct):
+    job: str
+    queue: str
+    pods: int
+    started: datetime
+    expected_end: datetime | None
+    basis: Basis | None
+    requests: dict[str, int]
+    nodes: list[str]
+
+
+class NodeWindow(msgspec.Struct):
+    """Nodes that are down between two times, or kept for a queue. A missing time is no bound."""
+
+    nodes: list[str]
+    start: datetime | None = msgspec.field(name="from")
+    end: datetime | None = msgspec.field(name="until")
+    queue: str | None
+    problem: str | None
+    """Why the window cannot be read. The nodes then take no new pods."""
+
+
+class Forecast(msgspec.Struct):
+    time: datetime
+    """The moment that it starts from."""
+    jobs: list[WaitingJob]
+    """In the order of their turns."""
+    running: list[RunningJob]
+    """The largest, without services."""
+    running_total: int
+    windows: list[NodeWindow]
+    warnings: list[str]

@@ -1,0 +1,86 @@
+"""`moorage queue`, on files, on a cluster and on a running scheduler."""
+
+import asyncio
+import json
+import sys
+
+import pytest
+
+from moorage.cli import main
+from moorage.web import forecasts
+from tests.support import manifests, sandbox
+from tests.support.builders import in_queue, pod
+from tests.support.readers import serving, two_teams
+
+
+def on_files(capfd, *args):
+    with pytest.raises(SystemExit) as stopped:
+        main(["queue", *map(str, args)])
+    return stopped.value.code or 0, "".join(capfd.readouterr())
+
+
+def test_on_files(tmp_path, capfd):
+    status = {"phase": "Running", "startTime": "2026-01-05T08:00:00Z"}
+    path = manifests.write(
+        tmp_path / "dump.yaml",
+        manifests.node("a"),
+        manifests.pod("busy", cpu=4, nodeName="a", activeDeadlineSeconds=3600, status=status),
+        *manifests.gang("train", 2, cpu=2),
+        manifests.pod("last", cpu=4),
+    )
+    train, last = json.loads(on_files(capfd, path, "-o", "json")[1])["jobs"]
+    expected = {"job": "default/train", "position": 1, "pods": 2, "basis": "limits"}
+    assert train.items() >= (expected | {"expected_start": "2026-01-05T09:00:00Z"}).items()
+    assert (last["job"], last["expected_start"], last["basis"]) == ("default/last", None, None)
+    code, text = on_files(capfd, path)
+    assert code == 0 and "default/train  2     2026-01-05 09:00 (in 1h00m)  limits" in text
+    assert on_files(capfd)[0] == on_files(capfd, path, "--server", "127.0.0.1:1")[0] == 2
+
+
+async def test_many_viewers_cost_one_forecast_and_nobody_costs_none(monkeypatch):
+    copies, real = [], forecasts.on_a_copy
+    monkeypatch.setattr(forecasts, "on_a_copy", lambda *args: copies.append(1) or real(*args))
+    monkeypatch.setattr(forecasts, "_LEAST_KEPT_SECONDS", 3600)
+    world = two_teams().add(pod("free", labels=in_queue("b"), at=5))
+    async with serving(world) as site:
+        await site.json("/ws/v1/partitions")
+        assert copies == []
+        answers = await asyncio.gather(*(site.json("/moorage/v1/queue") for _ in range(20)))
+        answers.append(await site.json("/moorage/v1/queue"))
+    assert copies == [1] and all(each == answers[0] for each in answers)
+    jobs = {job["job"]: (job["queue"], job["basis"]) for job in answers[0]["jobs"]}
+    assert jobs == {"default/free": ("root.b", "limits"), "default/tune": ("root.a", None)}
+    assert "free" not in world.placed
+
+
+async def test_a_failed_forecast_is_an_error_and_the_scheduler_goes_on(monkeypatch, caplog):
+    monkeypatch.setattr(forecasts, "Forecasting", None)
+    async with serving(two_teams()) as site:
+        answer = await site.ask("/moorage/v1/queue")
+        assert answer.status == 500 and "the forecast failed" in await answer.text()
+        assert "TypeError" in caplog.text and await site.json("/ws/v1/partitions")
+
+
+async def test_a_cluster_and_its_scheduler_give_one_answer(cluster):
+    async def queue(*flags):
+        command = [sys.executable, "-m", "moorage", "queue", "-o", "json", *flags]
+        process = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE)
+        return json.loads((await process.communicate())[0])
+
+    await cluster.apply(sandbox.node("n1", cpu="2"))
+    await cluster.start_kubelet()
+    moorage = await cluster.run_moorage()
+    await cluster.apply(sandbox.pod("busy", "2", activeDeadlineSeconds=3600))
+
+    async def started():
+        return (await cluster.pods())["default/busy"].status.start_time
+
+    start = await sandbox.eventually(started)
+    await cluster.apply(sandbox.pod("next", "2"))
+    await cluster.wait_unscheduled("default/next")
+    for source in (("--server", moorage.url), ("--kubeconfig", cluster.write_kubeconfig())):
+        (job,) = (await queue(*source))["jobs"]
+        expected = type(start).fromisoformat(job["expected_start"])
+        assert job["job"] == "default/next" and abs((expected - start).total_seconds() - 3600) <= 1
+    await cluster.delete_pod("default/busy")
+    await cluster.wait_bound("default/next")
