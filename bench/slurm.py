@@ -25,9 +25,9 @@ _INSIDE = "MOORAGE_BENCH_OWN_NETWORK"
 # With loopback as its only interface, Slurm resolves no address at all.
 _NETWORK = (
     "link set lo up",
-    "link add a type veth peer name b",
-    "addr add 192.0.2.1/24 dev a",
-    "link set a up",
+    "link add name near type veth peer name far",
+    "addr add 192.0.2.1/24 dev near",
+    "link set near up",
 )
 _SETTINGS = {
     "ClusterName": "bench",

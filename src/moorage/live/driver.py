@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 # The loop reads watches, answers probes and renews the Lease between slices.
 SLICE_SECONDS = 0.01
 _DECISIONS_PER_STEP = 8
+_REST_SHARE = 0.1
 
 
 class Step(NamedTuple):
@@ -123,8 +124,12 @@ class Driver:
         loop = asyncio.get_running_loop()
         while True:
             self._wake.clear()
-            if self._work(until=time.monotonic() + SLICE_SECONDS):
-                await asyncio.sleep(0)
+            until = time.monotonic() + SLICE_SECONDS
+            if self._work(until):
+                # A probe or a bind needs several turns of the loop, and must not find a long
+                # decision between each two of them.
+                overrun = time.monotonic() - until
+                await asyncio.sleep(overrun * _REST_SHARE if overrun > SLICE_SECONDS else 0)
                 continue
             executor = self._executor
             due = self.engine.next_time() if executor is not None and not executor.full else None

@@ -105,7 +105,7 @@ class Site:
                 now = [need - have for need, have in zip(left, picks[number][1], strict=True)]
                 if max(now) > 0:
                     if len(found) < limit and (steps < limit * _STEPS_PER_COVER or not found):
-                        extend(number + 1, [*chosen, number], now)
+                        extend(number + 1, [*chosen, number], now)  # noqa: F821
                     continue
                 kept = [*chosen, number]
                 for each in reversed(chosen):
@@ -116,6 +116,7 @@ class Site:
                     found.append(cover)
 
         extend(0, [], [deficit[number] for number in short])
+        del extend  # it refers to itself, and collecting thousands of those holds up the loop
         return found
 
 
