@@ -42,6 +42,9 @@ def command(
     plugin: Plugins = None,
     placements: Annotated[Path | None, _file("CSV", "Write each pod's node and cards.")] = None,
     jobs_out: Annotated[Path | None, _file("CSV", "Write each job's start and end.")] = None,
+    forecast: Annotated[
+        bool, typer.Option("--forecast", help="Fill in expected_start, for --jobs-out.")
+    ] = False,
     plot: Annotated[Path | None, _file("FILE", "Draw the runs: .png, .svg or .pdf.")] = None,
     output: Output = Format.TEXT,
 ) -> None:
@@ -55,6 +58,8 @@ def command(
     all_seeds = list(dict.fromkeys(first + n for first in seed or [1] for n in range(seeds)))
     if not (speed > 0 and (inflate is None or 0 < inflate < 1e6)):
         raise InputError("--inflate and --speed take a number above 0, such as 1.3")
+    if forecast and jobs_out is None:
+        raise InputError("--forecast fills a column of --jobs-out; give that too")
     inputs = [nodes, pods, requests, config, queues, *(plugin or ()), *map(Path, names)]
     asked = (comparing.PLACEMENTS, placements), (comparing.JOBS, jobs_out)
     tables = {table: path for table, path in asked if path is not None}
@@ -70,7 +75,9 @@ def command(
     elif nodes is not None and pods is not None:
         from moorage.offline.simulation.placement import Placement
 
-        experiment = Placement(nodes, pods, queues, inflate, timed, speed, warnings.append)
+        experiment = Placement(
+            nodes, pods, queues, inflate, timed, speed, warnings.append, forecast
+        )
         if jobs_out and not experiment.timed:
             raise InputError(
                 "--jobs-out needs a timed run: give the pods a duration, and no --inflate"

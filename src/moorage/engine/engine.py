@@ -200,7 +200,7 @@ class Engine:
 
         What is under way succeeds, extenders agree, and users' Reserve hooks are not called.
         """
-        self._isolated = True
+        self._isolated, self._state.past.learning = True, False
         for profile in self.profiles.by_name.values():
             profile.reserve = [step for step in profile.reserve if step.trusted]
         self._consulting.reset()

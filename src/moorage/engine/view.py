@@ -4,12 +4,11 @@ Nothing here changes a later decision. What it hands out is the engine's own, so
 it, and copy what they keep. Questions run between steps, never inside a trial.
 """
 
-import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -120,6 +119,7 @@ class View(EnginePart):
         self.get = self.cluster.get
         self.holds = state.holds.all
         self.expected_run = state.past.expected_run
+        self.expected_end = state.past.expected_end
         self.memory = state.past.memory
         self.reservations: Mapping[Job, Reservation] = state.reservations.by_job
 
@@ -175,13 +175,6 @@ class View(EnginePart):
                 return replace(cause, gang=job.gang_name, quota=task.cause.quota)
             return cause
         return task.barred or task.cause or Untried()
-
-    def expected_end(self, task: Task) -> tuple[float, Literal["limits", "past_runs"] | None]:
-        """When a pod that is on a node should end, and what says so."""
-        for end in (task.since + task.limit, task.since + task.lasts):
-            if self.now <= end < math.inf:
-                return end, "limits"
-        return math.inf, None
 
     def in_turn(self, jobs: Mapping[Job, Sequence[Task]]) -> list[Job]:
         """These jobs, given with their pending pods, as they would go if each started in turn."""

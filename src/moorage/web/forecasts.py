@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import os
 import time
 from collections.abc import Callable
 
@@ -22,6 +23,7 @@ _MOST_CPU_SECONDS, _MOST_SECONDS, _KILLED_AFTER_SECONDS = 30.0, 60.0, 90.0
 # So viewers cost at most a fifth of one core, whatever the size of the cluster.
 _KEPT_FOR_COSTS = 4
 _LEAST_KEPT_SECONDS = 1.0
+_NICENESS = 5
 
 
 class Forecasts:
@@ -56,6 +58,7 @@ class Forecasts:
         began = time.monotonic()
 
         def work() -> bytes:
+            os.nice(_NICENESS)
             self._engine.set_time(self._now())
             forecasting = Forecasting(self._engine)
             for _ in forecasting.steps():

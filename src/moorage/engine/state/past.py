@@ -28,6 +28,8 @@ class Past:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._run_times = RunTimes()
+        self.learning = True
+        """False in a forecast, whose ends are themselves guesses."""
         self._known_until = 0.0
         self._counted: set[str] = set()
         """The UIDs of the finished pods that still exist."""
@@ -53,14 +55,26 @@ class Past:
         """Its limit, or else the median of its owner's runs that lasted longer than it has."""
         if (limit := task.limit) < math.inf:
             return ExpectedRun(limit, "limits")
-        if task.is_service:
-            return None
-        ran = self._ledger.now - _start_of(task) if task.placed else 0.0
-        runs = self.run_times.longer_than(self._kind_of(task), ran)
-        return ExpectedRun(median_high(runs), "past_runs") if runs else None
+        seconds = self._usual_run(task)
+        return None if seconds is None else ExpectedRun(seconds, "past_runs")
+
+    def expected_end(self, task: Task) -> tuple[float, Literal["limits", "past_runs"] | None]:
+        """Of a pod on a node. A limit that it has outlived, grace and all, says nothing more."""
+        for end in (task.since + task.limit, task.since + task.lasts):
+            if self._ledger.now <= end < math.inf:
+                return end, "limits"
+        seconds = self._usual_run(task)
+        return (math.inf, None) if seconds is None else (task.since + seconds, "past_runs")
+
+    def _usual_run(self, task: Task) -> float | None:
+        ran = self._ledger.now - task.since if task.placed else 0.0
+        runs = () if task.is_service else self.run_times.longer_than(self._kind_of(task), ran)
+        return median_high(runs) if runs else None
 
     def ended(self, task: Task, last: Pod) -> None:
         """Call while the task is still in its gang. `last` is the pod's last copy."""
+        if not self.learning:
+            return
         if last.finished:
             self._counted.add(last.uid)
         evicted = task.leaving and not task.pod.terminating
@@ -75,7 +89,7 @@ class Past:
             if any(accelerators(other.pod.requests) == kind.accelerators for other in others):
                 return  # a gang is one run, which its last member ends
         end = min(last.status.finished_at or math.inf, self._ledger.now)
-        self.run_times.learn(kind, end - _start_of(task))
+        self.run_times.learn(kind, end - task.since)
 
     def found_finished(self, task: Task, job: Hashable) -> None:
         """`task` stands for a finished pod of ours that the ledger does not have."""
@@ -108,10 +122,6 @@ def _ran_its_course(task: Task, last: Pod) -> bool:
     disruption = last.condition("DisruptionTarget")
     disrupted = disruption is not None and disruption.status == "True"
     return not (disrupted or task.is_service or is_placeholder(last))
-
-
-def _start_of(task: Task) -> float:
-    return min(task.started, task.placed_at)
 
 
 def _kind(pod: Pod, pods: int) -> JobKind:

@@ -18,7 +18,6 @@ from typing import NoReturn
 
 from moorage.objects.errors import MoorageError
 
-_NICENESS = 10
 _FAILED = 1
 
 
@@ -84,7 +83,7 @@ def _be_the_copy(work: Callable[[], bytes], pipe: int) -> NoReturn:
 
 
 def _cut_off(pipe: int) -> None:
-    """Leave the copy no way to the parent's connections and files, and make it yield to it."""
+    """Leave the copy no way to the parent's connections and files."""
     gc.freeze()  # a collection would write to every page
     nowhere = os.open(os.devnull, os.O_RDWR)
     for each in {int(path.name) for path in Path("/dev/fd").iterdir()} - {pipe, nowhere}:
@@ -93,7 +92,6 @@ def _cut_off(pipe: int) -> None:
     for each in (signal.SIGINT, signal.SIGTERM):
         signal.signal(each, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    os.nice(_NICENESS)
-    if sys.platform == "linux":
+    if sys.platform == "linux":  # if memory runs out, it is the one to go
         with suppress(OSError):
             Path("/proc/self/oom_score_adj").write_text("1000")

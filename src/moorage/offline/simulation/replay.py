@@ -1,8 +1,9 @@
 """Submitting jobs to an engine, and recording where and when they ran."""
 
+import json
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from itertools import count, groupby
 from random import Random
@@ -11,6 +12,8 @@ from moorage.engine import actions
 from moorage.engine.causes import NO_QUEUE, SCHEDULER_ERROR
 from moorage.engine.engine import Engine
 from moorage.engine.in_memory import END_OF_TIME
+from moorage.explain.forecast.forking import on_a_copy
+from moorage.explain.forecast.playing import Future
 from moorage.objects.errors import InputError
 from moorage.objects.pod import Pod
 from moorage.offline.driver import Driver
@@ -97,8 +100,13 @@ class Replay:
             self._progress(f"offered {len(self.attempts):,} of {len(jobs):,} jobs")
         self._raise_defects()
 
-    async def run(self, jobs: Sequence[TraceJob], speed: float) -> None:
-        """Submit each job when it arrives, and go on until no more can start."""
+    async def run(
+        self, jobs: Sequence[TraceJob], speed: float, forecast: Container[TraceJob] = ()
+    ) -> None:
+        """Submit each job when it arrives, and go on until no more can start.
+
+        The jobs in `forecast` get their `expected_starts`.
+        """
         self._timed = True
         jobs = sorted(jobs, key=lambda job: job.arrival)
         self._driver.on_slice = lambda: self._progress(
@@ -106,7 +114,9 @@ class Replay:
         )
         for arrival, arriving in groupby(jobs, lambda job: job.arrival):
             await self._driver.run(_reachable(_EPOCH + (arrival - jobs[0].arrival) / speed))
-            self.attempts += [self._submit(job) for job in arriving]
+            self.attempts += (new := [self._submit(job) for job in arriving])
+            if asked := [attempt for attempt in new if attempt.job in forecast]:
+                await self._forecast(asked)
         # A job that can never start would be looked at again for ever, so stop soon after the last.
         last_arrival = self._engine.now
         while self._engine.now < (
@@ -116,6 +126,25 @@ class Replay:
         latest = {attempt.job: attempt for attempt, _ in self._members.values()}
         self.attempts = [latest[job] for job in jobs]
         self._raise_defects()
+
+    async def _forecast(self, attempts: Sequence[Attempt]) -> None:
+        """The forecast sees the engine alone, and so no duration and no later arrival."""
+        await self._driver.run(self._engine.now)
+        tasks = self._engine.view.tasks
+        waiting = {each.job: tasks[each.pods[0].uid].job for each in attempts if each.start is None}
+        self.expected_starts |= {each.job: self._now for each in attempts if each.start is not None}
+
+        def starts() -> bytes:
+            future = Future(self._engine, self._submit_again)
+            for _ in future.play(waiting.values()):
+                pass
+            self._raise_defects()
+            found = map(future.starts.get, waiting.values())
+            return json.dumps([start and start.time - _EPOCH for start in found]).encode()
+
+        if waiting:
+            times = zip(waiting, json.loads(await on_a_copy(starts)), strict=True)
+            self.expected_starts |= {job: time for job, time in times if time is not None}
 
     @property
     def _now(self) -> float:
@@ -162,10 +191,15 @@ class Replay:
     def _evicted(self, attempt: Attempt) -> None:
         if attempt.evicted or attempt.end <= self._now:
             return
-        attempt.evicted = True
         self.evicted.append(attempt)
         self._end(attempt, 0)
-        if attempt.restarts < _MAX_RESTARTS:
+        self._submit_again(attempt.pods[0])
+
+    def _submit_again(self, pod: Pod) -> None:
+        """Once for the whole job, whichever of its pods is evicted first."""
+        attempt = self._members[pod.uid][0]
+        first, attempt.evicted = not attempt.evicted, True
+        if first and attempt.restarts < _MAX_RESTARTS:
             self._submit(attempt.job, attempt.restarts + 1)
 
     def _end(self, attempt: Attempt, after: float) -> None:
