@@ -70,6 +70,23 @@ def test_a_queues_default_is_the_limit_of_a_batch_pod_that_states_none(default, 
     assert ("small" in with_a_default(default).add(small).run().placed) == starts
 
 
+@pytest.mark.parametrize("busy_for", [100, 950])
+def test_a_pod_that_outruns_the_default_goes_only_when_it_alone_is_in_the_way(busy_for):
+    world = with_a_default("15m").add(pod("small", labels=in_queue("short"), at=5))
+    world.run(busy_for - 1)
+    assert world.evicted == []
+    assert world.finish("busy").run().evicted == (["small"] if busy_for > 900 else [])
+    assert world.run(801).evicted == ["small"]
+    assert sorted(world.finish("small").run().placed) == ["g-0", "g-1"]
+
+
+def test_a_pod_that_was_there_first_may_outrun_the_default():
+    short = {"name": "short", "properties": {"moorage.dev/default-time-limit": "1m"}}
+    there = pod("there", on="a", labels=in_queue("short", "there"))
+    asker = gang("g", 1, cpu=4, labels=in_queue("short"))
+    assert World(node("a"), there, *asker, queues=queues(short)).run(600).evicted == []
+
+
 def test_an_interruptible_pod_uses_it_and_goes_when_only_it_is_in_the_way():
     world = half_cleared().add(pod("guest", annotations=INTERRUPTIBLE, at=5)).run(60)
     assert (world.placed["guest"], world.evicted) == ("b", [])

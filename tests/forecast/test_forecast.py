@@ -5,12 +5,23 @@ import time
 
 import msgspec
 import pytest
+from msgspec.structs import replace
 
 from moorage import PodPlugin
 from moorage.explain.forecast.building import Forecasting
 from moorage.explain.forecast.forking import on_a_copy
 from moorage.objects.errors import MoorageError
-from tests.support.builders import GPU, START, in_queue, members, node, pod, pod_group, queues
+from tests.support.builders import (
+    GPU,
+    START,
+    in_queue,
+    members,
+    node,
+    pod,
+    pod_group,
+    queues,
+    stamp,
+)
 from tests.support.world import Waits, World
 
 
@@ -82,6 +93,14 @@ def test_a_pod_that_has_outlived_its_limit_and_its_grace_has_no_known_end(now, s
 def test_a_pod_that_is_being_deleted_leaves_on_time():
     going = pod("going", 4, on="a", meta={"deletionTimestamp": "2023-11-14T22:14:00Z"})
     assert starts(World(node("a"), going, pod("next", 4))) == {"next": 40}
+
+
+def test_a_job_that_is_too_long_to_end_before_a_window_starts_after_it():
+    said = {"moorage.dev/reserved-from": stamp(1000), "moorage.dev/reserved-until": stamp(2000)}
+    booked = replace(node("a"), metadata=replace(node("a").metadata, annotations=said))
+    found = forecast(World(booked, limited("long", 5000), limited("short", 500, at=1)))
+    assert [seconds(job.expected_start) for job in found.jobs] == [2000, 10]
+    assert [(each.nodes, seconds(each.end)) for each in found.windows] == [(["a"], 2000)]
 
 
 def test_quota_is_waited_for_like_nodes():

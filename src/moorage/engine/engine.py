@@ -247,6 +247,7 @@ class Engine:
             or self._backlog.ready
             or self._consulting.due
             or self._outbox.problems
+            or self._state.windows.begun
             or (
                 self._ledger.tree is not None
                 and self._ledger.tree.placement_version != self._placement_version
@@ -262,6 +263,7 @@ class Engine:
             self._attempts.next_time(),
             self._retries.next_time(),
             self._scale_ups.next_time(),
+            self._state.windows.next_time(),
             self._ledger.tree.next_time() if self._ledger.tree else math.inf,
         )
         return None if (first := min(times)) == math.inf else first
@@ -279,6 +281,7 @@ class Engine:
 
     def tidy(self) -> None:
         """For a standby, which takes no steps and would otherwise remember every application."""
+        self._objects.follow_windows()
         self._backlog.tidy()
         if self._ledger.tree is not None:
             self._ledger.tree.tick(self._clock.now)
@@ -301,6 +304,8 @@ class Engine:
             if isinstance(task, Task) and not (task.stage or task.placed or task.leaving):
                 self._intake.admit(task)
         self._gangs.review_due()
+        if self._state.windows.begun:
+            self._making_room.clear_windows()
         if tree is None:
             return
         if self._capacity_version != ledger.node_version:

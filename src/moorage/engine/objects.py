@@ -14,6 +14,7 @@ from moorage.jobs.conventions import GROUP_KINDS
 from moorage.objects.kinds import Namespace, PodDisruptionBudget
 from moorage.objects.meta import Object
 from moorage.objects.node import Node
+from moorage.objects.windows import Window, window_of
 
 
 class Objects(EnginePart):
@@ -56,6 +57,7 @@ class Objects(EnginePart):
             row = cluster.table.rows[old.name]
             cluster.remove_node(old.name)
             self._state.lacks.node_removed(row)
+            self._state.windows.set(old.name, None)
             changes = [topics.NODE_REMOVED]
         else:
             changes = [topics.NODE_ADDED] if old is None else [*topics.of_node(old, new)]
@@ -66,10 +68,30 @@ class Objects(EnginePart):
             except ValueError:  # with no capacity that we can read, it can take nothing
                 self._node_changed(old, None)
                 return
+            if (window := window_of(new)) != (old and window_of(old)):
+                self._window_changed(new, window)
+                changes.append("unschedulable")
             if changes != ["images"]:
                 self._ledger.changes.node(new.name, edited=True)
         self._ledger.node_version += not {"images", "annotations"}.issuperset(changes)
         self._changed(Node, old, new, changes)
+
+    def follow_windows(self) -> None:
+        """To the jobs that wait, a window's start or end is like a cordon's."""
+        windows = self._state.windows
+        for name in (due := windows.due()):
+            windows.set(name, windows.by_node[name])
+            self._ledger.changes.node(name, edited=True)
+        if due:
+            self._ledger.node_version += 1
+            self._placer.changed(Node)
+            self._backlog.notify("unschedulable")
+
+    def _window_changed(self, node: Node, window: Window | None) -> None:
+        self._state.windows.set(node.name, window)
+        if window is not None and window.problem:
+            note = f"{window.problem}; the node takes no new pods until that is mended"
+            self._outbox.problems.append((node, "InvalidWindow", note))
 
     def _object_changed(self, old: Any, new: Any) -> None:
         cluster, obj = self._ledger.cluster, new or old

@@ -38,6 +38,7 @@ from moorage.framework.step import PluginError
 from moorage.objects.node import Node
 from moorage.objects.pod import Pod
 from moorage.objects.resources import Resources
+from moorage.objects.windows import Window
 from moorage.queues import Ask, QueueConfig, QueueTree
 from moorage.queues.model import Account
 from moorage.queues.turns import in_turn
@@ -120,6 +121,8 @@ class View(EnginePart):
         self.holds = state.holds.all
         self.expected_run = state.past.expected_run
         self.expected_end = state.past.expected_end
+        self.windows: Mapping[str, Window] = state.windows.by_node
+        """By node, those in force or still to come."""
         self.memory = state.past.memory
         self.reservations: Mapping[Job, Reservation] = state.reservations.by_job
 

@@ -87,6 +87,17 @@ class MakingRoom(EnginePart):
             for victims in over_maximum(self._ledger, self._running, excess):
                 self._attempts.evict(victims, excess.reason)
 
+    def clear_windows(self) -> None:
+        """Evict the guests of the nodes whose windows have begun, and what cannot do without."""
+        windows = self._state.windows
+        victims = dict.fromkeys(task for node in windows.begun for task in windows.guests_on(node))
+        windows.begun = {}
+        for gang in dict.fromkeys(task.gang for task in victims if task.gang):
+            rest = [task for task in gang.members if task.live and task not in victims]
+            victims |= dict.fromkeys(gang.stranded(rest))
+        why = "a window has begun, and its job is interruptible or past its queue's time limit"
+        self._attempts.evict(list(victims), why)
+
     def _evict_for(self, job: Job, room: Room) -> None:
         if not room.places:
             return

@@ -12,7 +12,8 @@ from moorage.cluster.nodes import Nodes
 from moorage.cluster.state import Cluster
 from moorage.engine.placing.diagnosis import Diagnosis, Rejection
 from moorage.engine.placing.shapes import build_tiers, shape_function, weighted
-from moorage.framework.pod_plugin import Reject
+from moorage.engine.state.windows import Closure, Windows
+from moorage.framework.pod_plugin import PodPlugin, Reads, Reject
 from moorage.framework.profile import Profile
 from moorage.framework.step import PluginError, Step
 from moorage.objects.meta import Object
@@ -22,6 +23,16 @@ from moorage.objects.pod import Pod
 _NO_ROWS: Ints = np.zeros(0, np.int64)
 _NOISE_BITS = 12
 _MAX_MASKS = 4096
+
+
+class _NodeWindows(PodPlugin):
+    """Windows go by a pod's queue and the time, which no plugin sees. This names their refusals."""
+
+    name = "NodeWindows"
+    reads = Reads(node=["unschedulable"], node_local=True)
+
+
+_WINDOWS = Step(_NodeWindows(), 0, trusted=True)
 
 
 class TieBreaker:
@@ -69,8 +80,9 @@ class Pipeline:
     """Runs one profile's filters and scorers, each over all the nodes at once."""
 
     def __init__(
-        self, profile: Profile, cluster: Cluster, ties: TieBreaker, cached: bool = True
+        self, profile: Profile, cluster: Cluster, ties: TieBreaker, windows: Windows, cached: bool
     ) -> None:
+        self._closed_to = windows.closed_to
         self.profile = profile
         self._cluster = cluster
         self._ties = ties
@@ -96,7 +108,7 @@ class Pipeline:
         steps = [step for step in self._shapes if step.applies(pod)]
         if not all(step.reads for step in steps):
             return None
-        return tuple([(step, self._shapes[step](pod)) for step in steps])
+        return self._closed_to(pod), *[(step, self._shapes[step](pod)) for step in steps]
 
     def changed(self, kind: type[Object]) -> None:
         for tier in self._tiers:
@@ -104,10 +116,11 @@ class Pipeline:
         if kind is Node:
             self._masks = {}
 
-    def outline(self, pod: Pod) -> tuple[bytes, object]:
+    def outline(self, pod: Pod) -> tuple[bytes, object, Closure | None]:
         """Equal for pods that need the same room, and that the same empty nodes would take."""
         declared = all(step.reads for step in self._by_room)
-        return self._static_shape(pod), self._room_shape(pod) if declared else pod.uid
+        room = self._room_shape(pod) if declared else pod.uid
+        return self._static_shape(pod), room, self._closed_to(pod)
 
     def static_nodes(self, pod: Pod, shape: bytes) -> Mask:
         """Those passed by the filters that read no other pods. `shape` is from `outline`."""
@@ -117,10 +130,10 @@ class Pipeline:
             mask = self._masks[shape] = np.zeros(len(self._cluster.table.names), bool)
             try:
                 steps = [step for step in self._static if step.applies(pod)]
-                mask[self._filter(pod, np.arange(len(mask)), steps, None)] = True
+                mask[self._run_filters(pod, np.arange(len(mask)), steps, None)] = True
             except PluginError:  # it is for the attempt to report
                 mask[:] = True
-        return mask
+        return mask if (closure := self._closed_to(pod)) is None else mask & closure.open
 
     def is_plain(self, pod: Pod) -> bool:
         """Whether `static_nodes` and `needs` are all that the filters have to say of it."""
@@ -151,6 +164,8 @@ class Pipeline:
         count = len(self._cluster.table.names)
         if not count:
             return None
+        if closure := self._closed_to(pod):
+            within = closure.open if within is None else within & closure.open
         total = base = self._ties.draw(count) if bonus is None else self._ties.draw(count) + bonus
         raw: list[tuple[Step, Ints]] = []
         steps = self._fresh
@@ -172,7 +187,7 @@ class Pipeline:
         feasible = total >= 0 if within is None else (total >= 0) & within
         rows = _all_rows(count) if np.count_nonzero(feasible) == count else feasible.nonzero()[0]
         if steps:
-            rows = self._filter(pod, rows, steps, None)
+            rows = self._run_filters(pod, rows, steps, None)
         if len(rows) < 2:
             return int(rows[0]) if len(rows) else None
         everywhere = len(rows) == count
@@ -224,9 +239,10 @@ class Pipeline:
         """What each filter has against each node, not just the first to object."""
         count = len(self._cluster.table.names)
         diagnosis = Diagnosis(count, _NO_ROWS)
+        self._filter(pod, np.arange(count), [], diagnosis)  # windows alone
         for step in self._steps:
             if step.applies(pod):
-                self._filter(pod, np.arange(count), [step], diagnosis, sample=False)
+                self._run_filters(pod, np.arange(count), [step], diagnosis, sample=False)
         return diagnosis.rejections
 
     def scores(self, pod: Pod, rows: Ints) -> dict[str, Any]:
@@ -242,6 +258,20 @@ class Pipeline:
         return Nodes(cluster, None if len(rows) == len(cluster.table.names) else rows, held)
 
     def _filter(
+        self,
+        pod: Pod,
+        rows: Ints,
+        steps: Collection[Step],
+        diagnosis: Diagnosis | None,
+        sample: bool = True,
+    ) -> Ints:
+        """The rows that windows leave open, and that these steps pass."""
+        if closure := self._closed_to(pod):
+            rejects = [Reject(mask[rows], reason) for reason, mask in closure.reasons.items()]
+            rows = _apply(_WINDOWS, rejects, rows, diagnosis)
+        return self._run_filters(pod, rows, steps, diagnosis, sample)
+
+    def _run_filters(
         self,
         pod: Pod,
         rows: Ints,

@@ -33,7 +33,9 @@ class Placer(EnginePart):
     def configure(self, profiles: Profiles) -> None:
         self._diagnoses.clear()
         self._pipelines = {
-            name: Pipeline(profile, self._ledger.cluster, self.ties, self._cached)
+            name: Pipeline(
+                profile, self._ledger.cluster, self.ties, self._state.windows, self._cached
+            )
             for name, profile in profiles.by_name.items()
         }
 

@@ -116,6 +116,11 @@ class Reservation:
         """Whether `demand` is kept free on the nodes too, in sum."""
         return self.purpose in (Purpose.SUM, Purpose.TOTAL)
 
+    @property
+    def takes_back(self) -> bool:
+        """Whether its job can evict guests. If not, it has none."""
+        return self.purpose is Purpose.WAITING and self.standing.evicts
+
     def is_taken_by(self, task: Task) -> bool:
         """Whether a pod that is placed and charged is on its nodes, or in its quota."""
         if self.in_sum or (task.placed is not None and task.placed.node in self.held):
@@ -183,7 +188,7 @@ class Reservations:
             return isinstance(who.job, Task) and who.job.gang is holder.job
         if who.continues or self._ledger.now + who.lasts <= reservation.until:
             return True
-        if _may_be_guest(who, reservation) and who.job not in self.by_job:
+        if who.interruptible and reservation.takes_back and who.job not in self.by_job:
             return True
         if purpose is Purpose.RECLAIM and who.guarantor:
             return True
@@ -336,8 +341,10 @@ class Reservations:
         self.withdraw(job)
         if (who := self._who) is None or who.job is not job:
             return
+        on_trust = not who.continues and any(task.overdue_at < math.inf for task in tasks)
         for each in self.by_job.values():
-            guest = _may_be_guest(who, each) and not (who.exempt or outranks(who, each.standing))
+            guest = (who.interruptible or on_trust) and each.takes_back
+            guest = guest and not (who.exempt or outranks(who, each.standing))
             if guest and any(map(each.is_taken_by, tasks)):
                 each.job.guests = [*each.job.staying_guests, *tasks]
         for each in self.by_job.values():
@@ -402,12 +409,6 @@ class Reservations:
         if by_ask and self._ledger.tree:
             return by_ask[first_in_turn(by_ask, self._ledger.tree.root)[0]]
         return min(jobs, key=lambda job: (job.pending[0].sort_key, job.pending[0].serial))
-
-
-def _may_be_guest(who: Standing, reservation: Reservation) -> bool:
-    """It may use the room only if the holder can take it back."""
-    holder = reservation.standing
-    return who.interruptible and reservation.purpose is Purpose.WAITING and holder.evicts
 
 
 def owner_of(task: Task) -> str:

@@ -9,6 +9,7 @@ from moorage.engine.state.outbox import Outbox
 from moorage.engine.state.past import Past
 from moorage.engine.state.reservations import Reservations
 from moorage.engine.state.running import Running
+from moorage.engine.state.windows import Windows
 from moorage.framework.settings import Settings
 
 
@@ -17,6 +18,7 @@ class SharedState:
         self.clock = Clock(planning)
         self.ledger = Ledger(self.clock)
         self.past = Past(self.ledger)
+        self.windows = Windows(self.ledger)
         self.running = Running(self.ledger)
         self.reservations = Reservations(self.ledger)
         self.lacks = Lacks(self.ledger, self.running, self.reservations)

@@ -106,7 +106,7 @@ class Job(ABC):
         self.awaited: set[Task] | None = None
         """The pods that must leave before its holds become room."""
         self.guests: Sequence[Task] = ()
-        """The interruptible pods that started in room or quota reserved for it."""
+        """The pods that started in room or quota reserved for it, and may have to make way."""
 
     @property
     @abstractmethod
@@ -115,8 +115,9 @@ class Job(ABC):
 
     @property
     def staying_guests(self) -> list["Task"]:
-        """Those that it could still evict."""
-        return [task for task in self.guests if task.live and task.interruptible]
+        """Those that it could still evict, now or when they are overdue."""
+        staying = (task for task in self.guests if task.live)
+        return [task for task in staying if task.interruptible or task.overdue_at < math.inf]
 
     @property
     def to_come(self) -> Mapping[str, int]:
@@ -259,6 +260,15 @@ class Task(Job):
     def lasts(self) -> float:
         """The longest that it can stay on a node."""
         return self.limit + min(self.pod.spec.termination_grace_period_seconds, NEVER)
+
+    def gone_by(self, start: float) -> float:
+        """The latest that it will have left a node that it gets at this time."""
+        return start + self.lasts
+
+    @property
+    def overdue_at(self) -> float:
+        """When it outruns its queue's default limit, at which nothing else would stop it."""
+        return self.since + self.limit if own_limit(self.pod) == math.inf else math.inf
 
     @property
     def job(self) -> Job:

@@ -8,10 +8,11 @@ from datetime import UTC, datetime
 from moorage.engine.engine import Engine
 from moorage.engine.in_memory import END_OF_TIME
 from moorage.engine.view import Job, Task, View
-from moorage.explain.forecast.model import Forecast, RunningJob, WaitingJob
+from moorage.explain.forecast.model import Forecast, NodeWindow, RunningJob, WaitingJob
 from moorage.explain.forecast.playing import NO_END, Future, last_of
 from moorage.objects.resources import total_of
 from moorage.objects.size import accelerators
+from moorage.objects.windows import Window
 
 log = logging.getLogger("moorage")
 
@@ -29,7 +30,7 @@ class Forecasting:
         running = _by_job(ours)
         largest = heapq.nlargest(MOST_RUNNING, running.items(), key=lambda each: _size(each[1]))
         listed = [_running(*each, future) for each in largest]
-        self._found = Forecast(_time(engine.now), [], listed, len(running), [], [])
+        self._found = Forecast(_time(engine.now), [], listed, len(running), _windows(view), [])
         pending = _by_job(t for t in view.tasks.values() if view.waits(t) and not t.placeholder)
         self.waiting = {job: pending[job] for job in view.in_turn(pending)}
         self._finished = False
@@ -118,6 +119,16 @@ def _waiting(view: View, job: Job, tasks: Sequence[Task], position: int) -> Wait
     )
 
 
+def _windows(view: View) -> list[NodeWindow]:
+    nodes: dict[Window, list[str]] = {}
+    for node, window in sorted(view.windows.items(), key=lambda each: each[::-1]):
+        nodes.setdefault(window, []).append(node)
+    return [
+        NodeWindow(names, _time_if_any(start), _time_if_any(end), queue or None, problem or None)
+        for (start, end, queue, problem), names in nodes.items()
+    ]
+
+
 def _has_size(task: Task) -> bool:
     try:
         task.pod.size  # noqa: B018 - raises for a malformed quantity
@@ -135,4 +146,4 @@ def _time(seconds: float) -> datetime:
 
 
 def _time_if_any(seconds: float) -> datetime | None:
-    return _time(seconds) if abs(seconds) < END_OF_TIME else None
+    return _time(seconds) if 0 <= seconds < END_OF_TIME else None

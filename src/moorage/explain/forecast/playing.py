@@ -65,6 +65,7 @@ class Future:
         self._returns: dict[str, int] = {}
         self._serials = count(1)
         self._idle_alarms = 0
+        self._edges = {time for window in self._view.windows.values() for time in window[:2]}
         self._cluster.expect_departures()
         for task in list(self._view.tasks.values()):
             if task.live:
@@ -79,7 +80,7 @@ class Future:
                 waiting.pop()
             if not waiting or (time := self._cluster.next_time()) is None:
                 return
-            self._idle_alarms += time > self._cluster.last_exit
+            self._idle_alarms += time > self._cluster.last_exit and time not in self._edges
             self._engine.set_time(time)
 
     def settle(self) -> Iterator[None]:

@@ -16,6 +16,7 @@ from moorage.engine.making_room.room import Room
 from moorage.engine.making_room.strategy import Strategy
 from moorage.engine.making_room.victims.rules import Outlasting, TakingBack
 from moorage.engine.placing.assessment import Assessment
+from moorage.engine.state import topics
 from moorage.engine.state.reservations import (
     NODES,
     Purpose,
@@ -33,12 +34,25 @@ SHARE = 0.2
 
 
 class TakeBack(Strategy):
-    """Interruptible pods may run in reserved room, and go when only they are left in the way."""
+    """Guests may run in reserved room, and go when only they are left in the way.
+
+    A guest is interruptible, or came in on its queue's default limit and has outrun it.
+    """
 
     def find(self, assessment: Assessment) -> Room | None:
-        if not (guests := assessment.job.staying_guests):
+        guests, overdue = [], []
+        for task in assessment.job.staying_guests:
+            if task.interruptible:
+                guests.append(task)
+            elif task.overdue_at <= self._clock.now:
+                overdue.append(task)
+                assessment.wake.topics.add(topics.POD_LEFT)  # lacks do not count these as gone
+            else:
+                assessment.wake.by(self._clock.distant(task.overdue_at))
+        if not (guests or overdue):
             return None
-        return self._search(assessment, self.hunt(assessment, TakingBack(guests)))
+        rules = TakingBack(guests + overdue, overdue)
+        return self._search(assessment, self.hunt(assessment, rules))
 
 
 class ReserveNodes(Reserving):
@@ -92,6 +106,7 @@ class ReserveNodes(Reserving):
         ends = self._running.facts[ENDS, [self._running.index[task] for task in room.victims]]
         room.reservations = [new := room.reserved(Purpose.WAITING, who, hunt.short)]
         new.line, new.until = NODES, float(ends.max(where=ends < NEVER, initial=-np.inf))
+        new.expires = self._state.windows.closing_time(assessment.want.tasks, new.held)
         return room
 
     def _without_a_plan(self, assessment: Assessment, has_rivals: bool) -> None:
@@ -140,6 +155,7 @@ class ReserveNodes(Reserving):
     def _watch(self, assessment: Assessment, own: Reservation) -> None:
         """A holder looks again whenever one of its pods could have room elsewhere."""
         assessment.wake.topics |= NODE_CHANGES
+        assessment.wake.by(own.expires)
         elsewhere = partial(self._elsewhere, assessment, own)
         if assessment.arranger is not None:
             assessment.wake.lacks += assessment.arranger.demand.any_slot(within=elsewhere)

@@ -115,13 +115,13 @@ class Moving(Rules):
 
 
 class TakingBack(Rules):
-    """A reservation's: the interruptible pods that started in its room."""
+    """A reservation's: the pods that started in its room, and are interruptible or `overdue`."""
 
-    def __init__(self, guests: Sequence[Task]) -> None:
-        super().__init__(
-            "this pod is interruptible, and ran in its reserved room", Reach(movable=True)
-        )
-        self._guests = guests
+    def __init__(self, guests: Sequence[Task], overdue: Sequence[Task]) -> None:
+        why = "has outrun its queue's default time limit" if overdue else "is interruptible"
+        why = f"is interruptible or {why}" if overdue and len(guests) > len(overdue) else why
+        super().__init__(f"this pod {why}, and ran in its reserved room", Reach(movable=True))
+        self._guests, self.beyond_reach = guests, overdue
 
     def vetoed(self, running: Running) -> Mask | None:
         vetoed = np.ones(running.facts.shape[1], bool)
