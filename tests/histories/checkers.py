@@ -1,7 +1,10 @@
 """One checker for each invariant. They judge by the objects, not by the engine's own books."""
 
 import json
+import math
 from collections import Counter
+
+from msgspec.structs import replace
 
 from moorage.engine import actions
 from moorage.engine.causes import QuotaReserved
@@ -54,9 +57,10 @@ def repels(pod, other):
     return bool(away) and any(term.label_selector.matches(other.labels) for term in away.required)
 
 
-def over_quota(config, pod, pods):
+def over_quota(config, pod, pods, nodes):
     """The bound that `pods` exceed on the way from root to this pod's queue."""
     spec, path = config.partition.root, "root"
+    ssd = {node.name for node in nodes if node.labels["disk"] == "ssd"}
     for name in queue(pod).split(".")[1:]:
         path += f".{name}"
         spec = next(each for each in spec.children if each.path == path)
@@ -64,7 +68,21 @@ def over_quota(config, pod, pods):
         bounds = [spec.quota.max, *(limit.max_resources for limit in spec.limits)]
         if any(used > bound["vcore"] for bound in bounds):
             return path
+        on_ssd = [p for p in pods if queue(p) == path and p.spec.node_name in ssd]
+        if pod in on_ssd and usage(on_ssd)["cpu"] > spec.quota.max.get("vcore@ssd", math.inf):
+            return path
+        if spec.children and used + kept_idle(config, pod, pods) > spec.quota.max["vcore"]:
+            return path
     return None
+
+
+def kept_idle(config, pod, pods):
+    """The millicores that other queues do not use, and never lend."""
+    return sum(
+        max(kept - usage([each for each in pods if queue(each) == spec.path])["cpu"], 0)
+        for spec in config.partition.root.walk()
+        if spec.path != queue(pod) and (kept := spec.quota.kept.get("vcore"))
+    )
 
 
 class Checker:
@@ -152,7 +170,7 @@ class NoQuotaExceeded(Checker):
             ours = [
                 p for p in self.history.pods(True) if p not in earlier and p.uid not in self.swapped
             ]
-            if path := over_quota(config, pod, ours):
+            if path := over_quota(config, pod, ours, self.history.nodes()):
                 raise Broken(self, f"{pod.name} took {path} past its bound")
 
 
@@ -259,9 +277,7 @@ class NoPodLeftBehind(Checker):
             node for each in history.engine.view.reservations.values() for node in each.claims
         }
         for pod in history.pods(bound=False):
-            if in_gang(pod) or (
-                history.queues and over_quota(history.queues, pod, [*history.pods(True), pod])
-            ):
+            if in_gang(pod):
                 continue
             if isinstance(history.engine.view.tasks[pod.uid].cause, QuotaReserved):
                 assert any(each.accounts for each in history.engine.view.reservations.values())
@@ -272,9 +288,18 @@ class NoPodLeftBehind(Checker):
                     node.name in reserved
                     or overfull(node, [*there, pod])
                     or self.objection(pod, node, there)
+                    or self.held_back(replace(pod, spec=replace(pod.spec, node_name=node.name)))
                 ):
                     cause = history.engine.view.tasks[pod.uid].cause
                     raise Broken(self, f"{pod.name} fits on {node.name}: {cause}")
+
+    def held_back(self, pod):
+        config, nodes = self.history.queues, self.history.nodes()
+        pods = [*self.history.pods(True), pod]
+        if config is None or over_quota(config, pod, pods, nodes):
+            return config is not None
+        idle = kept_idle(config, pod, pods)
+        return idle and usage(pods)["cpu"] + idle > sum(node.allocatable["cpu"] for node in nodes)
 
 
 class TotalsEqualARecount(Checker):

@@ -27,11 +27,18 @@ def queues(rng, scale):
             "guaranteed": {"vcore": rng.randint(1, 4) * scale},
         }
         limits = [{"users": ["*"], "maxresources": {"vcore": 4}}] if rng.random() < 0.15 else []
+        if by_disk:
+            resources["max"]["vcore@ssd"] = (resources["max"]["vcore"] + 1) // 2
+            resources["guaranteed"]["vcore@hdd"] = scale
+        if lending and name == "a":
+            properties["moorage.dev/lending-limit"] = "vcore=0"
         return {"name": name, "resources": resources, "properties": properties, "limits": limits}
 
     most = rng.randint(8, 16)
+    by_disk, lending = most % 2, most % 3 == 0  # a node's disk stands in for its model of GPU
     team = {"name": "team", "resources": {"max": {"vcore": most * scale}}}
-    return make.queues(team | {"queues": [leaf("a", most), leaf("b", most)]}, leaf("c", 24))
+    children = team | {"queues": [leaf("a", most), leaf("b", most)]}, leaf("c", 24)
+    return make.queues(*children, properties={"moorage.dev/model-label": "disk"})
 
 
 def _constraints(rng, labels):

@@ -76,7 +76,7 @@ def test_an_occupied_leaf_cannot_become_a_parent():
         world.reconfigure(queue("q"))
 
 
-def test_a_template_applies_at_creation_and_a_dynamic_queue_can_become_managed():
+def test_a_template_edit_reaches_live_queues_and_a_dynamic_queue_can_become_managed():
     def top(cores, *children):
         template = {"resources": {"max": {"vcore": cores}}}
         fair = {"application.sort.policy": "fair"}
@@ -86,7 +86,7 @@ def test_a_template_applies_at_creation_and_a_dynamic_queue_can_become_managed()
     early = world.add("early", "root.top.deep.early").application.queue
     world.reconfigure(top(2), placementrules=CREATING)
     late = world.add("late", "root.top.deep.late").application.queue
-    assert (early.max, late.max, late.parent.max) == ({"cpu": 1000}, {"cpu": 2000}, {})
+    assert (early.max, late.max, late.parent.max) == ({"cpu": 2000}, {"cpu": 2000}, {})
     assert not late.properties.fair
     world.reconfigure(top(2, queue("deep", queue("late"))))
     assert (late.max, late.properties.fair) == ({}, True)

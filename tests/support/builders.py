@@ -97,8 +97,8 @@ def task_group_member(name, app, role, groups, policy="", labels=None, **keyword
     return pod(name, labels=labels, annotations=annotations, **keywords)
 
 
-def queues(*children, **partition):
-    root = {"name": "root", "submitacl": "*", "queues": list(children)}
+def queues(*children, properties=None, **partition):
+    root = {"name": "root", "submitacl": "*", "queues": list(children), "properties": properties}
     document = {"partitions": [{"name": "default", "queues": [root], **partition}]}
     return read_queues(json.dumps(document), "queues.yaml")
 

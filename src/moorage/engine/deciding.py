@@ -85,6 +85,8 @@ class Decider(EnginePart):
             if isinstance(job.barred, NoQueue):
                 self._backlog.park(job, (topics.QUEUES, Namespace), stage=Stage.GATED)
             return False
+        if self._ledger.tree is not None:
+            self._state.devices.count(want.tasks)
         self._holds.show_to(want.tasks)
         self._reservations.show_to(job, want)
         if not isinstance(job, Task):

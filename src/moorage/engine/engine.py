@@ -21,6 +21,7 @@ from moorage.engine.intake import Intake
 from moorage.engine.making_room.strategies import MakingRoom
 from moorage.engine.objects import Objects
 from moorage.engine.placing.assessment import Assessor
+from moorage.engine.placing.flavors import capacity_of
 from moorage.engine.placing.placer import Placer
 from moorage.engine.state import topics
 from moorage.engine.state.shared import SharedState
@@ -84,8 +85,8 @@ class Engine:
         self._plain, self._consulting = Decider(*parts), ConsultingDecider(*parts)
         self._objects = Objects(state, placer, memberships)
         self._retries = WriteRetries()
-        self._capacity_version = self._placement_version = -1
         self._isolated = False
+        self._capacity_version = self._placement_version = self._flavor_version = -1
         self.profiles = profiles
         self.queues: QueueConfig | None = None
         self.view = View(
@@ -248,11 +249,15 @@ class Engine:
             or self._consulting.due
             or self._outbox.problems
             or self._state.windows.begun
-            or (
-                self._ledger.tree is not None
-                and self._ledger.tree.placement_version != self._placement_version
-            )
+            or (self._ledger.tree is not None and self._is_behind(self._ledger.tree))
             or (due is not None and due <= self.now)
+        )
+
+    def _is_behind(self, tree: QueueTree) -> bool:
+        return (
+            tree.placement_version != self._placement_version
+            or tree.flavor_version != self._flavor_version
+            or bool(tree.root.max and self._capacity_version != self._ledger.node_version)
         )
 
     def next_time(self) -> float | None:
@@ -308,9 +313,12 @@ class Engine:
             self._making_room.clear_windows()
         if tree is None:
             return
+        if self._flavor_version != tree.flavor_version:
+            self._flavor_version, self._capacity_version = tree.flavor_version, -1
+            ledger.rebill(ledger.tasks.values() if tree.flavor_version else ())
         if self._capacity_version != ledger.node_version:
             self._capacity_version = ledger.node_version
-            tree.set_capacity(ledger.cluster.table.capacity())
+            tree.set_capacity(capacity_of(ledger.cluster, tree.models))
         self._making_room.enforce_maximums()
 
     def _readmit(self) -> None:
@@ -322,7 +330,7 @@ class Engine:
             self._backlog.remove(job)
         if (self.queues is None) != (ledger.tree is None):
             ledger.tree = QueueTree(self.queues) if self.queues else None
-            self._capacity_version = -1
+            self._capacity_version = self._flavor_version = -1
             for task in tasks:
                 task.ask = None
             self._objects.show_namespaces()

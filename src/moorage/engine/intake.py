@@ -173,6 +173,8 @@ class Intake(EnginePart):
                     raise
         if task.ask is not None and (task.placed is not None or task.nominated):
             ledger.settle(task, True)
+        if pod.spec.resource_claims:
+            self._state.devices.count([task])
         if task.gang is None:
             self._memberships.join(task)
 
@@ -208,6 +210,7 @@ class Intake(EnginePart):
             self._ledger.changes.use(task)
             self._ledger.tree.remove_pod(task.ask, self._ledger.now)
             task.ask = None
+            self._state.devices.forget(task)
 
     def _adopt_nomination(self, task: Task) -> None:
         ledger, pod = self._ledger, task.pod
@@ -229,6 +232,8 @@ class Intake(EnginePart):
         task.pod = pod
         if task.ask is not None and ledger.tree is not None:
             ledger.tree.update_pod(task.ask, pod, ledger.now)
+            if pod.spec.resource_claims and pod.spec.node_name:
+                self._state.devices.count([task])
         node, placed = pod.spec.node_name, task.placed
         if node and not (placed and placed.node == node and not self._attempts.is_preparing(task)):
             self._stop_deciding(task)

@@ -73,6 +73,8 @@ class Objects(EnginePart):
                 changes.append("unschedulable")
             if changes != ["images"]:
                 self._ledger.changes.node(new.name, edited=True)
+            if (tree := self._ledger.tree) and tree.flavored and (not old or "labels" in changes):
+                self._ledger.rebill(self._ledger.on(new.name))
         self._ledger.node_version += not {"images", "annotations"}.issuperset(changes)
         self._changed(Node, old, new, changes)
 

@@ -37,9 +37,12 @@ from moorage.framework.profile import Profiles
 from moorage.framework.step import PluginError
 from moorage.objects.node import Node
 from moorage.objects.pod import Pod
-from moorage.objects.resources import Resources
+from moorage.objects.resource_claims import DeviceClass
+from moorage.objects.resources import Resources, total_of
 from moorage.objects.windows import Window
 from moorage.queues import Ask, QueueConfig, QueueTree
+from moorage.queues.billing import bill
+from moorage.queues.doubts import idle_quotas
 from moorage.queues.model import Account
 from moorage.queues.turns import in_turn
 
@@ -162,6 +165,11 @@ class View(EnginePart):
         """Work out the totals afresh, and list those that differ from the running ones."""
         return recount(self._ledger)
 
+    def idle_quotas(self) -> list[str]:
+        """A warning for each quota of something that no node has."""
+        classes = self.cluster.objects.get(DeviceClass, {}).get("", {}).values()
+        return list(idle_quotas(self.tree, self.cluster.table.nodes, classes)) if self.tree else []
+
     def waits(self, task: Task) -> bool:
         """Whether the pod is pending, and ours."""
         known = self.tasks.get(task.pod.uid) is task
@@ -266,6 +274,8 @@ class View(EnginePart):
         other.gang, other.role = task.gang, task.role
         if task.ask is not None:
             other.ask = Ask(edited, task.ask.application, {**edited.requests, "pods": 1}, 0)
+            other.ask.admitted, other.ask.classes = task.ask.admitted, task.ask.classes
+            bill(other.ask, total_of([other.ask.requests, task.ask.claimed]), ())
         return other
 
     @contextmanager

@@ -26,8 +26,9 @@ from moorage.objects.errors import InputError, MoorageError
 from moorage.objects.kinds import ConfigMap
 from moorage.objects.meta import Object, ObjectMeta
 from moorage.objects.pod import Pod
-from moorage.queues import QueueConfig, merge_config_maps, read_queues, with_queues
+from moorage.queues import QueueConfig, merge_config_maps, with_queues
 from moorage.queues.configmaps import check_document_kept
+from moorage.queues.files import read_queue_file
 
 log = logging.getLogger(__name__)
 
@@ -100,7 +101,7 @@ class Reloader:
         self, lifetime: Lifetime, client: Client, file: bytes | None, *, first_run: bool
     ) -> None:
         """Give the engine its first queues. Raises InputError if no valid ones are known."""
-        from_file = read_queues(file, str(self._options.queues)) if file is not None else None
+        from_file = read_queue_file(file, str(self._options.queues)) if file is not None else None
         if self._options.config_maps:
             await self.maps.start(lifetime, client, self._map_changed)
         found = self._maps_seen = self.maps.current(first_run=first_run)
@@ -220,7 +221,7 @@ class Reloader:
         self.maps.accept(maps)
 
     async def _reload_queues(self, path: Path, content: bytes) -> None:
-        queues = await in_thread(partial(read_queues, content, str(path)))
+        queues = await in_thread(partial(read_queue_file, content, str(path)))
         await self._configure(None, replace(self._sources, file=queues))
 
     async def _reload_settings(self, path: Path, content: bytes) -> None:

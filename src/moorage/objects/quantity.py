@@ -53,6 +53,7 @@ def parse_amount(resource: str, quantity: Quantity) -> int:
 
 def format_amount(resource: str, amount: int) -> str:
     """Write an amount as the shortest quantity that `parse_amount` reads back exactly."""
+    resource = resource.partition("@")[0]  # a quota's name may end in a flavour
     if resource == "cpu":
         return f"{amount}m" if amount % 1000 else str(amount // 1000)
     if amount and (resource in ("memory", "ephemeral-storage") or "hugepages-" in resource):

@@ -1,5 +1,6 @@
 """Devices, and claims for them (resource.k8s.io/v1)."""
 
+from collections import Counter
 from typing import Any
 
 from msgspec import field
@@ -15,6 +16,8 @@ _API_VERSION = "resource.k8s.io/v1"
 FINALIZER = "resource.kubernetes.io/delete-protection"
 EXTENDED_CLAIM = "resource.kubernetes.io/extended-resource-claim"
 CLASS_RESOURCE_PREFIX = "deviceclass.resource.kubernetes.io/"
+CLASS_QUOTA_SUFFIX = ".deviceclass.resource.k8s.io/devices"
+_MOST_DEVICES = 32  # in one claim, and so what a ResourceQuota charges for `All`
 
 DeviceId = tuple[str, str, str]
 """Its driver, pool and name."""
@@ -114,6 +117,14 @@ class DeviceClass(Object, frozen=True):
     NAMESPACED = False
 
     spec: DeviceClassSpec = DeviceClassSpec()
+
+    @property
+    def quota_names(self) -> tuple[str, ...]:
+        """What a quota may call its devices. By custom, `gpu.nvidia.com` is `nvidia.com/gpu`."""
+        kind, _, vendor = self.name.partition(".")
+        extended = self.spec.extended_resource_name or ("." in vendor and f"{vendor}/{kind}")
+        names = CLASS_RESOURCE_PREFIX + self.name, self.name + CLASS_QUOTA_SUFFIX
+        return (extended, *names) if extended else names
 
 
 class DeviceTaintSelector(Part, frozen=True):
@@ -240,6 +251,19 @@ class ResourceClaim(Object, frozen=True):
         users = self.status.reserved_for
         alone = len(users) == 1 and users[0].resource == "pods"
         return users[0].uid if alone and self.annotations.get(EXTENDED_CLAIM) == "true" else ""
+
+    def devices_by_class(self) -> Counter[str]:
+        """How many devices it has, or until it is allocated the most that it could get."""
+        allocation, found = self.status.allocation, Counter[str]()
+        given = Counter(each.request for each in allocation.devices.results) if allocation else None
+        for request in self.spec.devices.requests:
+            most = Counter[str]()
+            for name, each in request.alternatives.items():
+                asked = _MOST_DEVICES if each.allocation_mode == "All" else each.count
+                if not each.admin_access:
+                    most |= Counter({each.device_class_name: given[name] if given else asked})
+            found += most
+        return found
 
     def is_reserved_for(self, uid: str) -> bool:
         return any(each.uid == uid for each in self.status.reserved_for)

@@ -53,7 +53,7 @@ def is_extended(resource: str) -> bool:
 @lru_cache(maxsize=1024)
 def accelerator_unit(resource: str) -> float:
     """How much of an accelerator one of this resource is; 0 for CPUs, memory, NICs and the like."""
-    name = resource.lower()
+    name = resource.partition("@")[0].lower()
     if not is_extended(resource) or _NO_ACCELERATOR.search(name):
         return 0.0
     return 0.001 if "milli" in name else 1.0

@@ -73,6 +73,7 @@ class Plan:
         self._warnings = dict.fromkeys([*dump.remarks, *(queues.warnings if queues else ())])
         self._gaps = dict.fromkeys(dump.gaps)
         self._load()
+        self._warnings |= dict.fromkeys(self.view.idle_quotas())
 
     def add(self, pods: Iterable[Pod]) -> None:
         """More pending pods, for the next `run`."""

@@ -15,7 +15,6 @@ from moorage.lifetime import Lifetime
 from moorage.objects.documents import load_documents
 from moorage.objects.errors import InputError, located
 from moorage.objects.text import decode_text
-from moorage.offline.policy import QUEUES_KEY, read_queue_map
 from moorage.offline.reading.creation import create_all
 from moorage.offline.reading.files import list_files, read_whole, source_name
 from moorage.offline.reading.reader import Reader
@@ -23,6 +22,7 @@ from moorage.offline.sources import kinds_for
 from moorage.plugins import BUILT_IN
 from moorage.queues import CONFIG_MAP_NAMES, read_queues
 from moorage.queues.document import is_queue_document
+from moorage.queues.files import QUEUES_KEY, holds_keys, read_queue_map
 
 _SCHEDULER = "KubeSchedulerConfiguration"
 _PICKER = "EndpointPickerConfig"
@@ -145,7 +145,7 @@ class _Validator:
     def _check_config_map(self, manifest: dict[str, Any], source: str) -> None:
         meta, data = manifest.get("metadata"), manifest.get("data")
         name = meta.get("name") if isinstance(meta, dict) else None
-        if name in CONFIG_MAP_NAMES or QUEUES_KEY in manifest:
+        if name in CONFIG_MAP_NAMES or holds_keys(manifest):
             self.findings.checked.append(f"{source}: ConfigMap {name or 'data'}")
             self.findings.warnings += read_queue_map(manifest, source).warnings
             return
@@ -165,7 +165,7 @@ def _form_of(document: Any) -> str:
         return _PICKER
     if kind is None and "profiles" not in document and document.keys() & _MANIFEST_KEYS:
         return _MANIFESTS
-    if kind is None and QUEUES_KEY not in document:
+    if kind is None and not holds_keys(document):
         return _SCHEDULER if "profiles" in document else _QUEUES
     if kind == "List" and isinstance(document.get("items"), list):
         return "List"

@@ -40,6 +40,10 @@ class Blocked(NamedTuple):
         """It is a bound on a resource, which the end of any pod under it brings nearer."""
         return self.kind != "order" and not self.never and self.resource != APPLICATIONS
 
+    def has_cleared(self) -> bool:
+        """Whether this one bound on a resource would now let the asks pass."""
+        return self.account is not None and not _check(self.account, self.demand, 0, self.asks)
+
     @property
     def message(self) -> str:
         """Leaves out what is used, so that a waiting pod's condition need not be rewritten."""
@@ -53,6 +57,12 @@ class Blocked(NamedTuple):
         if self.resource == APPLICATIONS:
             return f"over quota: {who} is at its {bound} of {self.limit} running applications"
         needed, limit = show(self.resource, self.needed), show(self.resource, self.limit)
+        if self.kind == "queue" and (kept := self.queue.max.get(self.resource, 0) - self.limit) > 0:
+            whose = f"{queue}'s maximum" if self.queue.parent else "the cluster"
+            return (
+                f"over quota: {needed} more {self.resource} would pass the {limit} that {whose} "
+                f"leaves beside the {show(self.resource, kept)} that other queues never lend"
+            )
         if self.never:
             return f"over quota: needs {needed} {self.resource}, but {who} has a {bound} of {limit}"
         past = f"past its {bound} of {limit}"
@@ -128,7 +138,7 @@ def find_blocked(asks: Sequence[Ask]) -> Blocked | None:
     if len(asks) > 1 and any(ask.application is not application for ask in asks):
         return _find_blocked_across(asks)
     found = None
-    if application.bounded:
+    if application.bounded and not asks[0].admitted:
         demand = demand_of(asks)
         for account in application.bounded:
             newcomers = 0 if application.counts_against(account) else 1
@@ -143,7 +153,7 @@ def find_blocked_with(asks: Sequence[Ask], rest: Resources) -> Blocked | None:
     """The bound that admits these asks, but not the `rest` of their gang's declared total."""
     demand = total_of([rest, demand_of(asks)])
     only = {name: demand[name] for name in rest}
-    bounded = asks[0].application.bounded if asks else ()
+    bounded = asks[0].application.bounded if asks and not asks[0].admitted else ()
     found = filter(None, (_check(account, only, 0, asks) for account in bounded))
     blocked = max(found, key=lambda each: each.never, default=None)
     return blocked._replace(demand=demand) if blocked else None
@@ -153,14 +163,14 @@ def _find_blocked_across(asks: Sequence[Ask]) -> Blocked | None:
     """A PodGroup's members may belong to several applications, and so to several accounts."""
     by_account: dict[Account, list[Ask]] = {}
     for ask in asks:
-        for account in ask.application.bounded:
+        for account in () if ask.admitted else ask.application.bounded:
             by_account.setdefault(account, []).append(ask)
     found = []
     for account, own in by_account.items():
         applications = {ask.application for ask in own}
         newcomers = sum(not each.counts_against(account) for each in applications)
-        if blocked := _check(account, demand_of(own), newcomers, asks):
-            found.append(blocked)
+        if blocked := _check(account, demand_of(own), newcomers, own):
+            found.append(blocked._replace(asks=tuple(asks)))
     return min(found, key=lambda each: (not each.never, each.kind == "queue"), default=None)
 
 
@@ -170,10 +180,10 @@ def _check(
     figures = None
     if newcomers and 0 < account.max_applications < account.applications + newcomers:
         figures = APPLICATIONS, newcomers, account.applications, account.max_applications
-    for name, limit in account.max.items():
+    for name in account.max:
         needed = demand.get(name)
         if needed:
-            used = account.used.get(name, 0)
+            used, limit = account.standing(name, asks[0].application.queue)
             if needed > limit or (used + needed > limit and not figures):
                 figures = name, needed, used, limit
     if figures is None:
@@ -185,7 +195,7 @@ def _check(
 
 def exceeds_max(application: Application, total: Resources) -> Blocked | None:
     """The configured maximum of a queue, if any, that `total` could never fit."""
-    for queue in application.queue.lineage:
+    for queue in application.queue.lineage[:-1]:
         for name, limit in queue.max.items():
             if total.get(name, 0) > limit:
                 used = queue.used.get(name, 0)

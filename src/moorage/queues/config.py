@@ -3,11 +3,13 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from moorage.framework.settings import NodeSort
 from moorage.jobs.model import JobSettings
 from moorage.objects.resources import Resources
 from moorage.queues.access import Acl, Filter
+from moorage.queues.flavors import DEFAULT_MODEL_LABEL, Group
 
 ROOT = "root"
 DEFAULT_PARTITION = "default"
@@ -24,6 +26,8 @@ class Quota:
     guaranteed: Resources = field(default_factory=dict)
     max: Resources = field(default_factory=dict)
     max_applications: int = 0
+    kept: Resources = field(default_factory=dict)
+    """The part of `guaranteed` that others may not borrow, even while it is idle."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +61,10 @@ class QueueSpec:
     children: tuple["QueueSpec", ...] = ()
     lines: Mapping[str, int] = field(default_factory=dict)
     """Where `max`, `guaranteed` and `maxapplications` are written."""
+    flavors: tuple[Group, ...] = ()
+    """The only nodes that a leaf's pods may use, if it has such a list."""
+    traits: Mapping[str, Any] = field(default_factory=dict)
+    """Fields of `Properties` that no written property sets."""
 
     @property
     def is_leaf(self) -> bool:
@@ -93,6 +101,10 @@ class Partition:
     quota_preemption: bool = False
     node_sort: NodeSort | None = None
     """None unless the document has a `nodesortpolicy`."""
+    model_label: str = DEFAULT_MODEL_LABEL
+    """The node label whose values follow the `@` in quotas. Empty if leaves list their flavours."""
+    keeps_nodes_idle: bool = True
+    """Whether what is never lent is kept out of the cluster's size, as well as out of maximums."""
 
 
 @dataclass(frozen=True, slots=True)

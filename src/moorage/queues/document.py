@@ -27,6 +27,8 @@ from moorage.queues.config import (
     Template,
 )
 from moorage.queues.fields import Field, Problems
+from moorage.queues.flavors import DEFAULT_MODEL_LABEL, MODEL_LABEL, plain
+from moorage.queues.lending import LENDING_LIMIT, kept_by
 from moorage.queues.patterns import compile_pattern
 from moorage.queues.properties import trap_in
 from moorage.queues.resources import as_maximum, parse_queue_quantity, unless_zero
@@ -132,6 +134,7 @@ def _read_partition(entry: Field) -> Partition:
         preemption["enabled"].boolean(default=True),
         preemption["quotapreemptionenabled"].boolean(),
         _read_node_sort(fields["nodesortpolicy"]),
+        root.properties.get(MODEL_LABEL) or DEFAULT_MODEL_LABEL,
     )
     check_partition(partition, entry.problems)
     return partition
@@ -212,7 +215,7 @@ class _QueueReader:
             path,
             entry.line,
             fields["parent"].boolean(),
-            _read_quota(resources, fields["maxapplications"]),
+            _read_quota(resources, fields),
             _read_properties(fields["properties"]),
             _read_acl(fields["adminacl"]),
             _read_acl(fields["submitacl"]),
@@ -221,18 +224,30 @@ class _QueueReader:
             self._read_children(fields["queues"].items(), path),
             lines | {"maxapplications": fields["maxapplications"].line},
         )
+        if path != ROOT and MODEL_LABEL in spec.properties:
+            fields["properties"].warn(f"{MODEL_LABEL} counts only on root")
         if spec.is_leaf and spec.template:
             fields["childtemplate"].warn("has no effect on a leaf; add `parent: true`")
         return spec
 
 
-def _read_quota(resources: dict[str, Field], max_applications: Field) -> Quota:
+def _read_quota(resources: dict[str, Field], fields: dict[str, Field]) -> Quota:
     bounds = {key: _read_resources(field) for key, field in resources.items()}
     if bounds["max"] and not as_maximum(bounds["max"]):
         resources["max"].warn("is zero throughout, which counts as no maximum at all")
-    return Quota(
-        unless_zero(bounds["guaranteed"]), as_maximum(bounds["max"]), max_applications.count()
-    )
+    guaranteed, kept = unless_zero(bounds["guaranteed"]), {}
+    if lending := fields["properties"].entries().get(LENDING_LIMIT):
+        try:
+            kept = kept_by(_property_text(LENDING_LIMIT, lending), guaranteed)
+        except ValueError as error:
+            lending.error(str(error))
+    return Quota(guaranteed, as_maximum(bounds["max"]), fields["maxapplications"].count(), kept)
+
+
+def _property_text(key: str, entry: Field) -> str:
+    if key == LENDING_LIMIT and entry.is_map:
+        return ",".join(f"{name}={each.text()}" for name, each in entry.entries().items())
+    return entry.text()
 
 
 def _named_entries(field: Field) -> Iterable[tuple[str, Field]]:
@@ -252,7 +267,9 @@ def _read_resources(resources: Field) -> Resources:
         except ValueError as error:
             entry.error(str(error))
             continue
-        _warn_of_name(name, entry)
+        if name.endswith("@") or name.count("@") > 1:
+            entry.error("write one model after the @, like nvidia.com/gpu@H100")
+        _warn_of_name(plain(name), entry)
         if name == "memory" and 0 < amounts[name] < 2**20:
             entry.warn(f"is {amounts[name]} bytes; add a unit such as Mi or Gi")
     return amounts
@@ -269,7 +286,7 @@ def _warn_of_name(name: str, entry: Field) -> None:
 def _read_properties(properties: Field) -> dict[str, str]:
     written = {}
     for key, entry in _named_entries(properties):
-        written[key] = entry.text()
+        written[key] = _property_text(key, entry)
         if trap := trap_in(key, written[key]):
             entry.warn(trap)
     return written
@@ -293,7 +310,7 @@ def _read_template(template: Field) -> Template | None:
     if not template:
         return None
     fields = template.fields("maxapplications", "properties", "resources")
-    quota = _read_quota(fields["resources"].fields("guaranteed", "max"), fields["maxapplications"])
+    quota = _read_quota(fields["resources"].fields("guaranteed", "max"), fields)
     found = Template(quota, _read_properties(fields["properties"]))
     return None if found == Template() else found
 

@@ -74,6 +74,10 @@ class Field:
     def __bool__(self) -> bool:
         return self.node is not None
 
+    @property
+    def is_map(self) -> bool:
+        return isinstance(self.node, yaml.MappingNode)
+
     def at(self, place: str) -> "Field":
         """The same value, as an object of its own."""
         return Field(self.node, self.line, place, "", self.problems)

@@ -1,9 +1,11 @@
 """Which queues exist: those of the configuration, dynamic ones, and those that are draining."""
 
-from itertools import count
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import chain, count, pairwise
 
 from moorage.objects.errors import InputError
-from moorage.queues.config import RECOVERY, ROOT, Partition, QueueSpec, Quota
+from moorage.queues.config import RECOVERY, ROOT, Partition, QueueSpec, Quota, Template
 from moorage.queues.model import Queue
 from moorage.queues.namespaces import NamespaceQuota
 from moorage.queues.properties import inherit, parse_properties
@@ -49,6 +51,8 @@ class Hierarchy:
             if queue.parent and queue.spec is None:
                 queue.template = queue.parent.template
                 queue.draining = queue.parent.draining
+                if not queue.draining:
+                    _follow_template(queue)
         for queue in list(self.queues.values()):
             self.prune(queue)
 
@@ -62,7 +66,7 @@ class Hierarchy:
         queue.written_properties = inherit(
             parent.written_properties if parent else {}, spec.properties
         )
-        queue.properties = parse_properties(queue.written_properties)
+        queue.properties = replace(parse_properties(queue.written_properties), **spec.traits)
         set_quota(queue, _renamed(spec.quota))
         for child in spec.children:
             existing = self.queues.get(child.path)
@@ -78,12 +82,8 @@ class Hierarchy:
         above = path.rpartition(".")[0]
         parent = self.queues.get(above) or self.create(above, is_leaf=False)
         queue = self._add(path, parent, is_leaf)
-        queue.template = template = parent.template
-        if is_leaf and template and path != RECOVERY:
-            queue.written_properties = template.properties
-            queue.properties = parse_properties(template.properties)
-            queue.template_quota = _renamed(template.quota)
-            set_quota(queue, queue.template_quota)
+        queue.template = parent.template
+        _follow_template(queue)
         return queue
 
     def prune(self, queue: Queue) -> None:
@@ -96,24 +96,64 @@ class Hierarchy:
         ):
             del self.queues[queue.path], queue.parent.children[queue.path]
             queue.parent.offered.discard(queue)
+            queue.parent.keepers.pop(queue, None)
             queue = queue.parent
 
 
+def _follow_template(queue: Queue) -> None:
+    if queue.is_leaf and queue.path != RECOVERY:
+        template = queue.template or Template()
+        queue.written_properties = template.properties
+        queue.properties = parse_properties(template.properties)
+        queue.template_quota = _renamed(template.quota)
+        set_quota(queue, queue.template_quota)
+
+
 def _renamed(quota: Quota) -> Quota:
-    return Quota(to_kubernetes(quota.guaranteed), to_kubernetes(quota.max), quota.max_applications)
+    guaranteed, most, kept = map(to_kubernetes, (quota.guaranteed, quota.max, quota.kept))
+    return Quota(guaranteed, most, quota.max_applications, kept)
 
 
 def set_quota(queue: Queue, quota: Quota) -> None:
     queue.guaranteed = quota.guaranteed
     queue.account.max = quota.max
     queue.account.max_applications = quota.max_applications
+    queue.kept = quota.kept
+    for child, parent in pairwise(queue.lineage):
+        if child.kept or child.keepers:
+            parent.keepers[child] = None
+        else:
+            parent.keepers.pop(child, None)
+
+
+def quota_names(queues: Iterable[Queue]) -> dict[str, str]:
+    """Each resource that a quota names, with the first queue that does."""
+    names: dict[str, str] = {}
+    for queue in queues:
+        bounds = [queue.guaranteed, queue.max if queue.parent else {}]
+        if spec := queue.spec:
+            bounds += [to_kubernetes(limit.max_resources) for limit in spec.limits]
+            quota = _renamed(spec.template.quota) if spec.template else Quota()
+            bounds += [quota.guaranteed, quota.max]
+        for name in chain(*bounds):
+            names.setdefault(name, f"queue {queue.path}")
+    return names
+
+
+def kept_names(partition: Partition) -> list[str]:
+    """The resources of which some queue, present or to come, never lends a part."""
+    specs = list(partition.root.walk()) if partition.keeps_nodes_idle else []
+    quotas = [spec.quota for spec in specs] + [s.template.quota for s in specs if s.template]
+    return sorted({name for quota in quotas for name in to_kubernetes(quota.kept)})
 
 
 def annotated_quota(queue: Queue, annotated: NamespaceQuota) -> Quota:
     """A dynamic leaf's quota. What its namespace's annotations leave unsaid is the template's."""
     own, template = annotated.quota, queue.template_quota
+    guaranteed = own.guaranteed or ({} if own.max else template.guaranteed)
     return Quota(
-        own.guaranteed or ({} if own.max else template.guaranteed),
+        guaranteed,
         {"pods": 0} if annotated.unknown_limit else own.max or template.max,
         own.max_applications or template.max_applications,
+        {name: min(n, guaranteed[name]) for name, n in template.kept.items() if name in guaranteed},
     )

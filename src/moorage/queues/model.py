@@ -1,17 +1,19 @@
 """The things in a queue tree. Others read them; only this package changes them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from enum import StrEnum
 from typing import Any, Literal
 
 from moorage.objects.pod import Pod
-from moorage.objects.resources import Resources
+from moorage.objects.resources import MAX_AMOUNT, Resources
 from moorage.queues.access import User
 from moorage.queues.config import QueueSpec, Quota, Template
+from moorage.queues.flavors import Choice, Group
 from moorage.queues.properties import Properties
 from moorage.queues.ranking import Rank, Ranking
 
 AccountKind = Literal["queue", "user", "group"]
+_NOTHING: Resources = {}
 
 
 class State(StrEnum):
@@ -54,6 +56,31 @@ class Account:
         self.waiting: dict[Any, Bucket] = {}
         """The asks that these bounds hold back."""
 
+    def standing(self, name: str, leaf: "Queue") -> tuple[int, int]:
+        """What is used of a bounded resource, and the bound, for a pod of this leaf.
+
+        What other queues never lend is left out of both.
+        """
+        used, most = self.used.get(name, 0), self.max[name]
+        if not self.queue.keepers or self.kind != "queue":
+            return used, most
+        path = leaf.lineage[: len(leaf.lineage) - len(self.queue.lineage) + 1]
+        others = (each for queue in path for each in queue.keepers if each not in path)
+        kept, idle = _withheld(others, name)
+        if self.queue.parent is None and not idle:
+            return used, MAX_AMOUNT  # root's bound is the cluster's size, which the nodes enforce
+        return used + idle - kept, most - kept
+
+
+def _withheld(queues: Iterable["Queue"], name: str) -> tuple[int, int]:
+    """How much these queues never lend, and how much of that is idle."""
+    kept = idle = 0
+    for queue in queues:
+        own, below = queue.kept.get(name, 0), _withheld(queue.keepers, name)
+        kept += max(own, below[0])
+        idle += max(own - queue.used.get(name, 0), below[1])
+    return kept, idle
+
 
 class Queue:
     """A node of the tree: its configuration, its use, and the order of what waits below it."""
@@ -64,9 +91,12 @@ class Queue:
         "children",
         "denominators",
         "draining",
+        "flavors",
         "guaranteed",
         "head",
         "is_leaf",
+        "keepers",
+        "kept",
         "limited",
         "line",
         "lineage",
@@ -106,13 +136,18 @@ class Queue:
         self.template: Template | None = None
         """For the dynamic queues below."""
         self.template_quota = Quota()
-        """What a dynamic leaf was created with, before any namespace's annotations."""
+        """What its template gives a dynamic leaf, before any namespace's annotations."""
         self.namespace = ""
         """Whose annotations give a dynamic leaf its quota."""
         self.unknown_limit = ""
         """Why those cannot be read. Until they can, its maximum is no pods."""
 
         self.guaranteed: Resources = {}
+        self.kept: Resources = {}
+        """The part of that which it never lends."""
+        self.keepers: dict[Queue, None] = {}
+        """The children that keep something, themselves or further down."""
+        self.flavors: tuple[Group, ...] = ()
         self.account = Account("queue", path, self)
         self.limited: dict[tuple[AccountKind, str], Account] = {}
         """The accounts of the users and groups that this queue's limits apply to."""
@@ -251,11 +286,16 @@ class Ask:
     """A pod in the tree, whether it is pending or placed."""
 
     __slots__ = (
+        "admitted",
         "application",
         "blocked_with",
         "bucket",
         "charged",
+        "claimed",
+        "classes",
+        "confined",
         "created",
+        "flavors",
         "hopeless",
         "in_line",
         "next_for",
@@ -270,6 +310,7 @@ class Ask:
         "preemptible",
         "priority",
         "rank",
+        "requests",
         "resources",
     )
 
@@ -278,7 +319,18 @@ class Ask:
     ) -> None:
         self.pod = pod
         self.application = application
+        self.requests = resources
+        """The pod's own, and the devices of `claimed`."""
+        self.claimed: Resources = _NOTHING
+        self.flavors: Choice = ()
+        self.confined = False
+        """Whether it must go to the nodes of its `flavors`."""
+        self.classes: Choice = ()
+        """Flavours that it has wherever it runs."""
         self.resources = resources
+        """What it is charged: `requests`, and those again under its flavours' names."""
+        self.admitted = False
+        """Another system gave it its quota, so ours neither holds it back nor evicts for it."""
         self.priority = pod.spec.priority or 0
         self.created = pod.created
         self.rank: Rank = (-self.priority, self.created, serial)
@@ -341,10 +393,14 @@ class Bucket:
 
     def fits(self) -> bool:
         account = self.account
-        _, amounts, newcomers = self.need
+        leaf, amounts, newcomers = self.need
         if newcomers and account.applications + newcomers > account.max_applications:
             return False
-        return all(account.used.get(name, 0) + n <= account.max[name] for name, n in amounts)
+        for name, amount in amounts:
+            used, most = account.standing(name, leaf)
+            if used + amount > most:
+                return False
+        return True
 
     def first(self) -> Ask:
         return self.applications.first().buckets[self].first()

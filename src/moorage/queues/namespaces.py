@@ -8,6 +8,7 @@ from moorage.objects.quantity import parse_amount, parse_integer
 from moorage.objects.resources import MAX_AMOUNT, Resources
 from moorage.objects.text import json_object
 from moorage.queues.config import Quota
+from moorage.queues.flavors import plain
 from moorage.queues.metadata import NAMESPACE_PREFIX
 from moorage.queues.resources import as_maximum, unless_zero
 
@@ -68,7 +69,7 @@ def _amounts(quantities: dict[str, str]) -> Resources:
     amounts = {}
     for name, quantity in quantities.items():
         try:
-            amounts[name] = parse_amount(name, quantity)
+            amounts[name] = parse_amount(plain(name), quantity)
             if not 0 <= amounts[name] <= MAX_AMOUNT:
                 raise ValueError("is negative or too large")
         except ValueError as error:

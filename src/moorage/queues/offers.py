@@ -130,6 +130,11 @@ class Offers:
             if account.waiting and account not in self._offering:
                 self._open[account] = None
 
+    def raised(self, account: Account) -> None:
+        """Its maximum may be higher than it was."""
+        if account.waiting and account not in self._offering:
+            self._open[account] = None
+
     def started(self, application: Application) -> None:
         """The application now counts as running, so its other asks need no place of their own."""
         for bucket, asks in list(application.buckets.items()):

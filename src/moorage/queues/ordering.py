@@ -174,7 +174,7 @@ def update_line(ask: Ask) -> None:
 def find_earlier(application: Application, asks: tuple[Ask, ...]) -> Blocked | None:
     """Under strict FIFO, the application that must start before this one."""
     line = application.queue.line
-    if not line.ranks or asks[0].pinned or asks[0].pod.critical:
+    if not line.ranks or asks[0].pinned or asks[0].admitted or asks[0].pod.critical:
         return None
     first = line.first()
     if line.ranks[first] >= application_rank(application):
@@ -189,4 +189,5 @@ def peers(ask: Ask, size: int) -> Hashable:
     application = ask.application
     # Under `fair`, an application's rank moves as its other pods start and end.
     moves = application.queue.properties.fair and len(application.asks) > size
-    return application if moves else application.queue, application.bounded, ask.pinned
+    billing = ask.admitted, ask.classes, *ask.claimed.items()
+    return application if moves else application.queue, application.bounded, ask.pinned, billing

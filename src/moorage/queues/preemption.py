@@ -8,6 +8,7 @@ from functools import partial
 from moorage.objects.resources import Resources, total_of
 from moorage.objects.size import is_extended
 from moorage.queues.accounts import demand_of
+from moorage.queues.flavors import plain
 from moorage.queues.model import Ask, Queue
 from moorage.queues.ordering import priority_outside
 from moorage.queues.resources import show
@@ -37,6 +38,13 @@ class Claim:
     """Whether opting out of preemption is a veto, and not just a place at the back of the line."""
     widens: tuple[Queue, Callable[[], bool]] | None = None
     """The asks' own queue whose use limits the claim, and a test of whether it has ceased to."""
+    charged_as: Collection[str] = ()
+    """The names that the asks are charged under."""
+
+    def as_charged(self, lacking: Collection[str]) -> list[str]:
+        """These resources under their plain names, and under those of the asks' flavours."""
+        names = set(map(plain, lacking))
+        return sorted({*names, *(name for name in self.charged_as if plain(name) in names)})
 
     def borrows_more(self, queue: Queue, lacking: Collection[str]) -> Callable[[], bool]:
         """A test of whether another queue has more to give up than it has now."""
@@ -80,7 +88,7 @@ def _due(asks: Sequence[Ask]) -> float:
 
 
 def _may_preempt(asks: Sequence[Ask]) -> bool:
-    return all(ask.may_preempt and not ask.pinned for ask in asks)
+    return all(ask.may_preempt and not (ask.pinned or ask.admitted) for ask in asks)
 
 
 def guarantor(asks: Sequence[Ask]) -> Queue | None:
@@ -103,7 +111,7 @@ def reclaim(asks: Sequence[Ask]) -> Claim | None:
     if not any(queue.guaranteed for queue in leaf.lineage) or not _may_preempt(asks):
         return None
     demand = demand_of(asks)
-    claim = Claim(_due(asks), "")
+    claim = Claim(_due(asks), "", charged_as=demand)
     priority = min(ask.priority for ask in asks)
     judged: list[str] = []
     claim.promised = judged
@@ -122,7 +130,7 @@ def reclaim(asks: Sequence[Ask]) -> Claim | None:
         priority = priority_outside(queue, priority)
         for sibling in queue.parent.children.values() if judged else ():
             if sibling is not queue:
-                _reach_into(claim, sibling, priority, ())
+                _reach_into(claim, sibling, priority + leaf.properties.reclaims_up_to, ())
     return claim
 
 
@@ -177,6 +185,10 @@ def outrank(asks: Sequence[Ask]) -> Claim | None:
     """The claim of asks on pods of lower priority in their own leaf, if the leaf opted in."""
     leaf = asks[0].application.queue
     properties = leaf.properties
+    if properties.outranks_all and _may_preempt(asks):
+        priority = min(ask.priority for ask in asks)
+        leaves = dict.fromkeys((q for q in leaf.lineage[-1].walk() if q.is_leaf), priority - 1.0)
+        return Claim(-math.inf, f"it has a higher priority ({priority})", leaves)
     if not properties.priority_preemption or properties.preemption_policy == "disabled":
         return None
     if not _may_preempt(asks):

@@ -10,14 +10,17 @@ from typing import Any
 
 from moorage.objects.duration import parse_duration, parse_positive_duration
 from moorage.objects.quantity import parse_integer
+from moorage.queues.flavors import MODEL_LABEL
+from moorage.queues.lending import LENDING_LIMIT
 
 _BOOLEANS = {
     **dict.fromkeys(("1", "t", "T", "true", "True", "TRUE"), True),
     **dict.fromkeys(("0", "f", "F", "false", "False", "FALSE"), False),
 }
-_NOT_INHERITED = ("priority.policy", "priority.offset", "moorage.dev/weight")
+_NOT_INHERITED = ("priority.policy", "priority.offset", "moorage.dev/weight", LENDING_LIMIT)
 # YuniKorn pauses an application to save work. We do not retry a pod until something changes.
 _WITHOUT_EFFECT = ("application.unschedasks.backoff", "application.unschedasks.backoff.delay")
+_READ_ELSEWHERE = LENDING_LIMIT, MODEL_LABEL
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +39,15 @@ class Properties:
     min_run_time: float = 0.0
     priority_preemption: bool = False
     interruptible: bool = False
+    # Other projects' queue objects set these four.
+    reclaims_up_to: float = 0.0
+    """How far above the asker's priority that of a pod in another queue may be."""
+    outranks_all: bool = False
+    """Its pods evict those of lower priority in any queue, as kube-scheduler's would."""
+    flavors_in_order: bool = False
+    """A pod borrows an earlier flavour before it takes a later one that it is guaranteed."""
+    one_flavor: bool = False
+    """A gang's equal pods are never split between flavours."""
     default_time_limit: float = math.inf
 
 
@@ -101,6 +113,8 @@ def parse_properties(written: Mapping[str, str]) -> Properties:
 @lru_cache(maxsize=1024)
 def trap_in(key: str, text: str) -> str | None:
     """Why this property will not do what its author meant, if we can tell."""
+    if (key, text.lower()) == ("application.sort.policy", "stateaware"):
+        return "stateaware is taken for fifo, so any number of applications may start at once"
     if key in _KNOWN:
         try:
             _KNOWN[key][1](text)
@@ -112,10 +126,10 @@ def trap_in(key: str, text: str) -> str | None:
 
 @lru_cache(maxsize=1024)
 def _misspelt(key: str) -> str | None:
-    if key in _WITHOUT_EFFECT or len(key) > 60:
+    if key in (*_WITHOUT_EFFECT, *_READ_ELSEWHERE) or len(key) > 60:
         return None
     cutoff = 0.5 if key.startswith("moorage.dev/") else 0.85
-    close = difflib.get_close_matches(key, _KNOWN, n=1, cutoff=cutoff)
+    close = difflib.get_close_matches(key, [*_KNOWN, *_READ_ELSEWHERE], n=1, cutoff=cutoff)
     return f"has no effect; did you mean {close[0]}?" if close else None
 
 

@@ -8,6 +8,7 @@ import re
 from moorage.objects.quantity import format_amount
 from moorage.objects.resources import MAX_AMOUNT, Resources
 from moorage.objects.size import is_extended
+from moorage.queues.flavors import plain
 
 _QUANTITY = re.compile(r"([0-9]+)\s*(m|k|[KMGTPE]i|[MGTPE])?")
 _FACTORS = {
@@ -19,6 +20,7 @@ _FACTORS = {
 
 def parse_queue_quantity(name: str, text: str) -> int:
     """Read a quantity of the queue document, whose grammar is narrower than Kubernetes'."""
+    name = plain(name)
     match = _QUANTITY.fullmatch(text.strip()) if len(text) <= 100 else None
     if match is None:
         example = "4 or 500m" if name == "vcore" else "8, 100G or 512Mi"
@@ -37,11 +39,19 @@ def parse_queue_quantity(name: str, text: str) -> int:
 
 def to_kubernetes(amounts: Resources) -> dict[str, int]:
     """Rename the document's resources. Its `cpu` is an unrelated name, which no pod requests."""
-    return {"cpu" if name == "vcore" else name: n for name, n in amounts.items() if name != "cpu"}
+    return {_in_kubernetes(name): n for name, n in amounts.items() if plain(name) != "cpu"}
+
+
+def _in_kubernetes(name: str) -> str:
+    return "cpu" + name.removeprefix("vcore") if plain(name) == "vcore" else name
+
+
+def in_document(name: str) -> str:
+    return "vcore" + name.removeprefix("cpu") if plain(name) == "cpu" else name
 
 
 def show(name: str, amount: int) -> str:
-    return format_amount("cpu" if name == "vcore" else name, amount)
+    return format_amount(_in_kubernetes(name), amount)
 
 
 def exceeding(amounts: Resources, bound: Resources) -> list[str]:

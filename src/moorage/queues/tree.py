@@ -9,14 +9,15 @@ from moorage.jobs.yunikorn_labels import application_id, is_placeholder
 from moorage.objects.errors import printable
 from moorage.objects.kinds import Namespace, PriorityClass
 from moorage.objects.pod import Pod
-from moorage.objects.resources import Resources
+from moorage.objects.resources import Resources, total_of
 from moorage.objects.size import Size
-from moorage.queues import accounts, metadata, ordering, preemption
+from moorage.queues import accounts, billing, metadata, ordering, preemption
 from moorage.queues.access import User
 from moorage.queues.accounts import Blocked
 from moorage.queues.applications import Applications, distinct_id
 from moorage.queues.config import RECOVERY, QueueConfig, Quota
-from moorage.queues.hierarchy import Hierarchy, annotated_quota, set_quota
+from moorage.queues.flavors import Group, model_groups
+from moorage.queues.hierarchy import Hierarchy, annotated_quota, kept_names, quota_names, set_quota
 from moorage.queues.model import Application, Ask, Queue, State
 from moorage.queues.namespaces import NamespaceQuota, read_namespace_quota
 from moorage.queues.offers import Offers
@@ -50,6 +51,11 @@ class QueueTree:
         """Changes whenever a bound, or what is used or pending under one, may have."""
         self.placement_version = 0
         """Changes whenever a pod that was rejected may now be taken."""
+        self.flavored = False
+        """Whether any quota depends on the node."""
+        self.flavor_version = 0
+        """Changes with any leaf's flavours. The caller must then bill each placed pod afresh."""
+        self.models: tuple[Group, ...] = ()
         self._namespaces: dict[str, NamespaceQuota] = {}
         self._paths: dict[tuple[User, str, str, str], str] = {}
         """What the placement rules have answered since `placement_version` changed."""
@@ -88,6 +94,12 @@ class QueueTree:
             self._offers.release(application)
             accounts.close_accounts(application)
         self._hierarchy.apply(partition)
+        for queue in self.queues.values():
+            if queue.namespace and not queue.draining:
+                annotated = self._namespaces.get(queue.namespace, _NO_QUOTA)
+                set_quota(queue, annotated_quota(queue, annotated))
+        self.root.account.max = {name: self.capacity.get(name, 0) for name in kept_names(partition)}
+        self._find_flavors()
         self._overdue = Ranking()
         for queue in self.queues.values():
             # Ranks made under other policies do not compare with the new ones.
@@ -111,10 +123,29 @@ class QueueTree:
         self.placement_version += 1
         self._paths.clear()
 
+    def quota_names(self) -> dict[str, str]:
+        """Each resource that a quota names, with the first queue or namespace that does."""
+        annotated = {
+            name: f"namespace {namespace}"
+            for namespace, each in self._namespaces.items()
+            for name in (*each.quota.max, *each.quota.guaranteed)
+        }
+        return quota_names(self.queues.values()) | annotated
+
+    def _find_flavors(self) -> None:
+        self.models = model_groups(self.quota_names(), self._partition.model_label)
+        for queue in self.queues.values():
+            flavors = (queue.spec.flavors if queue.spec else ()) + self.models
+            self.flavor_version += flavors != queue.flavors
+            queue.flavors = flavors
+        self.flavored = any(queue.flavors for queue in self.queues.values())
+
     def set_capacity(self, capacity: Resources) -> None:
-        """The sum over the nodes. It weighs shares, and bounds nothing: the nodes do that."""
+        """The sum over the nodes. It weighs shares, and bounds only what is kept idle out of it."""
         if capacity != self.capacity:
             self.capacity = dict(capacity)
+            self.root.account.max = {name: capacity.get(name, 0) for name in self.root.max}
+            self._offers.raised(self.root.account)
             self._shares_stale = True
 
     def update_namespace(self, namespace: Namespace) -> Sequence[str]:
@@ -123,6 +154,10 @@ class QueueTree:
         annotated = read_namespace_quota(namespace, before.quota)
         if annotated != _NO_QUOTA:
             self._namespaces[namespace.name] = annotated
+        if annotated != before and any(
+            "@" in name for name in (*annotated.quota.max, *annotated.quota.guaranteed)
+        ):
+            self._find_flavors()
         for queue in self.queues.values() if annotated != before else ():
             if queue.namespace == namespace.name:
                 self._annotate(queue, annotated)
@@ -134,7 +169,7 @@ class QueueTree:
 
     def _annotate(self, leaf: Queue, annotated: NamespaceQuota) -> None:
         quota = annotated_quota(leaf, annotated)
-        present = Quota(leaf.guaranteed, leaf.max, leaf.account.max_applications)
+        present = Quota(leaf.guaranteed, leaf.max, leaf.account.max_applications, leaf.kept)
         if (quota, annotated.unknown_limit) != (present, leaf.unknown_limit):
             leaf.unknown_limit = annotated.unknown_limit
             self.usage_version += 1
@@ -175,6 +210,8 @@ class QueueTree:
             application.submitted = ask.created
         if pod.spec.node_name:
             accounts.charge(ask)
+        elif self.flavored and (choices := billing.choices_for(ask)):
+            billing.bill(ask, resources, choices[0], True)  # so that a guarantee speeds its turn
         self.commit(ask, now)
         return ask
 
@@ -232,6 +269,7 @@ class QueueTree:
         leaf = self.queues.get(path)
         if leaf is None:
             leaf = self._hierarchy.create(path)
+            leaf.flavors = self.models
             self._queues_changed()
             for queue in leaf.lineage:
                 ordering.find_denominators(queue, self.capacity)
@@ -252,21 +290,26 @@ class QueueTree:
             said = pod.metadata.annotations.get(metadata.ALLOW_PREEMPTION)
             if said in ("true", "false"):
                 ask.preemptible = said == "true"
-        resources = self._resources_of(pod)
         ask.pod = pod
-        if resources == ask.resources:
-            return
-        ordering.set_pending(ask, False)
-        charged = ask.charged
-        if charged:
-            accounts.uncharge(ask)
-        ask.resources = resources
-        if charged:
-            accounts.charge(ask)
+        self.set_claimed(ask, ask.claimed, now)
+
+    def set_claimed(self, ask: Ask, devices: Resources, now: float) -> None:
+        """Count these beside the pod's requests."""
+        ask.claimed, requests = devices, self._resources_of(ask.pod)
+        if devices:
+            requests = total_of([requests, devices])
+        if requests != ask.requests:
+            billing.bill(ask, requests, ask.flavors, ask.confined)
+            if ask.blocked_with:
+                self.offer(ask)
             self._offers.freed(ask.application)
-        elif ask.blocked_with:
-            self.offer(ask)
-        self.commit(ask, now)
+            self.commit(ask, now)
+
+    def bill_on(self, ask: Ask, labels: Mapping[str, str]) -> None:
+        """Charge a pod as the flavours of a node with these labels. Commit it afterwards."""
+        if (choice := billing.choice_on(ask, labels)) != ask.flavors:
+            billing.bill(ask, ask.requests, choice)
+            self._offers.freed(ask.application)
 
     def remove_pod(self, ask: Ask, now: float) -> None:
         self.withdraw(ask)
@@ -396,7 +439,7 @@ class QueueTree:
         enabled = self._partition.preemption and self._partition.quota_preemption
         for queue in queues:
             delay = queue.properties.quota_preemption_delay
-            if enabled and delay and queue.spec and preemption.excess_of(queue):
+            if enabled and delay and queue.spec and queue.parent and preemption.excess_of(queue):
                 if queue.over_since is None:
                     queue.over_since = now
                 due = queue.over_since + max(delay, _MIN_QUOTA_DELAY)

@@ -89,6 +89,7 @@ class Placeholders(EnginePart):
         with ledger.undo.trial():
             node = slot.placed.node
             ledger.take_out(slot)
+            ledger.choose(member, slot.ask.flavors if slot.ask else ())
             tree, ask = ledger.tree, member.ask
             # A slot that was billed to another user or queue says nothing of the member's quota.
             billed_alike = not (ask and slot.ask) or ask.application is slot.ask.application

@@ -64,6 +64,7 @@ class Hunt(EnginePart):
         running, self._start = self._running, self._free()
         short = self.short if rules.claim else []
         self.lacking = sorted({*short, *(debt.resource for debt in debts)}) or self._demand.names
+        self.lacking = rules.claim.as_charged(self.lacking) if rules.claim else self.lacking
         self.reach = rules.reach(self.lacking)
         reached = self.eligible = running.reached(self.reach)
         reached[[running.index[task] for task in rules.beyond_reach]] = True
@@ -203,7 +204,7 @@ class Hunt(EnginePart):
         running, found = self._running, dict[Task, None]()
         for debt in self._debts:
             chosen = np.flatnonzero(self.eligible & running.under(debt.queue))
-            amounts = running.requests([debt.resource], chosen)[0]
+            amounts = running.charges(debt.resource, chosen)
             if amounts.sum() < debt.amount:
                 return []
             chosen, amounts = chosen[amounts > 0], amounts[amounts > 0]

@@ -81,6 +81,8 @@ class Move(Strategy):
                 ledger.charge(victim)
                 spec = replace(victim.pod.spec, node_name="")
                 again = Task(replace(victim.pod, spec=spec), victim.profile, 0.0)
+                again.ask = victim.ask  # its replacement has quota for the same flavours
+                ledger.choose(again, victim.ask.flavors if victim.ask else ())
                 if not _is_ours_to_place(again) or (row := placer.find(again, snug=True)) is None:
                     return victim
                 placer.put(again, row)

@@ -3,6 +3,7 @@
 To add a way, write a `Strategy` and put it in `STRATEGIES`.
 """
 
+from itertools import product
 from typing import TypeVar
 
 from moorage.engine.binding.attempts import Attempts
@@ -36,6 +37,13 @@ STRATEGIES: tuple[type[Strategy], ...] = (
 S = TypeVar("S", bound=Strategy)
 
 
+def _room_could_help(assessment: Assessment) -> bool:
+    cause = assessment.cause
+    return bool(
+        not isinstance(cause, OverQuota) or assessment.held or cause.blocked.frees_by_itself
+    )
+
+
 class MakingRoom(EnginePart):
     """Strategies only look. This is the one place that evicts, holds and reserves."""
 
@@ -44,18 +52,28 @@ class MakingRoom(EnginePart):
     ) -> None:
         super().__init__(state)
         self._attempts = attempts
+        self._assessor = assessor
         self._strategies = [strategy(state, placer, assessor) for strategy in STRATEGIES]
 
     def strategy(self, kind: type[S]) -> S:
         return next(each for each in self._strategies if isinstance(each, kind))
 
     def find(self, assessment: Assessment) -> Room | None:
-        cause = assessment.cause
-        if isinstance(cause, OverQuota) and not (assessment.held or cause.blocked.frees_by_itself):
+        """Each way is tried for all of the job's flavours before the next way is for any."""
+        if not (each_flavor := list(filter(_room_could_help, assessment.each_flavor))):
             return None
         self._running.refresh()
+        room, take = None, self._assessor.flavors.take
         with self._holds.trial(assessment.want.tasks):
-            return next(filter(None, (each.find(assessment) for each in self._strategies)), None)
+            for strategy, tried in product(self._strategies, each_flavor):
+                take(tried.billing)
+                if room := strategy.find(tried):
+                    break
+        if room is not None:
+            take(tried.billing)
+        assessment.hopeless = all(each.hopeless for each in each_flavor)
+        assessment.line = next((each.line for each in each_flavor if each.line), None)
+        return room
 
     def take(self, job: Job, room: Room) -> None:
         """Keep the room for the job's pods, and evict who must go."""

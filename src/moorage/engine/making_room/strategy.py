@@ -46,12 +46,12 @@ class Strategy(EnginePart, ABC):
         debts = []
         if asks := [task.ask for task in want.cheapest() if task.ask]:
             demand = total_of([demand_of(asks), job.to_come])
-            debts += [
-                Debt(queue, name, queue.staying(name) + demand[name] - most)
-                for queue in asks[0].application.queue.lineage
-                for name, most in queue.max.items()
-                if demand.get(name)
-            ]
+            leaf = asks[0].application.queue
+            for queue in leaf.lineage:
+                for name in filter(demand.get, queue.max):
+                    used, most = queue.account.standing(name, leaf)
+                    staying = used - queue.preempting.get(name, 0)
+                    debts.append(Debt(queue, name, staying + demand[name] - most))
         for name, amount in self._assessor.needed_in_sum(job, want).items():
             coming = running.usage([name], running.in_state(DEPARTING)).sum()
             debts.append(Debt(None, name, round(amount - self._ledger.free_in_sum(name) - coming)))

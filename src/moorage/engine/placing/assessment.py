@@ -8,8 +8,9 @@ import numpy as np
 from moorage.cluster.columns import Floats
 from moorage.engine.causes import Cause, NoRoom, Note, OverQuota, QuotaReserved, Tally, shortage
 from moorage.engine.placing.arranging import Arranger, Plan
-from moorage.engine.placing.demand import Kind
+from moorage.engine.placing.demand import Demand, Kind
 from moorage.engine.placing.diagnosis import Diagnosis
+from moorage.engine.placing.flavors import Billing, Flavors
 from moorage.engine.placing.placer import Placer
 from moorage.engine.state import topics
 from moorage.engine.state.backlog import Wake
@@ -17,6 +18,7 @@ from moorage.engine.state.lacks import slots_in
 from moorage.engine.state.reservations import Reservation, Reservations
 from moorage.engine.state.shared import EnginePart, SharedState
 from moorage.engine.state.tasks import Gang, HoldKind, Job, Task, Want, may_preempt
+from moorage.objects.kinds import Namespace
 from moorage.objects.resources import total_of
 from moorage.queues.accounts import find_blocked_with
 from moorage.queues.preemption import guarantor
@@ -49,6 +51,14 @@ class Assessment:
     """In which it waits for a reservation."""
     held: Mapping[Task, str] = field(default_factory=dict)
     """The nodes that were held for its pods."""
+    billing: Billing = field(default_factory=dict)
+    """The flavours that its pods were tried as."""
+    alternatives: Sequence["Assessment"] = ()
+    """The assessment of each billing tried, this one among them. They share one `wake`."""
+
+    @property
+    def each_flavor(self) -> Sequence["Assessment"]:
+        return self.alternatives or (self,)
 
     @property
     def never_preempts(self) -> bool:
@@ -61,11 +71,51 @@ class Assessor(EnginePart):
     def __init__(self, state: SharedState, placer: Placer) -> None:
         super().__init__(state)
         self._placer = placer
+        self.flavors = Flavors(state, placer)
 
     def assess(
         self, job: Job, want: Want, *, keep: bool, before_placing: BeforePlacing | None = None
     ) -> Sequence[Task] | Assessment:
         """The pods that fit, or why too few do. They stay placed only with `keep`."""
+        failed, tree = [], self._ledger.tree
+        for billing in self.flavors.billings(job, want) if tree and tree.flavored else ():
+            self.flavors.take(billing)
+            found = self._assess(job, want, keep, before_placing)
+            if not isinstance(found, Assessment):
+                return found
+            found.billing = billing
+            failed.append(found)
+        return self._nearest(failed) if failed else self._assess(job, want, keep, before_placing)
+
+    def _nearest(self, failed: list[Assessment]) -> Assessment:
+        """The flavour that came nearest to starting. It waits for whatever would help any."""
+        best = min(failed, key=_distance)
+        wake, want = best.wake, best.want
+        wake.topics |= {topics.NODE_ADDED, "labels", "taints", "unschedulable"}
+        if best.held:  # it was tried only as the flavours of those nodes
+            wake.by(self._clock.now)
+        for other in failed:
+            if other is not best:
+                wake.add(other.wake)
+                if isinstance(other.cause, OverQuota):
+                    wake.when(other.cause.blocked.queue, other.cause.blocked.has_cleared)
+                    wake.topics |= set() if other.cause.blocked.queue.spec else {Namespace}
+            other.wake = wake
+        if failed[1:] and self.flavors.may_split(want):
+            demand = Demand(self._ledger.cluster, self._placer.whole_pipeline, want)
+            wake.lacks += demand.lacks(want, demand.free()) if not _distance(best) else []
+        if isinstance(best.cause, NoRoom) and failed[1:] and _is_of_one_flavor(best):
+            causes = [
+                (each.billing, each.cause) for each in (best, *filter(_is_of_one_flavor, failed))
+            ]
+            best.cause = replace(best.cause, tally=self.flavors.tally(causes))
+        best.alternatives = failed
+        self.flavors.take(best.billing)
+        return best
+
+    def _assess(
+        self, job: Job, want: Want, keep: bool, before_placing: BeforePlacing | None
+    ) -> Sequence[Task] | Assessment:
         confined = want.required or want.preferred or want.parts
         if keep and type(job) is Task and job.hold is None and not confined:
             return self._assess_pod(job, want, before_placing)
@@ -216,6 +266,16 @@ class Assessor(EnginePart):
             (each, reservations.claimed(demand.names, [each])) for each in reservations.respected
         )
         return [each for each, claim in claims if claim is not None and claim[:, usable].any()]
+
+
+def _distance(assessment: Assessment) -> int:
+    """0 if only the nodes stop it, and more the longer its quota would."""
+    cause = assessment.cause
+    return 2 + cause.blocked.never if isinstance(cause, OverQuota) else type(cause) is not NoRoom
+
+
+def _is_of_one_flavor(assessment: Assessment) -> bool:
+    return len(set(assessment.billing.values())) == 1
 
 
 def _topology(want: Want) -> str:

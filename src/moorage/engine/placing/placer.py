@@ -7,6 +7,7 @@ import numpy as np
 
 from moorage.cluster.columns import Ints, Mask
 from moorage.cluster.nodes import NodeInfo, Nodes
+from moorage.engine.placing.confinement import ConfinedPipeline
 from moorage.engine.placing.diagnosis import Diagnosis
 from moorage.engine.placing.pipeline import Pipeline, TieBreaker
 from moorage.engine.placing.shapes import UNIT
@@ -15,6 +16,7 @@ from moorage.engine.state.tasks import Task
 from moorage.framework.profile import Profiles
 from moorage.objects.meta import Object
 from moorage.objects.pod import Pod, with_allocations
+from moorage.queues.flavors import Choice
 
 _MAX_DIAGNOSES = 256
 
@@ -27,11 +29,13 @@ class Placer(EnginePart):
         self._cached = cached
         self.ties = TieBreaker(seed)
         self._pipelines: dict[str, Pipeline] = {}
+        self._confined: dict[tuple[Pipeline, Choice], ConfinedPipeline] = {}
         self._diagnoses: dict[Hashable, Diagnosis] = {}
         self._diagnosed_at = -1
 
     def configure(self, profiles: Profiles) -> None:
         self._diagnoses.clear()
+        self._confined.clear()
         self._pipelines = {
             name: Pipeline(
                 profile, self._ledger.cluster, self.ties, self._state.windows, self._cached
@@ -42,12 +46,23 @@ class Placer(EnginePart):
     def changed(self, kind: type[Object]) -> None:
         """An object of this kind came, changed or went."""
         self._diagnoses.clear()
-        for pipeline in self._pipelines.values():
+        for pipeline in (*self._pipelines.values(), *self._confined.values()):
             pipeline.changed(kind)
 
     def pipeline(self, task: Task) -> Pipeline:
         assert task.profile is not None
+        whole, ask = self._pipelines[task.profile.name], task.ask
+        return self.confined(whole, ask.flavors) if ask and ask.confined else whole
+
+    def whole_pipeline(self, task: Task) -> Pipeline:
+        """Whatever flavours the pod is being tried as."""
+        assert task.profile is not None
         return self._pipelines[task.profile.name]
+
+    def confined(self, whole: Pipeline, choice: Choice) -> ConfinedPipeline:
+        if (found := self._confined.get((whole, choice))) is None:
+            found = self._confined[whole, choice] = ConfinedPipeline(whole, choice)
+        return found
 
     def shape(self, task: Task) -> Hashable:
         """Equal for pods that the filters cannot tell apart."""

@@ -40,6 +40,13 @@ class Wake:
     def by(self, time: float) -> None:
         self.at = min(self.at, time)
 
+    def add(self, other: "Wake") -> None:
+        self.topics |= other.topics
+        self.lacks += other.lacks
+        self.by(other.at)
+        for topic, condition in other.conditions.items():
+            self.when(topic, condition)
+
     def when(self, topic: Hashable, condition: Condition) -> None:
         """On this topic, but only if the condition then holds."""
         other = self.conditions.get(topic)

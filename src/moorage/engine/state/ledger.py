@@ -12,6 +12,8 @@ from moorage.engine.state.clock import Clock
 from moorage.engine.state.tasks import BY_SERIAL, Job, Task
 from moorage.objects.pod import Pod
 from moorage.queues import Blocked, QueueTree
+from moorage.queues.billing import bill
+from moorage.queues.flavors import Choice
 
 # How long past its grace period we go on expecting a pod to leave.
 _PATIENCE_SECONDS = 30.0
@@ -104,9 +106,28 @@ class Ledger:
     def settle(self, task: Task, charged: bool) -> None:
         """Charge or uncharge for good, outside any trial."""
         if task.ask is not None and self.tree is not None:
+            spot = task.placed or (task.hold and task.hold.placed)
+            if charged and spot and (self.tree.flavored or task.ask.flavors):
+                node = self.cluster.node(spot.node)
+                self.tree.bill_on(task.ask, node.labels if node else {})
             self.charge(task, charged)
             self.tree.commit(task.ask, self.now)
             self.changes.use(task)
+
+    def rebill(self, tasks: Iterable[Task]) -> None:
+        """The flavours have changed, or the labels of these pods' nodes."""
+        for task in tasks:
+            if task.ask is not None and task.ask.charged:
+                self.settle(task, True)
+            elif task.ask is not None:
+                self.choose(task, ())
+
+    def choose(self, task: Task, choice: Choice) -> None:
+        """Try a pending pod as these flavours, and on their nodes alone."""
+        ask = task.ask
+        if ask is not None and (choice, bool(choice)) != (ask.flavors, ask.confined):
+            self.undo.record(bill, ask, ask.requests, ask.flavors, ask.confined)
+            bill(ask, ask.requests, choice, bool(choice))
 
     def take_out(self, task: Task, from_queue: bool = True) -> Callable[[], None]:
         """Remove a placed pod from its node and its queue, and return how to put it back."""

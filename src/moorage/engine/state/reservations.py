@@ -126,7 +126,7 @@ class Reservation:
         if self.in_sum or (task.placed is not None and task.placed.node in self.held):
             return True
         return task.ask is not None and any(
-            not HeldQuota((), account, name, amount).is_free()
+            not HeldQuota((), account, name, amount, self.standing.leaf or account.queue).is_free()
             for account in task.ask.application.bounded
             if account in self.accounts
             for name, amount in self.demand.items()
@@ -146,10 +146,13 @@ class HeldQuota(NamedTuple):
     resource: str
     amount: int
     """What they and the asker need together."""
+    leaf: Queue
 
     def is_free(self) -> bool:
-        used = self.account.used.get(self.resource, 0)
-        return used + self.amount <= self.account.max.get(self.resource, math.inf)
+        if self.resource not in self.account.max:
+            return True
+        used, most = self.account.standing(self.resource, self.leaf)
+        return used + self.amount <= most
 
 
 class Reservations:
@@ -262,7 +265,8 @@ class Reservations:
             for name, amount in total_of([demand_of(asks), rest]).items() if holders else ():
                 jobs = [each.job for each in holders if each.demand.get(name)]
                 amount += sum(each.demand.get(name, 0) for each in holders)
-                if jobs and not (held := HeldQuota(jobs, account, name, amount)).is_free():
+                held = HeldQuota(jobs, account, name, amount, asks[0].application.queue)
+                if jobs and not (held.is_free() or asks[0].admitted):
                     return held
         return None
 

@@ -11,6 +11,7 @@ from moorage.cluster.columns import Floats, Ints, Mask
 from moorage.engine.state.ledger import Ledger
 from moorage.engine.state.tasks import BY_SERIAL, NEVER, Gang, Job, Task
 from moorage.jobs.dependents import depends_on, known_as
+from moorage.objects.resource_claims import DeviceClass
 from moorage.objects.size import accelerators
 from moorage.queues import Queue
 
@@ -236,6 +237,12 @@ class Running:
             if name in self.resources:
                 found[number] = self.facts[REQUESTS + self.resources.index(name)].take(pods)
         return found
+
+    def charges(self, name: str, pods: Ints) -> Floats:
+        """What these pods' queues are charged of a resource, which may be a flavour or a device."""
+        if "@" not in name and not self._ledger.cluster.objects.get(DeviceClass):
+            return np.asarray(self.requests([name], pods)[0])
+        return np.array([self.tasks[index].charges.get(name, 0) for index in pods.tolist()], float)
 
     def usage(self, names: Sequence[str], pods: Mask) -> Floats:
         """By resource and node, what these pods request."""

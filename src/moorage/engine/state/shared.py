@@ -2,6 +2,7 @@
 
 from moorage.engine.state.backlog import Backlog
 from moorage.engine.state.clock import Clock
+from moorage.engine.state.devices import ClaimedDevices
 from moorage.engine.state.holds import Holds
 from moorage.engine.state.lacks import Lacks
 from moorage.engine.state.ledger import Ledger
@@ -19,6 +20,7 @@ class SharedState:
         self.ledger = Ledger(self.clock)
         self.past = Past(self.ledger)
         self.windows = Windows(self.ledger)
+        self.devices = ClaimedDevices(self.ledger)
         self.running = Running(self.ledger)
         self.reservations = Reservations(self.ledger)
         self.lacks = Lacks(self.ledger, self.running, self.reservations)

@@ -232,6 +232,10 @@ class Task(Job):
         return said is not None and said.strip().lower() == "true"
 
     @property
+    def charges(self) -> Mapping[str, int]:
+        return self.ask.resources if self.ask else {**self.pod.requests, "pods": 1}
+
+    @property
     def is_service(self) -> bool:
         """Whether it is meant to run for ever, so that nobody waits for its end."""
         controller = self.pod.controller

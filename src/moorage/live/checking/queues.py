@@ -21,9 +21,9 @@ from moorage.queues import (
     QueueTree,
     Rejected,
     merge_config_maps,
-    read_queues,
     with_queues,
 )
+from moorage.queues.files import read_queue_file
 
 _TOPIC = "queues"
 
@@ -32,7 +32,7 @@ async def find_queues(
     lifetime: Lifetime, client: Client, options: Options, namespace: str, names: Collection[str]
 ) -> tuple[QueueConfig | None, list[Finding]]:
     """By the rules of `run`. Raises InputError for a bad `--queues` file."""
-    from_file = read_queues(read_file(file), str(file)) if (file := options.queues) else None
+    from_file = read_queue_file(read_file(file), str(file)) if (file := options.queues) else None
     maps = QueueMaps(namespace, search=not (options.namespace or options.queues))
     try:
         for name in CONFIG_MAP_NAMES:  # `start` would wait for the right to

@@ -61,7 +61,7 @@ class ReserveQuota(Reserving):
         going = running.reached(Reach(ending=True))
         going[[running.index[task] for task in assessment.job.staying_guests]] = True
         ending = np.flatnonzero(going & running.under(blocked.queue))
-        used = blocked.queue.staying(blocked.resource)
+        used = blocked.used - blocked.queue.preempting.get(blocked.resource, 0)
         if blocked.kind != "queue":
             asks = [running.tasks[index].ask for index in ending]
             leaving = (task.ask for task in self._ledger.departing if task.ask)
@@ -74,7 +74,7 @@ class ReserveQuota(Reserving):
                 np.array([blocked.account in ask.application.accounts for ask in asks], bool)
             ]
         ending = ending[np.argsort(running.facts[ENDS, ending], kind="stable")]
-        freed = np.cumsum(running.requests([blocked.resource], ending)[0])
+        freed = np.cumsum(running.charges(blocked.resource, ending))
         owed = used + blocked.needed - blocked.limit
         if owed <= 0:
             return -math.inf

@@ -126,7 +126,14 @@ class Losses:
         task, facts = pick[0], self._of(pick[0])
         if facts is None or facts.dependents or self._running.job_of(task) is not task:
             return pick
-        return task.pod.size.key, facts.price >> _PODS, *facts.budgets, *facts.guards, *facts.debts
+        return (
+            task.pod.size.key,
+            *task.charges.items(),
+            facts.price >> _PODS,
+            *facts.budgets,
+            *facts.guards,
+            *facts.debts,
+        )
 
     def kin(self, task: Task) -> int:
         """The bits of those whose loss changes what losing this pod costs."""
@@ -301,7 +308,7 @@ class Losses:
         )
         if rules.order is Order.FEWEST or (rules.evicts and ask and not ask.preemptible):
             price += 1 << self._top
-        resources = {**pod.requests, "pods": 1}
+        resources = task.charges
         debts = [
             (debt, resources[debt.resource])
             for debt in self.debts
