@@ -7,7 +7,7 @@ import random
 from pathlib import Path
 
 GPUS_PER_NODE = 8
-_HEADER = "name,arrival,duration,queue,pods,cpu,memory,gpu\n"
+_HEADER = "name,arrival,duration,queue,pods,cpu,memory,gpu,user\n"
 
 
 def _write(folder: Path, nodes: int, jobs: list[tuple], queues: list[dict]) -> list[object]:
@@ -54,6 +54,6 @@ def helios(folder: Path, source: Path, nodes: int, **properties: str) -> list[ob
         for row in csv.DictReader(file):
             gpus = int(row["gpus"])
             size = -(-gpus // GPUS_PER_NODE), 0, 0, min(gpus, GPUS_PER_NODE)
-            jobs.append((f"j{row['job']}", row["arrival"], row["duration"], "all", *size))
+            jobs.append((f"j{row['job']}", row["arrival"], row["duration"], "all", *size, row["user"]))
     queue = {"name": "all", "properties": {"application.sort.policy": "fifo"} | properties}
     return _write(folder, nodes, jobs, [queue])
