@@ -54,6 +54,8 @@ def helios(folder: Path, source: Path, nodes: int, **properties: str) -> list[ob
         for row in csv.DictReader(file):
             gpus = int(row["gpus"])
             size = -(-gpus // GPUS_PER_NODE), 0, 0, min(gpus, GPUS_PER_NODE)
-            jobs.append((f"j{row['job']}", row["arrival"], row["duration"], "all", *size, row["user"]))
+            jobs.append(
+                (f"j{row['job']}", row["arrival"], row["duration"], "all", *size, row["user"])
+            )
     queue = {"name": "all", "properties": {"application.sort.policy": "fifo"} | properties}
     return _write(folder, nodes, jobs, [queue])

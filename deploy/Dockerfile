@@ -5,7 +5,7 @@ COPY pyproject.toml README.md LICENSE requirements-dev.txt /source/
 COPY src /source/src
 RUN python -m venv /opt/moorage \
  && /opt/moorage/bin/pip install --no-cache-dir --constraint /source/requirements-dev.txt \
-    "/source[router,tracing,agent,devices,wasm]"
+    "/source[router,tracing,agent,devices,wasm,history]"
 
 FROM python:3.11-slim
 COPY --from=build /opt/moorage /opt/moorage

@@ -61,7 +61,7 @@ def pod(
 
 class Harness:
     def __init__(self, *queues, **fields):
-        self.tree = QueueTree(config(*queues, **fields))
+        self.tree = QueueTree(config(*queues, **fields), lambda ask: ask.resources["cpu"] / 1000)
         self.tree.set_capacity({"cpu": 100_000, "memory": 2**40, "pods": 10_000, GPU: 16})
         self.now = 0
         self.asks = {}

@@ -22,6 +22,8 @@ def random_properties(rng):
         "moorage.dev/weight": rng.randint(1, 3),
         "moorage.dev/strict-fifo": True,
         "quota.preemption.delay": "10s",
+        "moorage.dev/usage-half-life": rng.choice(["1m", "1h"]),
+        "moorage.dev/order": "shortest-first",
     }
     return {key: value for key, value in choices.items() if rng.random() < 0.2}
 
@@ -137,6 +139,9 @@ class History:
         if not tree.ready:
             return False
         offered = [ask for ask in self.live if ask in ask.application.offered.ranks]
+        for meter in tree.usage.meters.values():
+            own = (ask for ask in self.live if ask.charged and meter in ask.application.meters)
+            assert meter.rate.get("cpu", 0) == sum(ask.resources["cpu"] for ask in own)
         best, _ = first_in_turn(offered, tree.root)
         ask = tree.next()
         assert ask is best

@@ -36,8 +36,9 @@ from moorage.objects.kinds import Namespace, PodDisruptionBudget, PriorityClass
 from moorage.objects.meta import Object
 from moorage.objects.node import Node
 from moorage.objects.pod import Pod
-from moorage.queues import QueueConfig, QueueTree
+from moorage.queues import QueueConfig
 from moorage.queues.memory import Memory
+from moorage.queues.tree import QueueTree
 
 _OWN_KINDS: tuple[type[Object], ...] = (
     Namespace,
@@ -329,7 +330,7 @@ class Engine:
         for job in (*self._memberships.gangs.values(), *tasks):
             self._backlog.remove(job)
         if (self.queues is None) != (ledger.tree is None):
-            ledger.tree = QueueTree(self.queues) if self.queues else None
+            self._state.past.set_tree(self.queues)
             self._capacity_version = self._flavor_version = -1
             for task in tasks:
                 task.ask = None

@@ -142,6 +142,10 @@ class View(EnginePart):
         return self._ledger.tree
 
     @property
+    def memory_version(self) -> tuple[int, int]:
+        return self._state.past.version
+
+    @property
     def preemption_attempts(self) -> int:
         return self._outbox.preemption_attempts
 
@@ -190,7 +194,8 @@ class View(EnginePart):
     def in_turn(self, jobs: Mapping[Job, Sequence[Task]]) -> list[Job]:
         """These jobs, given with their pending pods, as they would go if each started in turn."""
         asks = {tuple(task.ask for task in tasks if task.ask): job for job, tasks in jobs.items()}
-        queued = [asks[each] for each in in_turn([each for each in asks if each])]
+        order = in_turn(self.tree, [each for each in asks if each]) if self.tree else ()
+        queued = [asks[each] for each in order]
         others = [job for job, tasks in jobs.items() if not any(task.ask for task in tasks)]
         barred = [job for job in others if jobs[job][0].barred or jobs[job][0].stage is Stage.GATED]
         rest = sorted(

@@ -27,6 +27,7 @@ from moorage.live.metrics import Metrics
 from moorage.live.options import Options
 from moorage.live.plugin_sets import PluginSets
 from moorage.live.reload import Reloader
+from moorage.live.remembering import Remembering
 from moorage.live.shadow import Shadow
 from moorage.live.watches import Watches, kinds_needed, unlisted
 from moorage.objects.documents import read_file
@@ -161,6 +162,7 @@ class Scheduler:
         if options.shadow:
             self.shadow = Shadow(engine, self.metrics.registry)
             driver.before_apply.append(self.shadow.judge)
+        self._remembering = Remembering(driver, self.namespace, lease_name(self.names[0]))
         self.records = Records(engine)
         driver.after_change.append(self.records.changed)
         driver.after_step.append(self.metrics.decided)
@@ -180,6 +182,7 @@ class Scheduler:
         await self.reloader.load_queues(
             self._lifetime, reader, self._queues_file, first_run=first_run
         )
+        await self._remembering.load(reader)
         engine = self.driver.engine
         kinds = kinds_needed(engine.kinds, engine.profiles, engine.queues)
         # Under queues the order counts: an application's oldest pod chooses its queue.
@@ -197,6 +200,7 @@ class Scheduler:
         )
         self.plugin_sets.in_use = self.dispatcher.uses
         self._lifetime.spawn("copy of the queues", self.reloader.maps.keep_copy(writer))
+        self._remembering.start(self._lifetime, writer)
         self.dispatcher.start(self._lifetime)
         queues = "with queues" if self.reloader.queues is not None else "by priority"
         log.info("scheduling pods named for %s, %s", ", ".join(self.names), queues)

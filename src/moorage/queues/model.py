@@ -9,6 +9,7 @@ from moorage.objects.resources import MAX_AMOUNT, Resources
 from moorage.queues.access import User
 from moorage.queues.config import QueueSpec, Quota, Template
 from moorage.queues.flavors import Choice, Group
+from moorage.queues.meter import Meter
 from moorage.queues.properties import Properties
 from moorage.queues.ranking import Rank, Ranking
 
@@ -100,6 +101,7 @@ class Queue:
         "limited",
         "line",
         "lineage",
+        "meter",
         "namespace",
         "offered",
         "over_since",
@@ -162,6 +164,8 @@ class Queue:
         self.priority: int | None = None
         """None while nothing is pending."""
         self.denominators: Resources = {}
+        self.meter: Meter | None = None
+        """Its past use, if it and its siblings take turns by that."""
         self.offered: Ranking[Any] = Ranking()
         """The children, or a leaf's applications, that have an ask on offer."""
         self.head: tuple[Ask, bool] | None = None
@@ -210,6 +214,7 @@ class Application:
         "id",
         "in_line",
         "keeps_place",
+        "meters",
         "name",
         "namespace",
         "offered",
@@ -219,6 +224,7 @@ class Application:
         "priority",
         "queue",
         "serial",
+        "share",
         "since",
         "state",
         "submitted",
@@ -263,6 +269,10 @@ class Application:
         """The accounts that have a bound, users and groups first."""
         self.usages: tuple[dict[str, int], ...] = ()
         """Its own `used` and that of each account."""
+        self.share: Meter | None = None
+        """Its user's past use, if the leaf's users take turns by that."""
+        self.meters: tuple[Meter, ...] = ()
+        """That one, and those of its queues."""
 
         self.priorities: dict[int, int] = {}
         """How many pending asks have each priority."""
@@ -298,6 +308,7 @@ class Ask:
         "flavors",
         "hopeless",
         "in_line",
+        "metered",
         "next_for",
         "out_of_line",
         "owner",
@@ -345,6 +356,8 @@ class Ask:
         self.charged = False
         self.placed_at: float | None = None
         """When its charge was committed."""
+        self.metered: Resources | None = None
+        """What its application's meters count it as running with."""
         self.preempted = False
         self.pending = False
         self.hopeless = False
@@ -377,8 +390,9 @@ class Ask:
         return start + min_run_time if min_run_time else float("-inf")
 
 
-# The leaf, what is needed of each bounded resource, and how many applications would start.
-_Need = tuple[Queue, tuple[tuple[str, int], ...], int]
+# The leaf, what is needed of each bounded resource, how many applications would start, and whose
+# past use ranks them.
+_Need = tuple[Queue, tuple[tuple[str, int], ...], int, Meter | None]
 
 
 class Bucket:
@@ -393,7 +407,7 @@ class Bucket:
 
     def fits(self) -> bool:
         account = self.account
-        leaf, amounts, newcomers = self.need
+        leaf, amounts, newcomers, _ = self.need
         if newcomers and account.applications + newcomers > account.max_applications:
             return False
         for name, amount in amounts:

@@ -5,16 +5,19 @@ all would cost a thousand tries per release. So an account with room offers only
 blocked ask that fits, and the next only when that one has been tried.
 """
 
+from collections.abc import Callable
+
+from moorage.queues import shortest_first
 from moorage.queues.accounts import APPLICATIONS, Blocked
 from moorage.queues.model import Account, Application, Ask, Bucket, Queue
-from moorage.queues.ordering import application_rank, first_in_turn, rerank, update_line
-from moorage.queues.ranking import Ranking
+from moorage.queues.ordering import first_in_turn, rerank, rerank_in, update_line
+from moorage.queues.ranking import Rank, Ranking
 
 
 class Offers:
     """Which asks `QueueTree.next` may choose from."""
 
-    def __init__(self, root: Queue) -> None:
+    def __init__(self, root: Queue, expected_work: Callable[[Ask], float]) -> None:
         self._root = root
         self.changed: dict[Application, None] = {}
         """Applications whose rank, or whose queues' ranks, may be out of date."""
@@ -23,13 +26,28 @@ class Offers:
         self._offering: set[Account] = set()
         self._moved: dict[Queue, None] = {}
         """Leaves whose line may have a new head."""
+        self._expected_work = expected_work
+        """Of the job that an ask stands for, as its `shortest_first.size_of` times seconds."""
 
     def offer(self, ask: Ask) -> None:
         if ask.blocked_with:
             self._unblock(ask)
         application = ask.application
+        if application.queue.properties.shortest_first or ask.rank[:2] != (
+            -ask.priority,
+            ask.created,
+        ):
+            ask.rank = self.present_rank(ask)
         application.offered.put(ask, ask.rank)
         self.changed[application] = None
+
+    def present_rank(self, ask: Ask) -> Rank:
+        """What is expected of a job changes as others end, so each offer judges it afresh."""
+        properties, serial = ask.application.queue.properties, ask.rank[-1]
+        if not properties.shortest_first:
+            return -ask.priority, ask.created, serial
+        later = 0.0 if ask.pinned else shortest_first.delay(self._expected_work(ask))
+        return -ask.priority * properties.sort_by_priority, ask.created + later, serial
 
     def withdraw(self, ask: Ask) -> None:
         application = ask.application
@@ -82,14 +100,14 @@ class Offers:
         demand = blocked.demand or {blocked.resource: blocked.needed}
         amounts = tuple((name, demand[name]) for name in account.max if demand.get(name))
         newcomers = blocked.needed if blocked.resource == APPLICATIONS else 0
-        need = application.queue, amounts, newcomers
+        need = application.queue, amounts, newcomers, application.share
         bucket = account.waiting.get(need)
         if bucket is None:
             bucket = account.waiting[need] = Bucket(account, need)
         if bucket not in application.buckets:
             application.buckets[bucket] = Ranking()
-            bucket.applications.put(application, application_rank(application))
         application.buckets[bucket].put(ask, ask.rank)
+        rerank_in(bucket, application)
         ask.bucket = bucket
         # Holding the line for one of these could stop the very pods that must end first.
         if blocked.never or newcomers or blocked.kind != "queue":
@@ -101,7 +119,9 @@ class Offers:
             ask.bucket = None
             asks = application.buckets[bucket]
             asks.discard(ask)
-            if not asks.ranks:
+            if asks.ranks:
+                rerank_in(bucket, application)
+            else:
                 del application.buckets[bucket]
                 bucket.applications.discard(application)
                 if not bucket.applications.ranks:

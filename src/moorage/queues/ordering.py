@@ -4,19 +4,77 @@ An allocation changes the rank of one application and of the queues above it, an
 else, so only that path is ranked again.
 """
 
+import math
 from collections.abc import Hashable, Iterable
+from typing import Any
 
 from moorage.objects.resources import Resources
 from moorage.queues.accounts import Blocked
-from moorage.queues.model import Application, Ask, Queue
-from moorage.queues.ranking import Rank
+from moorage.queues.meter import Meter
+from moorage.queues.model import Application, Ask, Bucket, Queue
+from moorage.queues.ranking import Rank, Ranking
+from moorage.queues.run_times import owner_of
 
 _LOWEST, _HIGHEST = -(2**31), 2**31 - 1
 
 
-def application_rank(application: Application) -> Rank:
+def turn_of(ask: Ask) -> Rank:
+    """Its application's place in the leaf, if this ask were its next."""
+    return _with_share(application_rank(ask.application, ask), ask.application)
+
+
+def _with_share(rank: Rank, application: Application) -> Rank:
+    if (share := application.share) is None:
+        return rank
+    if application.queue.properties.sort_by_priority:
+        return rank[0], share.rank, *rank[1:]
+    return share.rank, *rank
+
+
+class ByUser(Ranking[Any]):
+    """A leaf's applications by user, so that a change in a user's past use moves one entry."""
+
+    __slots__ = ("groups",)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.groups: dict[Meter | None, Ranking[Application]] = {}
+
+    def put(self, item: Application, rank: Rank) -> None:
+        if item.share not in self.groups:
+            self.groups[item.share] = Ranking()
+        self.groups[item.share].put(item, rank)
+        self._move(item.share)
+
+    def discard(self, item: Application) -> None:
+        if item.share in self.groups:
+            self.groups[item.share].discard(item)
+            self._move(item.share)
+
+    def first(self) -> Application:
+        return self.groups[super().first()].first()
+
+    def _move(self, share: Meter | None) -> None:
+        if (group := self.groups[share]).ranks:
+            super().put(share, _with_share(group.ranks[first := group.first()], first))
+        else:
+            del self.groups[share]
+            super().discard(share)
+
+
+def heads(leaf: Queue) -> list[Application]:
+    """Ranking these again brings the leaf up to date with past use."""
+    if isinstance(leaf.offered, ByUser):
+        return [group.first() for group in leaf.offered.groups.values()]
+    return [leaf.offered.first()] if leaf.offered.ranks else []
+
+
+def application_rank(application: Application, ask: Ask | None = None) -> Rank:
+    """Leaves out its user's past use. `shortest-first` ranks jobs, so it goes by the next `ask`."""
     queue = application.queue
     properties = queue.properties
+    if properties.shortest_first and ask is not None:
+        return ask.rank
     priority = -(application.priority or 0)
     if properties.fair and not properties.strict_fifo:
         usage = _shares(application.used, queue.denominators)
@@ -60,16 +118,30 @@ def queue_rank(queue: Queue, parent: Queue, ask: Ask, entitled: bool) -> Rank:
             if part > share:
                 share = part
     share /= queue.properties.weight
-    priority = -(queue.priority or 0)
+    priority, past = -(queue.priority or 0), past_use(queue)
     if parent.properties.sort_by_priority:
-        return priority, not entitled, share, -queue.pending, ask.created, queue.serial
-    return not entitled, share, priority, -queue.pending, ask.created, queue.serial
+        return priority, not entitled, past, share, -queue.pending, ask.created, queue.serial
+    return not entitled, past, share, priority, -queue.pending, ask.created, queue.serial
+
+
+def past_use(queue: Queue) -> float:
+    """Over its weight, as a rank among its siblings. All are equal if they keep no memory."""
+    return queue.meter.rank - math.log2(queue.properties.weight) if queue.meter else 0.0
+
+
+def used_less(one: Queue, other: Queue) -> bool:
+    """Whether past use puts one leaf before another, where their ways from the root part."""
+    for own, theirs in zip(reversed(one.lineage), reversed(other.lineage), strict=False):
+        if own is not theirs:
+            favoured = theirs.properties.priority_offset > own.properties.priority_offset
+            return not favoured and past_use(own) < past_use(theirs)
+    return False
 
 
 def first_in_turn(asks: Iterable[Ask], top: Queue) -> tuple[Ask, bool]:
     """Which of these would be next under `top`, and whether a guarantee below covers it."""
     if top.is_leaf:
-        return min(asks, key=lambda ask: (application_rank(ask.application), ask.rank)), False
+        return min(asks, key=lambda ask: (turn_of(ask), ask.rank)), False
     by_child: dict[Queue, list[Ask]] = {}
     for ask in asks:
         by_child.setdefault(ask.application.queue.lineage[-len(top.lineage) - 1], []).append(ask)
@@ -93,11 +165,13 @@ def rerank(application: Application) -> None:
     """Bring the application and the queues above it to their present places."""
     queue = application.queue
     if application.offered.ranks:
-        queue.offered.put(application, application_rank(application))
+        if application.share is not None and not isinstance(queue.offered, ByUser):
+            queue.offered = ByUser()
+        queue.offered.put(application, application_rank(application, application.offered.first()))
     else:
         queue.offered.discard(application)
     for bucket in application.buckets:
-        bucket.applications.put(application, application_rank(application))
+        rerank_in(bucket, application)
     while parent := queue.parent:
         if queue.offered.ranks:
             first = queue.offered.first()
@@ -113,6 +187,11 @@ def rerank(application: Application) -> None:
         else:
             parent.offered.discard(queue)
         queue = parent
+
+
+def rerank_in(bucket: Bucket, application: Application) -> None:
+    first = application.buckets[bucket].first()
+    bucket.applications.put(application, application_rank(application, first))
 
 
 def set_pending(ask: Ask, pending: bool) -> None:
@@ -187,7 +266,18 @@ def find_earlier(application: Application, asks: tuple[Ask, ...]) -> Blocked | N
 def peers(ask: Ask, size: int) -> Hashable:
     """Equal for asks under the same bounds whose order cannot change. `size` is its job's."""
     application = ask.application
-    # Under `fair`, an application's rank moves as its other pods start and end.
-    moves = application.queue.properties.fair and len(application.asks) > size
+    properties = application.queue.properties
+    line: Hashable = application.queue
+    if properties.shortest_first:  # one owner's jobs of one size are expected to take as long
+        line = line, application.namespace, owner_of(ask.pod)
+    elif properties.fair and len(application.asks) > size:
+        line = application  # whose rank moves as its other pods start and end
     billing = ask.admitted, ask.classes, *ask.claimed.items()
-    return application if moves else application.queue, application.bounded, ask.pinned, billing
+    return line, application.bounded, ask.pinned, application.share, billing
+
+
+def turn_among_peers(ask: Ask) -> Rank:
+    """Leaves out what peers have in common, since that changes while they wait."""
+    if ask.application.queue.properties.shortest_first:
+        return (), (ask.rank[0], ask.created, ask.rank[-1])
+    return application_rank(ask.application), ask.rank

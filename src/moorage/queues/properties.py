@@ -49,6 +49,8 @@ class Properties:
     one_flavor: bool = False
     """A gang's equal pods are never split between flavours."""
     default_time_limit: float = math.inf
+    usage_half_life: float = 0.0
+    shortest_first: bool = False
 
 
 def parse_bool(text: str) -> bool:
@@ -73,6 +75,12 @@ def _duration(text: str) -> float:
     return seconds
 
 
+def _half_life(text: str) -> float:
+    if 0 < (seconds := _duration(text)) < 1:
+        raise ValueError(f"{text!r} is under a second")
+    return seconds
+
+
 def _weight(text: str) -> float:
     if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,9})?", text) or not float(text):
         raise ValueError(f"{text[:40]!r} is not a number above zero")
@@ -91,6 +99,8 @@ _KNOWN: dict[str, tuple[str, Callable[[str], Any]]] = {
     "preemption.delay": ("preemption_delay", parse_positive_duration),
     "quota.preemption.delay": ("quota_preemption_delay", _duration),
     "moorage.dev/weight": ("weight", _weight),
+    "moorage.dev/usage-half-life": ("usage_half_life", _half_life),
+    "moorage.dev/order": ("shortest_first", _one_of(**{"default": False, "shortest-first": True})),
     "moorage.dev/strict-fifo": ("strict_fifo", parse_bool),
     "moorage.dev/min-run-time": ("min_run_time", _duration),
     "moorage.dev/priority-preemption": ("priority_preemption", parse_bool),
@@ -107,6 +117,8 @@ def parse_properties(written: Mapping[str, str]) -> Properties:
             values[field] = parse(written[key])
         except (KeyError, ValueError):
             continue
+    if values.get("strict_fifo"):
+        values.pop("shortest_first", None)
     return Properties(**values)
 
 

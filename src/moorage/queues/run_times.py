@@ -8,9 +8,9 @@ import msgspec
 from moorage.objects.pod import Pod
 from moorage.queues import metadata
 
-_RUNS_KEPT = 24
+RUNS_KEPT = 24
 _KINDS_KEPT = 1500
-"""With `_RUNS_KEPT`, this holds what is stored to a third of a ConfigMap."""
+"""With `RUNS_KEPT`, this holds what is stored to a third of a ConfigMap."""
 _LONGEST_NAME = 100
 
 
@@ -58,7 +58,7 @@ class RunTimes:
 
     def _keep(self, kind: JobKind, seconds: tuple[int, ...]) -> None:
         self._kinds.pop(kind, None)
-        self._kinds[kind] = seconds[-_RUNS_KEPT:]
+        self._kinds[kind] = seconds[-RUNS_KEPT:]
         self._by_owner.setdefault(kind[:2], {})[kind] = None
         if len(self._kinds) > _KINDS_KEPT:
             oldest = next(iter(self._kinds))

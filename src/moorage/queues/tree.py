@@ -3,6 +3,7 @@
 import math
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from itertools import count
 
 from moorage.jobs.yunikorn_labels import application_id, is_placeholder
@@ -18,6 +19,7 @@ from moorage.queues.applications import Applications, distinct_id
 from moorage.queues.config import RECOVERY, QueueConfig, Quota
 from moorage.queues.flavors import Group, model_groups
 from moorage.queues.hierarchy import Hierarchy, annotated_quota, kept_names, quota_names, set_quota
+from moorage.queues.memory import Memory
 from moorage.queues.model import Application, Ask, Queue, State
 from moorage.queues.namespaces import NamespaceQuota, read_namespace_quota
 from moorage.queues.offers import Offers
@@ -25,6 +27,7 @@ from moorage.queues.placement import Rejected, Submission, place
 from moorage.queues.preemption import Claim, Excess
 from moorage.queues.ranking import Ranking
 from moorage.queues.recount import recount
+from moorage.queues.usage import Usage
 
 COMPLETING_SECONDS = 30.0
 _MIN_QUOTA_DELAY = 1.0
@@ -41,7 +44,9 @@ class QueueTree:
     set_preempted = staticmethod(accounts.set_preempted)
     exceeds_max = staticmethod(accounts.exceeds_max)
 
-    def __init__(self, config: QueueConfig) -> None:
+    def __init__(
+        self, config: QueueConfig, expected_work: Callable[[Ask], float] = lambda ask: 0.0
+    ) -> None:
         self._hierarchy = Hierarchy()
         self.root = self._hierarchy.root
         self.queues: Mapping[str, Queue] = self._hierarchy.queues
@@ -67,7 +72,9 @@ class QueueTree:
         self._completing: OrderedDict[Application, None] = OrderedDict()  # the oldest first
         self._overdue: Ranking[Queue] = Ranking()
         self._shares_stale = False
-        self._offers = Offers(self.root)
+        self._offers = Offers(self.root, expected_work)
+        self.usage = Usage()
+        self.present_rank = self._offers.present_rank
         self.offer = self._offers.offer
         """Put an ask among those that `next` chooses from. Undoes `block`."""
         self.withdraw = self._offers.withdraw
@@ -105,10 +112,13 @@ class QueueTree:
             # Ranks made under other policies do not compare with the new ones.
             queue.offered, queue.line = Ranking(), Ranking()
             queue.priorities, queue.priority = {}, None
+        self.usage.reconfigure(self.applications.values(), now)
         for application in self.applications.values():
             accounts.open_accounts(application)
             ordering.pass_priority_up(application.queue, None, application.priority)
             self._offers.changed[application] = None
+            for ask in list(application.offered.ranks):
+                self.offer(ask)
             if application.in_line or application.queue.properties.strict_fifo:
                 application.in_line = 0
                 for ask in application.asks:
@@ -146,6 +156,7 @@ class QueueTree:
             self.capacity = dict(capacity)
             self.root.account.max = {name: capacity.get(name, 0) for name in self.root.max}
             self._offers.raised(self.root.account)
+            self.usage.set_capacity(self.capacity)
             self._shares_stale = True
 
     def update_namespace(self, namespace: Namespace) -> Sequence[str]:
@@ -212,8 +223,20 @@ class QueueTree:
             accounts.charge(ask)
         elif self.flavored and (choices := billing.choices_for(ask)):
             billing.bill(ask, resources, choices[0], True)  # so that a guarantee speeds its turn
-        self.commit(ask, now)
+        self._settle(ask, not ask.charged, now, just_seen=True)
         return ask
+
+    def add_finished(self, pod: Pod, namespace: Namespace | None, now: float) -> None:
+        """Count the past use of a pod that ended while nobody watched."""
+        with suppress(Rejected):
+            self.usage.tick(now)
+            path = self._place(pod, namespace, metadata.user_of(pod))
+            self.usage.add_finished(pod, path, self.queues)
+            self._shares_stale = True
+
+    def remember(self, memory: Memory, now: float) -> None:
+        self.usage.remember(memory, self.applications.values(), now)
+        self._shares_stale = True
 
     def _resources_of(self, pod: Pod) -> Resources:
         size = pod.size
@@ -248,6 +271,7 @@ class QueueTree:
             self._applications.add(application)
             leaf.applications[id_] = application
             accounts.open_accounts(application)
+            self.usage.attach(application)
         return application
 
     def _place(self, pod: Pod, namespace: Namespace | None, user: User) -> str:
@@ -324,7 +348,7 @@ class QueueTree:
             self.withdraw(ask)
         self._settle(ask, not ask.charged, now)
 
-    def _settle(self, ask: Ask, pending: bool, now: float) -> None:
+    def _settle(self, ask: Ask, pending: bool, now: float, just_seen: bool = False) -> None:
         application, offers = ask.application, self._offers
         self.usage_version += bool(application.bounded)
         ordering.set_pending(ask, pending)
@@ -341,6 +365,8 @@ class QueueTree:
             ask.placed_at = None
             application.placed -= 1
             offers.freed(application)
+        if application.meters:
+            self.usage.follow(ask, now, just_seen)
         if application.state is not State.RUNNING or not application.asks:
             self._advance(application, now)
         if self._partition.quota_preemption:
@@ -373,6 +399,7 @@ class QueueTree:
         self._offers.changed.pop(application, None)
         ordering.rerank(application)
         accounts.close_accounts(application)
+        self.usage.detach(application)
         self._applications.remove(application)
         del application.queue.applications[application.id]
         self.finished.append(application)
@@ -402,8 +429,12 @@ class QueueTree:
             ordering.find_denominators(queue, self.capacity)
             if queue.is_leaf and queue.properties.fair:
                 changed.update(dict.fromkeys(queue.applications.values()))
-            elif queue.is_leaf and queue.offered.ranks:
-                changed[queue.offered.first()] = None
+        self._follow_past_use()
+
+    def _follow_past_use(self) -> None:
+        for queue in self.queues.values():
+            if queue.is_leaf:
+                self._offers.changed.update(dict.fromkeys(ordering.heads(queue)))
 
     def blocked(self, asks: Sequence[Ask]) -> Blocked | None:
         """Why these asks may not start together. Those that are charged are not counted twice."""
@@ -469,6 +500,8 @@ class QueueTree:
 
     def tick(self, now: float) -> None:
         """Complete the applications that have been empty for long enough."""
+        if self.usage.tick(now):
+            self._follow_past_use()
         while self._completing:
             application = next(iter(self._completing))
             if application.since + COMPLETING_SECONDS > now:

@@ -110,13 +110,13 @@ class PretendKubelet:
         if pod.terminating:
             await self._client.delete(Pod, pod.name, pod.namespace, uid=pod.uid, grace_seconds=0)
             return
+        now = datetime.now(UTC).replace(microsecond=0)
         if pod.status.phase != "Running":
-            now = datetime.now(UTC).replace(microsecond=0)
             status = _status("Running") | {"startTime": now}
         elif _seconds(pod, RUN_SECONDS, math.inf) <= _deadline_seconds(pod):
-            status = _status("Succeeded")
+            status = _status("Succeeded") | _ended(pod, 0, now)
         else:
-            status = _status("Failed") | {"reason": "DeadlineExceeded"}
+            status = _status("Failed") | _ended(pod, 137, now) | {"reason": "DeadlineExceeded"}
         patch = {"metadata": {"resourceVersion": pod.metadata.resource_version}, "status": status}
         await self._client.patch(
             Pod, pod.name, pod.namespace, patch, subresource="status", how=Patch.STRATEGIC
@@ -127,6 +127,11 @@ def _status(phase: str) -> Manifest:
     ready = str(phase == "Running")
     conditions = [{"type": type_, "status": ready} for type_ in ("ContainersReady", "Ready")]
     return {"phase": phase, "conditions": conditions}
+
+
+def _ended(pod: Pod, exit_code: int, now: datetime) -> Manifest:
+    state = {"terminated": {"exitCode": exit_code, "finishedAt": now}}
+    return {"containerStatuses": [{"name": c.name, "state": state} for c in pod.spec.containers]}
 
 
 def _deadline_seconds(pod: Pod) -> float:

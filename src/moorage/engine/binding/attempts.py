@@ -52,6 +52,7 @@ class Attempts(EnginePart):
         if job.awaited:
             ledger.set_awaited(job, ())
         job.guests = ()
+        self._state.past.started(tasks[0])
         for index, task in enumerate(tasks):
             placed, profile, pod = task.placed, task.profile, task.pod
             assert placed is not None and profile is not None

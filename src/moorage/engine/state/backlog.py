@@ -5,18 +5,18 @@ from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import count
+from itertools import chain, count
 
 from moorage.engine.causes import Cause
 from moorage.engine.state.clock import Alarms
 from moorage.engine.state.lacks import Lack, Lacks
 from moorage.engine.state.ledger import Ledger
-from moorage.engine.state.reservations import Reservations, Standing
+from moorage.engine.state.reservations import Reservations, Standing, displaces
 from moorage.engine.state.tasks import Gang, Job, Stage, Task
 from moorage.engine.state.topics import ANY, UNDECLARED
 from moorage.framework.settings import Settings
-from moorage.queues import Blocked
-from moorage.queues.ordering import application_rank
+from moorage.queues import Blocked, Queue
+from moorage.queues.ordering import first_in_turn, turn_among_peers
 from moorage.queues.ranking import Rank, Ranking
 
 # A user's plugin or an extender may depend on something that we cannot see.
@@ -202,12 +202,26 @@ class Backlog:
                 [],
                 {},
             )
+            if reservations.by_job and (tree := self._ledger.tree) and tree.usage.take_ended():
+                self._wake_first_in_turn(tree.root)
             if self._listeners:
                 queues = dict.fromkeys(queue for leaf in leaves for queue in leaf.lineage)
                 for topic in (*queues, *((Reservations, job) for job in ended)):
                     self._tell(topic)
         if reservations.vacancies:
             for job in reservations.call_next():
+                self.activate(job)
+
+    def _wake_first_in_turn(self, root: Queue) -> None:
+        """Past use changes turns with no event, so a job may now pass what it was kept behind."""
+        holders = self._reservations.by_job
+        leaders = chain((alike.first for alike in self.alike.values()), holders)
+        asleep = (job for job in leaders if job.stage in _ASLEEP)
+        asks = {ask: job for job in asleep if (ask := job.pending[0].ask) and not ask.hopeless}
+        if asks:
+            job = asks[first_in_turn(asks, root)[0]]
+            who = Standing.of(job, job.want)
+            if any(displaces(who, held.standing) for held in holders.values()):
                 self.activate(job)
 
     def _supply(self, job: Job, topic: Hashable, still: Condition) -> None:
@@ -404,4 +418,4 @@ def _turn(job: Job) -> Rank:
     lead = job.pending[0]
     if lead.ask is None:
         return lead.sort_key, job.order, lead.serial
-    return application_rank(lead.ask.application), lead.ask.rank
+    return turn_among_peers(lead.ask)

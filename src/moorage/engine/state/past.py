@@ -3,17 +3,25 @@
 import math
 from collections import Counter
 from collections.abc import Hashable
-from statistics import median_high
+from itertools import islice
+from statistics import fmean, median_high
 from typing import Literal, NamedTuple
 from weakref import WeakKeyDictionary
 
 from moorage.engine.state.ledger import Ledger
 from moorage.engine.state.tasks import Gang, Task
+from moorage.jobs.limits import own_limit
 from moorage.jobs.yunikorn_labels import is_placeholder
+from moorage.objects.kinds import Namespace
 from moorage.objects.pod import Pod
+from moorage.objects.resources import total_of
 from moorage.objects.size import accelerators
+from moorage.queues import Ask, QueueConfig, QueueTree
 from moorage.queues.memory import Memory
-from moorage.queues.run_times import JobKind, RunTimes, owner_of
+from moorage.queues.run_times import RUNS_KEPT, JobKind, RunTimes, owner_of
+from moorage.queues.shortest_first import size_of
+
+_UNKNOWN_RUN_SECONDS = 1800.0
 
 
 class ExpectedRun(NamedTuple):
@@ -30,7 +38,10 @@ class Past:
         self._run_times = RunTimes()
         self.learning = True
         """False in a forecast, whose ends are themselves guesses."""
-        self._known_until = 0.0
+        self._given = Memory()
+        self._kinds: dict[Task, JobKind] = {}
+        self._running: dict[JobKind, dict[Task, None]] = {}
+        """The first pod of each job that we started under `shortest-first`."""
         self._counted: set[str] = set()
         """The UIDs of the finished pods that still exist."""
         self._found: list[tuple[float, Hashable, Task]] = []
@@ -45,11 +56,42 @@ class Past:
         return self._run_times
 
     def memory(self) -> Memory:
-        return Memory(self._ledger.now, self.run_times.stored())
+        now, tree = self._ledger.now, self._ledger.tree
+        return Memory(now, self.run_times.stored(), tree.usage.stored(now) if tree else ())
+
+    @property
+    def version(self) -> tuple[int, int]:
+        """Changes when `memory` does, other than by the passing of time."""
+        tree = self._ledger.tree
+        return self.run_times.version, tree.usage.version if tree else 0
 
     def remember(self, memory: Memory) -> None:
-        self._run_times, self._known_until = RunTimes(memory.run_times), memory.at
+        self._run_times, self._given = RunTimes(memory.run_times), memory
         self._found = [found for found in self._found if found[0] > memory.at]
+        if self._ledger.tree is not None:
+            self._ledger.tree.remember(memory, self._ledger.now)
+
+    def set_tree(self, queues: QueueConfig | None) -> None:
+        """Start an empty tree that knows the past, or go on without one."""
+        tree = self._ledger.tree = QueueTree(queues, self._expected_work) if queues else None
+        if tree is not None:
+            tree.remember(self._given, self._ledger.now)
+
+    def _expected_work(self, ask: Ask) -> float:
+        task: Task = ask.owner
+        pods = task.gang.pending if task.gang and task in task.gang.pending[:1] else (task,)
+        size = size_of(total_of(member.pod.requests for member in pods))
+        if (limit := own_limit(task.pod)) < math.inf or task.is_service:
+            return size * limit
+        kind = self._kind_of(task)
+        runs: list[float] = [*self.run_times.longer_than(kind)]
+        # Long runs report late, so those that still go on count too, as being half done.
+        running = islice(self._running.get(kind, ()), RUNS_KEPT)
+        runs += [2 * max(self._ledger.now - other.since, 0) for other in running if other.live]
+        # The median would overlook the few long runs that are most of the work, and the mean
+        # would be all theirs.
+        seconds = fmean(map(math.sqrt, runs or [_UNKNOWN_RUN_SECONDS])) ** 2
+        return size * min(seconds, task.limit)
 
     def expected_run(self, task: Task) -> ExpectedRun | None:
         """Its limit, or else the median of its owner's runs that lasted longer than it has."""
@@ -71,8 +113,17 @@ class Past:
         runs = () if task.is_service else self.run_times.longer_than(self._kind_of(task), ran)
         return median_high(runs) if runs else None
 
+    def started(self, lead: Task) -> None:
+        if lead.ask and lead.ask.application.queue.properties.shortest_first:
+            kind = self._kinds.setdefault(lead, self._kind_of(lead))
+            self._running.setdefault(kind, {})[lead] = None
+
     def ended(self, task: Task, last: Pod) -> None:
         """Call while the task is still in its gang. `last` is the pod's last copy."""
+        if (started_as := self._kinds.pop(task, None)) is not None:
+            del self._running[started_as][task]
+            if not self._running[started_as]:
+                del self._running[started_as]
         if not self.learning:
             return
         if last.finished:
@@ -98,8 +149,13 @@ class Past:
             return
         self._counted.add(pod.uid)
         end = pod.status.finished_at or 0.0
-        if end > self._known_until and pod.status.start_time and _ran_its_course(task, pod):
+        if end <= self._given.at or not pod.status.start_time:
+            return
+        if _ran_its_course(task, pod):
             self._found.append((end, job, task))
+        if (tree := self._ledger.tree) is not None:
+            namespace = self._ledger.cluster.get(Namespace, pod.namespace)
+            tree.add_finished(pod, namespace, self._ledger.now)
 
     def deleted(self, pod: Pod) -> None:
         self._counted.discard(pod.uid)

@@ -25,8 +25,9 @@ from moorage.jobs.wants import Wanted
 from moorage.objects.resources import Resources, total_of
 from moorage.queues import Queue
 from moorage.queues.accounts import demand_of
+from moorage.queues.meter import Meter
 from moorage.queues.model import Account
-from moorage.queues.ordering import application_rank, first_in_turn
+from moorage.queues.ordering import application_rank, first_in_turn, used_less
 from moorage.queues.preemption import guarantor
 from moorage.queues.ranking import Rank
 
@@ -57,6 +58,8 @@ class Standing(NamedTuple):
     """The queue whose guarantee covers it, if any does."""
     turn: Rank
     """Its place in its leaf."""
+    share: Meter | None
+    """Its user's past use. That changes while it waits, so `turn` leaves it out."""
     lasts: float
     interruptible: bool
     evicts: bool
@@ -77,7 +80,8 @@ class Standing(NamedTuple):
             priority_of(tasks),
             application.queue if application else None,
             guarantor(asks) if asks else None,
-            (application_rank(application) if application else (), first),
+            (application_rank(asks[0].application, lead.ask) if asks else (), first),
+            application.share if application else None,
             max(task.lasts for task in tasks),
             all(task.interruptible for task in tasks),
             may_preempt(tasks),
@@ -428,10 +432,14 @@ def displaces(one: Standing, other: Standing) -> bool:
 
 
 def outranks(one: Standing, other: Standing) -> bool:
-    """By priority, by guarantee, or by its leaf's order. Two jobs can each outrank the other."""
+    """By priority, guarantee, past use or its leaf's order. Two jobs can each outrank the other."""
     if one.priority > other.priority:
         return True
     if one.leaf is other.leaf:
+        if one.priority == other.priority and one.share and other.share:
+            return (one.share.rank, one.turn) < (other.share.rank, other.turn)
         return one.priority == other.priority and one.turn < other.turn
+    if one.priority == other.priority and (one.guarantor is None) == (other.guarantor is None):
+        return bool(one.leaf and other.leaf and used_less(one.leaf, other.leaf))
     beyond = other.guarantor is None and other.leaf is not None
     return bool(one.guarantor and other.leaf and beyond and one.guarantor not in other.leaf.lineage)
