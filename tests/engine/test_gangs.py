@@ -33,7 +33,8 @@ def test_a_gang_starts_whole_or_not_at_all():
     world = World(*nodes(2), pod_group("g", 3), *members("g", 3, cpu=4)).run()
     assert world.placed == {}
     assert world.why("g-0") == (
-        "gang default/g needs 3 pods at once: 0/2 nodes are available: 2 Insufficient cpu."
+        "gang default/g needs 3 pods at once: 0/2 nodes are available: 2 Insufficient cpu. "
+        "It can never start on these nodes: even empty, they take only 2 of 3 pods."
     )
     assert len(world.add(node("more")).run(10).placed) == 3
 
@@ -294,7 +295,7 @@ def test_a_gang_takes_the_tightest_domain_that_fits(how):
 def test_a_required_domain_is_never_left_but_a_preferred_one_is():
     world = World(*racks(a=2, b=2), *confined("required", 3)).run()
     assert world.placed == {}
-    assert world.why("g-0") == "gang default/g needs 3 pods at once: no one rack has room"
+    assert "no rack is that large; the largest, empty, takes 2 of 3 pods" in world.why("g-0")
     assert len(World(*racks(a=2, b=2), *confined("preferred", 3)).run().placed) == 3
 
 

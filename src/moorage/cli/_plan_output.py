@@ -81,7 +81,7 @@ def _summary(outcome: Outcome) -> str:
 
 def _briefly(outcome: Outcome, pods: Mapping[str, str]) -> dict[str, str]:
     causes = outcome.causes
-    return {key: causes[key].brief if key in causes else said for key, said in pods.items()}
+    return {key: str(causes[key]) if key in causes else said for key, said in pods.items()}
 
 
 def _section(title: str, pods: Mapping[str, str], colour: str, limit: int | None) -> None:

@@ -72,7 +72,7 @@ class SetCondition(msgspec.Struct, frozen=True):
 
     @property
     def message(self) -> str:
-        return str(self.cause)
+        return self.cause.message
 
 
 class Evict(msgspec.Struct, frozen=True):

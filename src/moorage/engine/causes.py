@@ -1,7 +1,7 @@
 """Why a pod waits. Causes are values, collected while deciding and worded only when shown.
 
 To add one, define it here and hand it to `Outbox.tell`. The pod's condition, `plan`, `explain`
-and the dashboard all take its kind, reason and wording from its class.
+and the dashboard all take its kind, outlook, reason and wording from its class.
 """
 
 from abc import ABC, abstractmethod
@@ -9,6 +9,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
+from moorage.engine.details import Detail, GangTooLarge, Misfit
 from moorage.objects.quantity import format_amount
 from moorage.queues import Blocked, Rejected
 
@@ -16,6 +17,10 @@ Kind = Literal[
     "gate", "acl", "placement", "quota", "order", "gang", "nodes", "numa", "volume", "devices",
     "preemption", "error",
 ]  # fmt: skip
+
+Outlook = Literal["never", "not_yet", "not_its_turn"]
+"""`never`: it would not start on this cluster emptied, so somebody has to change something.
+`not_yet`: it lacks something that may come. `not_its_turn`: what it needs is there, for others."""
 
 # The reasons of the PodScheduled condition. Autoscalers add nodes for the first alone.
 UNSCHEDULABLE = "Unschedulable"
@@ -31,6 +36,8 @@ class Cause(ABC):
     """`str` words it."""
 
     kind: Kind
+    outlook: Outlook = "not_yet"
+    details: Sequence[Detail] = ()
     reason = ""
     """For the pod's condition. A cause that will soon pass has none, and is not written."""
     plugins: tuple[str, ...] = ()
@@ -40,21 +47,46 @@ class Cause(ABC):
     def __str__(self) -> str: ...
 
     @property
-    def brief(self) -> str:
-        """For a table."""
+    def message(self) -> str:
+        """For the pod's condition."""
         return str(self)
 
     @property
     def gist(self) -> Hashable:
         """A pod's condition is written again only when this changes."""
-        return str(self)
+        return self.message
+
+
+@dataclass
+class Assessed(Cause):
+    """A cause that an assessment gives, and to which `diagnosing` adds details."""
+
+    details: Sequence[Detail] = field(default=(), kw_only=True)
+
+    def _set_outlook(self, never: bool = False, in_line: bool = False) -> None:
+        never = never or any(isinstance(each, Misfit) for each in self.details)
+        self.outlook = "never" if never else "not_its_turn" if in_line else "not_yet"
+
+    def _with_details(self, text: str) -> str:
+        return (
+            " ".join([text.removesuffix(".") + ".", *map(str, self.details)])
+            if self.details
+            else text
+        )
 
 
 class Untried(Cause):
-    kind = "order"
+    kind, outlook = "order", "not_its_turn"
 
     def __str__(self) -> str:
         return "it has not been tried yet"
+
+
+class InLine(Cause):
+    kind, outlook = "order", "not_its_turn"
+
+    def __str__(self) -> str:
+        return "nothing stops it but the jobs ahead of it in the queue"
 
 
 @dataclass
@@ -70,7 +102,7 @@ class Gated(Cause):
 @dataclass
 class NoQueue(Cause):
     rejected: Rejected
-    reason = NO_QUEUE
+    reason, outlook = NO_QUEUE, "never"
 
     def __post_init__(self) -> None:
         self.kind = "acl" if self.rejected.denied else "placement"
@@ -80,24 +112,28 @@ class NoQueue(Cause):
 
 
 @dataclass
-class OverQuota(Cause):
+class OverQuota(Assessed):
     blocked: Blocked
     reason = QUOTA_EXCEEDED
 
     def __post_init__(self) -> None:
         self.kind = "order" if self.blocked.kind == "order" else "quota"
+        self._set_outlook(self.blocked.never, self.kind == "order")
 
     def __str__(self) -> str:
-        return self.blocked.message
+        return self._with_details(self.blocked.message)
 
 
 @dataclass
-class QuotaReserved(Cause):
+class QuotaReserved(Assessed):
     holder: str
     kind, reason = "order", QUOTA_EXCEEDED
 
+    def __post_init__(self) -> None:
+        self._set_outlook(in_line=True)
+
     def __str__(self) -> str:
-        return f"the quota that it needs is reserved for {self.holder}"
+        return self._with_details(f"the quota that it needs is reserved for {self.holder}")
 
 
 @dataclass
@@ -105,6 +141,7 @@ class UnusableGang(Cause):
     """Its declaration is missing or wrong, or its placeholders cannot be created."""
 
     problem: str
+    outlook: Outlook = "not_yet"
     kind, reason = "gang", WAITING_FOR_GANG
 
     def __str__(self) -> str:
@@ -190,7 +227,7 @@ class Note(NamedTuple):
 
 
 @dataclass
-class NoRoom(Cause):
+class NoRoom(Assessed):
     tally: Tally
     """For the first pod that found no node."""
     plugins: tuple[str, ...] = ()
@@ -206,6 +243,8 @@ class NoRoom(Cause):
     """Who has reserved the room that it could otherwise have."""
     total: tuple[str, int] | None = None
     """If only its declared total is short: of what, and how much that is."""
+    plain: bool = False
+    """It is in no gang and there are no queues, so its condition is exactly kube-scheduler's."""
 
     def __post_init__(self) -> None:
         self.kind = (
@@ -216,41 +255,58 @@ class NoRoom(Cause):
             else "nodes"
         )
         self.reason = QUOTA_EXCEEDED if self.quota else UNSCHEDULABLE
+        self._set_outlook(in_line=bool(self.reserved_for))
 
     def __str__(self) -> str:
-        text = f"no one {self.topology} has room" if self.topology else str(self.tally)
-        if self.reserved_for:
-            text = f"there is room for it, but that is reserved for {self.reserved_for}."
+        return self._with_quota(self._lack([note for note in self.notes if not note.routine]))
+
+    @property
+    def _needs(self) -> str:
+        pods = f"{self.count} pods at once" if self.count > 1 else "1 pod"
+        return f"gang {self.gang} needs {pods}: " if self.gang else ""
+
+    def _lack(self, notes: Sequence[Note]) -> str:
         if self.total and not self.reserved_for:
             amount = f"{format_amount(*self.total)} {self.total[0]}"
-            text = f"gang {self.gang} waits until its minResources of {amount} is free"
-        elif self.gang:
-            pods = f"{self.count} pods at once" if self.count > 1 else "1 pod"
-            text = f"gang {self.gang} needs {pods}: {text}"
-        if self.notes and not (self.reserved_for or self.total):
-            text += " " + ", ".join(note.text for note in self.notes)
-        if self.quota:
-            text += f" With the pods ahead of it, it is {self.quota.message}"
-        return text
+            return f"gang {self.gang} waits until its minResources of {amount} is free"
+        if self.gang and any(isinstance(d, GangTooLarge) and d.topology for d in self.details):
+            return self._needs.removesuffix(": ")  # what the nodes have free is beside the point
+        if self.reserved_for:
+            return (
+                f"{self._needs}there is room for it, but that is reserved for {self.reserved_for}."
+            )
+        text = f"no one {self.topology} has room" if self.topology else str(self.tally)
+        return self._needs + text + (" " + ", ".join(note.text for note in notes) if notes else "")
+
+    def _with_quota(self, text: str) -> str:
+        text = self._with_details(text)
+        if self.quota is None:
+            return text
+        return f"{text.removesuffix('.')}. With the pods ahead of it, it is {self.quota.message}"
 
     def of_gang(self, name: str) -> "NoRoom":
         """The same, for a gang that is alike."""
         return self if name == self.gang else replace(self, gang=name)
 
     @property
-    def brief(self) -> str:
-        return str(replace(self, notes=[note for note in self.notes if not note.routine]))
+    def message(self) -> str:
+        if self.plain:
+            return self._lack(self.notes)
+        if self.quota is None or self.outlook == "never":
+            return str(self)
+        # Most of a long backlog is told this, so it leaves out all that changes on the nodes.
+        return replace(self, details=())._with_quota(f"{self._needs}it has no room")
 
     @property
     def gist(self) -> Hashable:
         """On a busy cluster the counts change all the time, and a gang has many pods to tell."""
         if self.reserved_for not in ("", _ANOTHER):  # and reservations pass from job to job
             return replace(self, reserved_for=_ANOTHER).gist
-        if not self.gang:
-            return str(self)
+        if self.plain:
+            return self.message
         tally = self.tally
         reasons = {reason: 1 for reason, count in tally.reasons.items() if count}
-        return str(replace(self, tally=Tally(min(tally.nodes, 1), reasons, tally.whole)))
+        return replace(self, tally=Tally(min(tally.nodes, 1), reasons, tally.whole)).message
 
 
 @dataclass

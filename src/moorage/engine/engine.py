@@ -14,6 +14,7 @@ from moorage.engine.binding.retries import WriteRetries
 from moorage.engine.binding.scale_ups import ScaleUps
 from moorage.engine.consulting import ConsultingDecider
 from moorage.engine.deciding import Decider
+from moorage.engine.diagnosing.completing import Diagnoser
 from moorage.engine.gangs.membership import Memberships
 from moorage.engine.gangs.phases import Gangs
 from moorage.engine.gangs.placeholders import Placeholders
@@ -81,7 +82,8 @@ class Engine:
         assessor = Assessor(state, placer)
         making_room = self._making_room = MakingRoom(state, placer, assessor, attempts)
         self._scale_ups = ScaleUps(state.ledger, state.outbox)
-        waiting = Waiting(state, placer, self._scale_ups)
+        diagnoser = Diagnoser(state, placer, making_room)
+        waiting = Waiting(state, placer, diagnoser, self._scale_ups)
         parts = state, placer, assessor, making_room, attempts, self._gangs, waiting
         self._plain, self._consulting = Decider(*parts), ConsultingDecider(*parts)
         self._objects = Objects(state, placer, memberships)
@@ -91,7 +93,7 @@ class Engine:
         self.profiles = profiles
         self.queues: QueueConfig | None = None
         self.view = View(
-            state, self._intake, self._objects, assessor, placer, making_room, attempts
+            state, self._intake, self._objects, assessor, placer, making_room, attempts, diagnoser
         )
         self._objects.listeners.attach(profiles)
         self.configure(profiles, queues)

@@ -17,10 +17,21 @@ from moorage.cluster.nodes import Nodes
 from moorage.cluster.placed import Placed
 from moorage.cluster.usage import NodeUsage
 from moorage.engine.binding.attempts import Attempts
-from moorage.engine.causes import Cause, Failure, MakingWay, NoRoom, Note, Tally, Untried
+from moorage.engine.causes import (
+    Assessed,
+    Cause,
+    Failure,
+    InLine,
+    MakingWay,
+    NoRoom,
+    Note,
+    Tally,
+    Untried,
+)
+from moorage.engine.diagnosing.completing import Diagnoser
 from moorage.engine.intake import Intake
 from moorage.engine.making_room.move import Move
-from moorage.engine.making_room.preempt import PreemptByPriority, post_filter
+from moorage.engine.making_room.preempt import PreemptByPriority, ask_post_filter, post_filter
 from moorage.engine.making_room.strategies import MakingRoom
 from moorage.engine.making_room.victims.rules import Moving
 from moorage.engine.objects import Objects
@@ -32,6 +43,7 @@ from moorage.engine.state.recount import recount
 from moorage.engine.state.reservations import Reservation
 from moorage.engine.state.shared import EnginePart, SharedState
 from moorage.engine.state.tasks import Gang, Hold, Job, Phase, Stage, Task, Want
+from moorage.framework.extenders.plugin import Extenders
 from moorage.framework.pod_plugin import Preempt
 from moorage.framework.profile import Profiles
 from moorage.framework.step import PluginError
@@ -102,6 +114,7 @@ class View(EnginePart):
         placer: Placer,
         making_room: MakingRoom,
         attempts: Attempts,
+        diagnoser: Diagnoser,
     ) -> None:
         super().__init__(state)
         self.cluster = state.ledger.cluster
@@ -111,6 +124,7 @@ class View(EnginePart):
         self._assessor = assessor
         self._placer = placer
         self._making_room = making_room
+        self._diagnoser = diagnoser
         self.queues: QueueConfig | None = None
         self.tasks: Mapping[str, Task] = state.ledger.tasks
         """By UID."""
@@ -185,10 +199,7 @@ class View(EnginePart):
             return MakingWay(task.nominated)
         job = task if task.stage else task.job
         if job.stage is Stage.FOLLOWING and task.cause is not None and task in job.pending:
-            cause = self._backlog.alike[job.alike].cause
-            if isinstance(cause, NoRoom) and isinstance(task.cause, NoRoom):
-                return replace(cause, gang=job.gang_name, quota=task.cause.quota)
-            return cause
+            return _as_told(self._backlog.alike[job.alike].cause, job, task.cause)
         return task.barred or task.cause or Untried()
 
     def in_turn(self, jobs: Mapping[Job, Sequence[Task]]) -> list[Job]:
@@ -239,9 +250,26 @@ class View(EnginePart):
         try:
             with self._question(want, lifted) as job:
                 found = self._assessor.assess(job, want, keep=False)
-                return found.cause if isinstance(found, Assessment) else None
+                if not isinstance(found, Assessment):
+                    return None
+                ask_post_filter(found)
+                return self._diagnoser.complete(found)
         except (PluginError, ValueError) as error:
             return Failure(str(error))
+
+    def present_causes(self, tasks: Iterable[Task]) -> Iterator[Cause]:
+        """Why each pending pod waits now. Take them all before the engine goes on."""
+        known: dict[Job, Cause | None] = {}
+        for task in tasks:
+            last, job = self.cause(task), task if task.stage else task.job
+            by_extender = Extenders.name in last.plugins  # a question asks none
+            if by_extender or not isinstance(last, Assessed | Untried) or task not in job.pending:
+                yield last
+                continue
+            first = self._backlog.alike[job.alike].first if job.stage is Stage.FOLLOWING else job
+            if first not in known:
+                known[first] = self.assess(first.want)
+            yield _as_told(known[first] or InLine(), job, last)
 
     def moves(self, want: Want, lifted: Sequence[Task] = ()) -> dict[Task, str]:
         """The fewest running pods, marked or not, that could go to these nodes and let it start."""
@@ -329,4 +357,14 @@ class View(EnginePart):
             preempting = self._making_room.strategy(PreemptByPriority)
             found = preempting.for_pod(task, request.below_priority, diagnosis, departing=False)
             notes = [*notes, Note(f"preemption: {found}")] if isinstance(found, Tally) else []
-        return NoRoom(diagnosis.tally(), notes=notes)
+        return NoRoom(diagnosis.tally(), notes=notes, plain=True)
+
+
+def _as_told(cause: Cause, job: Job, last: Cause) -> Cause:
+    """The cause of a job that is alike, with what is this job's own."""
+    if not isinstance(cause, NoRoom):
+        return cause
+    quota = last.quota if isinstance(last, NoRoom) else None
+    if (cause.gang, cause.quota) == (job.gang_name, quota):
+        return cause
+    return replace(cause, gang=job.gang_name, quota=quota)

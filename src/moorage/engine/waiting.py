@@ -1,11 +1,11 @@
 """Parking a job that cannot start, and telling its pods why."""
 
 from collections.abc import Hashable
-from dataclasses import replace
 from itertools import islice
 
 from moorage.engine.binding.scale_ups import ScaleUps
 from moorage.engine.causes import Cause, NoRoom, OverQuota
+from moorage.engine.diagnosing.completing import Diagnoser
 from moorage.engine.placing.assessment import Assessment
 from moorage.engine.placing.likeness import likeness
 from moorage.engine.placing.placer import Placer
@@ -19,9 +19,12 @@ _MAX_RETOLD = 256
 
 
 class Waiting(EnginePart):
-    def __init__(self, state: SharedState, placer: Placer, scale_ups: ScaleUps) -> None:
+    def __init__(
+        self, state: SharedState, placer: Placer, diagnoser: Diagnoser, scale_ups: ScaleUps
+    ) -> None:
         super().__init__(state)
         self._placer = placer
+        self._diagnoser = diagnoser
         self.scale_ups = scale_ups
 
     def behind_alike(self, job: Job, want: Want) -> bool:
@@ -46,12 +49,12 @@ class Waiting(EnginePart):
         self._backlog.park(job, (topics.POD_LEFT, topics.NODE_ADDED, topics.NODE_REMOVED), stuck_at)
 
     def for_change(self, assessment: Assessment) -> None:
-        job, want, cause, wake = assessment.job, assessment.want, assessment.cause, assessment.wake
+        job, want, wake = assessment.job, assessment.want, assessment.wake
+        cause = self._diagnoser.complete(assessment)
         backlog, doubtful = self._backlog, False
         if isinstance(cause, NoRoom) and (diagnosis := assessment.diagnosis):
             self._outbox.count("unschedulable", want.tasks)
             self._ledger.set_hopeless(want.tasks, assessment.hopeless)
-            cause = cause if want.tasks[0].gang else replace(cause, notes=assessment.notes)
             doubtful = not (len(diagnosis.feasible) or diagnosis.evictable().any())
         self._tell(job, want, cause, doubtful)
         if isinstance(cause, OverQuota):

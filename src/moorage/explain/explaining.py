@@ -48,7 +48,9 @@ class Explainer:
         found = {}
         for pod in pods:
             alone = self.view.judge(replace(pod, spec=replace(pod.spec, node_name="")))
-            found[pod.key] = Scores(alone.feasible, alone.scores, str(alone.cause or ""))
+            found[pod.key] = Scores(
+                alone.feasible, alone.scores, alone.cause.message if alone.cause else ""
+            )
             yield None
         return found
 

@@ -26,6 +26,10 @@ class JobError(Exception):
     """A job's declaration cannot be used, so its pods wait. The message names the field."""
 
 
+class MissingGroup(JobError):
+    """The object that declares the job does not exist, perhaps only not yet."""
+
+
 class Disruption(StrEnum):
     """What evicting a member does to the others, once the job has started."""
 

@@ -27,7 +27,7 @@ from moorage.engine.state.clock import Alarms
 from moorage.engine.state.shared import EnginePart, SharedState
 from moorage.engine.state.tasks import NOTHING, Gang, Phase, Task, Want
 from moorage.jobs.conventions import read_job
-from moorage.jobs.model import GOES_WHOLE, STARTS_WITH, Disruption, JobError, JobSpec
+from moorage.jobs.model import GOES_WHOLE, STARTS_WITH, Disruption, JobError, JobSpec, MissingGroup
 
 # Members usually arrive in a burst. After this long without one, the rest are taken to be missing.
 PAUSE_SECONDS = 2.0
@@ -119,7 +119,9 @@ class Gangs(EnginePart):
         try:
             spec = gang.spec = self._read(gang, members)
         except JobError as error:
-            cause = UnusableGang(str(error))
+            cause = UnusableGang(
+                str(error), "not_yet" if isinstance(error, MissingGroup) else "never"
+            )
             if gang.ref.convention.kind is None and pending and pending[0].cause != cause:
                 self._outbox.warn(pending[0].pod, "GangScheduling", str(error))
             self._keep_waiting(gang, pending, cause)

@@ -28,22 +28,29 @@ def post_filter(task: Task, diagnosis: Diagnosis) -> tuple[list[Note], Preempt |
     return [Note(text, step.trusted) for step, text in notes], request
 
 
+def ask_post_filter(assessment: Assessment) -> Preempt | Amend | None:
+    """Notes the plugins' answer in the assessment."""
+    if assessment.stuck is None or assessment.diagnosis is None:
+        return None
+    assessment.notes, request = post_filter(assessment.stuck, assessment.diagnosis)
+    if isinstance(request, Preempt):
+        below, own = request.below_priority, priority_of(assessment.want.tasks)
+        assessment.below = min(below, own) if isinstance(assessment.job, Gang) else below
+    return request
+
+
 class PreemptByPriority(Strategy):
     def __init__(self, state: SharedState, placer: Placer, assessor: Assessor) -> None:
         super().__init__(state, placer, assessor)
         self._table = VictimTable(state.ledger, state.running)
 
     def find(self, assessment: Assessment) -> Room | None:
-        job, want, diagnosis = assessment.job, assessment.want, assessment.diagnosis
-        if assessment.stuck is None or diagnosis is None:
-            return None
-        assessment.notes, request = post_filter(assessment.stuck, diagnosis)
-        if isinstance(request, Amend):
+        job, diagnosis = assessment.job, assessment.diagnosis
+        if isinstance(request := ask_post_filter(assessment), Amend):
             self._outbox.actions.append(SetStatus(request.target, request.status, guarded=True))
-        if not isinstance(request, Preempt) or self._ledger.tree or assessment.never_preempts:
+        below = assessment.below
+        if below is None or diagnosis is None or self._ledger.tree or assessment.never_preempts:
             return None
-        below = request.below_priority
-        below = min(below, priority_of(want.tasks)) if isinstance(job, Gang) else below
         rules = by_priority(below)
         self._outbox.preemption_attempts += 1
         found = None

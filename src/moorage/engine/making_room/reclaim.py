@@ -29,7 +29,7 @@ class Reclaim(Strategy):
         if tree is None or assessment.never_preempts or isinstance(cause, QuotaReserved):
             return None
         announced = None
-        for rules in self._rights(tree, assessment.want, wake):
+        for rules in self.rights(tree, assessment.want, wake):
             if rules.claim and rules.claim.due > self._clock.now:
                 wake.by(rules.claim.due)
                 announced = announced or self._announce(assessment, rules)
@@ -39,7 +39,7 @@ class Reclaim(Strategy):
                 return room
         return announced
 
-    def _rights(self, tree: QueueTree, want: Want, wake: Wake) -> list[Rules]:
+    def rights(self, tree: QueueTree, want: Want, wake: Wake) -> list[Rules]:
         pods = [task.pod for task in want.tasks]
         # Whatever the queues say, a cluster needs its critical pods. Other rights come first.
         critical = all(pod.critical for pod in pods)

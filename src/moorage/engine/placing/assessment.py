@@ -45,6 +45,8 @@ class Assessment:
     """What could change the answer. Each way of making room adds what it waits for."""
     notes: list[Note] = field(default_factory=list)
     """What those add to the message."""
+    below: int | None = None
+    """The priority below which a plugin lets it evict, where there are no queues."""
     hopeless: bool = False
     """It would not start however many pods ended."""
     line: Hashable = None

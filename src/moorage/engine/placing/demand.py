@@ -143,7 +143,7 @@ class Demand:
     def _of_parts(self, want: Want) -> Counter[Minimum]:
         return Counter(each for part in want.parts if part.required for each in self.minimums(part))
 
-    def _most(self, minimum: Minimum, free: Floats) -> int:
+    def most(self, minimum: Minimum, free: Floats) -> int:
         """How many of its slots the roomiest domain has."""
         slots = np.bincount(self.domains(minimum.topology, None), minimum.kind.slots(free))
         return int(slots[1:].max(initial=0))
@@ -151,7 +151,7 @@ class Demand:
     def unmet(self, want: Want, free: Floats) -> Iterator[Minimum]:
         optional = len(want.parts) - want.min_parts
         needed = [each for each, copies in self._of_parts(want).items() if copies > optional]
-        return (each for each in self.minimums(want) + needed if self._most(each, free) < each.pods)
+        return (each for each in self.minimums(want) + needed if self.most(each, free) < each.pods)
 
     def lacks(self, want: Want, free: Floats, reach: Reach | None = None) -> list[Lack]:
         """One minimum that is not met; or if all are, any further slot for any kind."""

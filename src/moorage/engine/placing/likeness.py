@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Hashable
 
 from moorage.engine.placing.placer import Placer
+from moorage.engine.placing.slips import slips_of
 from moorage.engine.state.reservations import Purpose, Reservations, owner_of
 from moorage.engine.state.tasks import Gang, Job, Want, priority_of
 from moorage.jobs.dependents import depends_on
@@ -46,6 +47,7 @@ def likeness(job: Job, want: Want, placer: Placer, reservations: Reservations) -
             lead.pod.namespace if lead.pod.critical or (lead.ask and lead.ask.pinned) else "",
         ),
         (type(job), lead.gang is None, lead.placeholder, bool(depends_on(lead.pod))),
+        slips_of(lead),
         frozenset(job.undeclared().items()) if isinstance(job, Gang) else _keeper(lead.gang),
     )
 

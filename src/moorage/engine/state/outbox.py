@@ -38,7 +38,7 @@ class Outbox:
                 continue
             pod, nominated = task.pod, task.nominated
             if task.told is None and (shown := pod.condition("PodScheduled")):
-                said = gist if shown.message == str(cause) else shown.message
+                said = gist if shown.message == cause.message else shown.message
                 task.told = shown.reason, said, pod.status.nominated_node_name
             if task.told != (cause.reason, gist, nominated):
                 task.told = cause.reason, gist, nominated

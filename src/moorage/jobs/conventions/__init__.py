@@ -10,7 +10,7 @@ from moorage.jobs.conventions import coscheduling, kai, kubernetes, volcano, yun
 from moorage.jobs.conventions.kubernetes_composite import COMPOSITES
 from moorage.jobs.conventions.kubernetes_composite import Nesting as Nesting
 from moorage.jobs.conventions.yunikorn_placeholders import placeholder_pod as placeholder_pod
-from moorage.jobs.model import JobError, JobSettings, JobSpec
+from moorage.jobs.model import JobError, JobSettings, JobSpec, MissingGroup
 from moorage.objects.meta import Object
 from moorage.objects.pod import Pod
 
@@ -50,7 +50,7 @@ def read_job(
         return spec and annotated(spec, None, pods)
     where = f"{convention.kind.KIND} {gang.namespace}/{gang.name}"
     if group is None:
-        raise JobError(f"waiting for {where} to exist")
+        raise MissingGroup(f"waiting for {where} to exist")
     try:
         spec = convention.read(convention.resolved(group, get), gang, pods)
         return spec and annotated(spec, group, pods)
