@@ -33,7 +33,8 @@ def test_a_gang_starts_whole_or_not_at_all():
     world = World(*nodes(2), pod_group("g", 3), *members("g", 3, cpu=4)).run()
     assert world.placed == {}
     assert world.why("g-0") == (
-        "gang default/g needs 3 pods at once: 0/2 nodes are available: 2 Insufficient cpu. "
+        "gang default/g needs 3 pods at once: there is room for 2, and then "
+        "0/2 nodes are available: 2 Insufficient cpu. "
         "It can never start on these nodes: even empty, they take only 2 of 3 pods."
     )
     assert len(world.add(node("more")).run(10).placed) == 3

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from moorage.cli._tables import counted, heading, table
 from moorage.explain.answers import Explanation, Fate, Scores
 from moorage.explain.remedies import Why
+from moorage.explain.summary import OUTLOOKS
 
 _ANSWERS = 20
 _NODES = 5
@@ -40,7 +41,7 @@ def print_text(found: Explanation, *, named: bool, everything: bool) -> None:
 
 def print_why(why: Why) -> None:
     more = f" and {counted(len(why.pods) - 1, 'more pod')} wait" if why.pods[1:] else " waits"
-    heading(f"{why.pods[0]}{more} ({why.cause.kind})", "yellow")
+    heading(f"{why.pods[0]}{more} ({OUTLOOKS[why.cause.outlook]})", "yellow")
     table(_why_rows(why))
     print()
 

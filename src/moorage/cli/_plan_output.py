@@ -1,15 +1,27 @@
 """Prints the result of `plan`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from moorage.cli._tables import counted, heading, table
+from moorage.cli._tables import counted, heading, listed, main_request, table
+from moorage.explain.effects import Effect, JobEffect
+from moorage.explain.summary import OUTLOOKS
 from moorage.objects.quantity import format_amount
 from moorage.offline.planning import Outcome, QueueUse
-from moorage.offline.whatif import Difference, Result
+from moorage.offline.whatif import Result
 
 _ROWS = 40
 _IDLE = QueueUse({}, {}, {})
+# The heading of each effect in a plan and in a what-if, and its colour.
+_SECTIONS: dict[Effect, tuple[str, str, str]] = {
+    "starts": ("Placed", "Would start", "green"),
+    "spared": ("", "Would no longer be evicted", "green"),
+    "restarts": ("", "Would restart elsewhere", "yellow"),
+    "breaks": ("Broken", "Would break", "red"),
+    "evicted": ("Evicted", "Would be evicted", "red"),
+    "shrinks": ("Partly evicted", "Would lose pods, and go on", "red"),
+    "waits": ("Pending", "Would wait", "yellow"),
+}
 
 
 def as_json(result: Result) -> dict[str, Any]:
@@ -20,6 +32,8 @@ def as_json(result: Result) -> dict[str, Any]:
         "evicted": outcome.evicted,
         "warnings": outcome.warnings,
     }
+    if result.jobs:
+        found["jobs"] = result.jobs
     if outcome.gaps:
         found["gaps"] = [gap.note for gap in outcome.gaps]
     if outcome.queues:
@@ -31,6 +45,7 @@ def as_json(result: Result) -> dict[str, Any]:
             "evicted": difference.evicted,
             "spared": difference.spared,
             "drained": difference.drained,
+            "jobs": difference.jobs,
             "baseline_queues": _queues_as_json(difference.baseline),
         }
     if result.fits is not None:
@@ -51,12 +66,14 @@ def _queues_as_json(outcome: Outcome) -> dict[str, Any]:
 def print_text(result: Result, everything: bool) -> None:
     outcome, difference = result.outcome, result.difference
     limit = None if everything else _ROWS
-    if difference is None:
-        _section("Placed", outcome.placed, "green", limit)
-        _section("Evicted", outcome.evicted, "red", limit)
-        _section("Pending", _briefly(outcome, outcome.pending), "yellow", limit)
-    else:
-        _print_difference(outcome, difference, limit)
+    jobs = difference.jobs if difference else result.jobs
+    for effect, (plain, what_if, colour) in _SECTIONS.items():
+        if own := [job for job in jobs if job.effect == effect]:
+            heading(what_if if difference else plain, colour)
+            table(map(_job_row, sorted(own, key=_is_possible)), len(own), limit)
+            print()
+    if difference is not None and not jobs:
+        print("The changes make no difference to who starts, waits or is evicted.\n")
     rows = list(_queue_rows(outcome, difference.baseline if difference else outcome))
     if rows:
         heading("Queues")
@@ -71,7 +88,7 @@ def print_text(result: Result, everything: bool) -> None:
         heading(f"{result.fits.count:,} more would fit")
         table([("then:", result.fits.reason)])
     elif outcome.pending and difference is None:
-        print("`moorage explain` says what would start the pending pods.")
+        print("`moorage explain` says who holds the room, and what would start the jobs that wait.")
 
 
 def _summary(outcome: Outcome) -> str:
@@ -79,29 +96,29 @@ def _summary(outcome: Outcome) -> str:
     return f"{counted(placed, 'pod')} placed, {pending:,} pending, {evicted:,} evicted."
 
 
-def _briefly(outcome: Outcome, pods: Mapping[str, str]) -> dict[str, str]:
-    causes = outcome.causes
-    return {key: str(causes[key]) if key in causes else said for key, said in pods.items()}
+def _is_possible(job: JobEffect) -> bool:
+    """The others come first, since somebody has to act on them."""
+    return job.cause is None or job.cause.outlook != "never"
 
 
-def _section(title: str, pods: Mapping[str, str], colour: str, limit: int | None) -> None:
-    if pods:
-        heading(title, colour)
-        table(pods.items(), len(pods), limit)
-        print()
-
-
-def _print_difference(outcome: Outcome, difference: Difference, limit: int | None) -> None:
-    starts = {
-        key: f"{node} (from {difference.drained[key]})" if key in difference.drained else node
-        for key, node in difference.starts.items()
-    }
-    _section("Would start", starts, "green", limit)
-    _section("Would be evicted", difference.evicted, "red", limit)
-    _section("Would no longer be evicted", dict.fromkeys(difference.spared, ""), "green", limit)
-    _section("Would wait", _briefly(outcome, difference.waits), "yellow", limit)
-    if not (starts or difference.evicted or difference.spared or difference.waits):
-        print("The changes make no difference to who starts, waits or is evicted.\n")
+def _job_row(job: JobEffect) -> Sequence[str]:
+    count, cause = len(job.pods), job.cause
+    name, pods = job.job, counted(job.size, "pod")
+    if job.size == 1 and job.pods[0] != name:
+        pods = f"pod {job.pods[0].partition('/')[2]}"
+    some = f"{count:,} of {pods}" if count < job.size else pods
+    said = cause.message.removeprefix(f"gang {job.job} ") if cause else ""
+    if cause and job.effect == "waits":
+        return name, some, main_request(job.requests), OUTLOOKS[cause.outlook], said
+    notes = []
+    if job.effect == "breaks":
+        some, notes = pods, [f"loses {counted(count, 'pod')}"]
+    if job.left:
+        by = f" for {listed(job.evicted_by)}" if job.evicted_by else ""
+        notes.append(f"from {listed(job.left)}{by}: {job.reason}")
+    story = [" ".join(notes), job.nodes and f"{'now on ' * bool(job.left)}{listed(job.nodes)}"]
+    story += [job.evicts and f"evicts {listed(job.evicts)}", said and f"then waits: {said}"]
+    return name, some, main_request(job.requests), "; ".join(str(each) for each in story if each)
 
 
 def _queue_rows(outcome: Outcome, baseline: Outcome) -> Iterator[tuple[str, ...]]:

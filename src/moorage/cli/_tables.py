@@ -2,13 +2,15 @@
 
 import sys
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 from shutil import get_terminal_size
 
 import typer
 
 from moorage.cli._output import printable
+from moorage.objects.quantity import format_amount
+from moorage.objects.size import accelerator_unit
 
 _NARROWEST = 30
 
@@ -35,3 +37,14 @@ def table(rows: Iterable[Sequence[str]], total: int = 0, limit: int | None = Non
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def listed(names: Sequence[str], most: int = 3) -> str:
+    rest = len(names) - most
+    return ", ".join(names) if rest < 2 else f"{', '.join(names[:most])} and {rest:,} more"
+
+
+def main_request(requests: Mapping[str, int]) -> str:
+    """The accelerators, or else the CPUs."""
+    names = [name for name in requests if accelerator_unit(name) and requests[name]] or ["cpu"]
+    return ", ".join(f"{format_amount(name, requests.get(name, 0))} {name}" for name in names)

@@ -90,8 +90,9 @@ def command(
     more_nodes = [_node_and_count(each) for each in add_nodes or ()]
     changes = Changes(add, drain or (), more_nodes, try_config, try_queues)
     policy = Setup.read(config, queues, plugin or [], seed)
+    ignored = [*filter(None, ignore_kind or ())]
     question = Question(
-        files, kubeconfig, policy, changes, how_many, [*filter(None, ignore_kind or ())]
+        files, kubeconfig, policy, changes, how_many, ignored, output is Format.TEXT
     )
     if html is not None:
         from moorage.offline.report import answer_with_report

@@ -243,6 +243,8 @@ class NoRoom(Assessed):
     """Who has reserved the room that it could otherwise have."""
     total: tuple[str, int] | None = None
     """If only its declared total is short: of what, and how much that is."""
+    fitting: int = 0
+    """How many of its pods have room together, if some do and the slots tell."""
     plain: bool = False
     """It is in no gang and there are no queues, so its condition is exactly kube-scheduler's."""
 
@@ -276,6 +278,10 @@ class NoRoom(Assessed):
                 f"{self._needs}there is room for it, but that is reserved for {self.reserved_for}."
             )
         text = f"no one {self.topology} has room" if self.topology else str(self.tally)
+        if self.fitting and self.topology:
+            text += f" for more than {self.fitting}"
+        elif self.fitting:
+            text = f"there is room for {self.fitting}, and then {text}"
         return self._needs + text + (" " + ", ".join(note.text for note in notes) if notes else "")
 
     def _with_quota(self, text: str) -> str:
@@ -306,7 +312,8 @@ class NoRoom(Assessed):
             return self.message
         tally = self.tally
         reasons = {reason: 1 for reason, count in tally.reasons.items() if count}
-        return replace(self, tally=Tally(min(tally.nodes, 1), reasons, tally.whole)).message
+        tally = Tally(min(tally.nodes, 1), reasons, tally.whole)
+        return replace(self, tally=tally, fitting=0).message
 
 
 @dataclass

@@ -5,7 +5,7 @@ it, and copy what they keep. Questions run between steps, never inside a trial.
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -257,19 +257,25 @@ class View(EnginePart):
         except (PluginError, ValueError) as error:
             return Failure(str(error))
 
-    def present_causes(self, tasks: Iterable[Task]) -> Iterator[Cause]:
-        """Why each pending pod waits now. Take them all before the engine goes on."""
-        known: dict[Job, Cause | None] = {}
-        for task in tasks:
+    def present_causes(self) -> Callable[[Task], Cause]:
+        """Tells why a pending pod waits now. It is good until the engine goes on."""
+        known: dict[Job, Cause] = {}
+        told: dict[tuple[Job, int], Cause] = {}
+
+        def present(task: Task) -> Cause:
             last, job = self.cause(task), task if task.stage else task.job
             by_extender = Extenders.name in last.plugins  # a question asks none
-            if by_extender or not isinstance(last, Assessed | Untried) or task not in job.pending:
-                yield last
-                continue
-            first = self._backlog.alike[job.alike].first if job.stage is Stage.FOLLOWING else job
-            if first not in known:
-                known[first] = self.assess(first.want)
-            yield _as_told(known[first] or InLine(), job, last)
+            if by_extender or not isinstance(last, Assessed | Untried) or not job.stage:
+                return last
+            if (key := (job, id(getattr(last, "quota", None)))) not in told:
+                follows = job.stage is Stage.FOLLOWING
+                first = self._backlog.alike[job.alike].first if follows else job
+                if first not in known:
+                    known[first] = self.assess(first.want) or InLine()
+                told[key] = _as_told(known[first], job, last)
+            return told[key]
+
+        return present
 
     def moves(self, want: Want, lifted: Sequence[Task] = ()) -> dict[Task, str]:
         """The fewest running pods, marked or not, that could go to these nodes and let it start."""

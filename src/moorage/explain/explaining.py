@@ -13,9 +13,10 @@ from msgspec.structs import replace
 from moorage.engine.actions import Evict
 from moorage.engine.view import Task, View
 from moorage.explain.answers import Explanation, Fate, Scores
-from moorage.explain.obstacles import Summary, find_obstacle
+from moorage.explain.obstacles import find_obstacle
 from moorage.explain.remedies import Changes, Why, search
 from moorage.explain.selecting import waiting_jobs, with_gang
+from moorage.explain.summary import Summary
 from moorage.explain.trying import try_changes
 from moorage.objects.pod import Pod
 

@@ -6,13 +6,11 @@ The cause is the one that a decision would give. `remedies` verifies the proposa
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-import msgspec
-
 from moorage.engine.causes import (
     Cause,
     Failure,
     Gated,
-    Kind,
+    InLine,
     MakingWay,
     NoQueue,
     NoRoom,
@@ -32,32 +30,15 @@ from moorage.explain.changes import (
     UseQueue,
 )
 from moorage.explain.nearest import NearMiss, Survey, survey
+from moorage.explain.summary import Summary
 from moorage.framework.extenders.plugin import Extenders
 from moorage.jobs.wants import Wanted
 from moorage.objects.quantity import format_amount
-from moorage.queues import Blocked
 from moorage.queues.accounts import APPLICATIONS
 from moorage.queues.config import RECOVERY
 from moorage.queues.metadata import user_of
 
-_KIND_OF_PLUGIN: dict[str, Kind] = {
-    "NodeResourceTopology": "numa",
-    "Volume": "volume",
-    "NodeVolumeLimits": "volume",
-    "DynamicResources": "devices",
-}
 _MAX_PODS_TRIED = 2000
-
-
-class Summary(msgspec.Struct, frozen=True):
-    """A cause in words, as scripts and the dashboard get it."""
-
-    kind: Kind
-    message: str
-
-    @classmethod
-    def of(cls, cause: Cause) -> "Summary":
-        return cls(cause.kind, str(cause))
 
 
 @dataclass(frozen=True)
@@ -80,7 +61,7 @@ def find_obstacle(view: View, tasks: Sequence[Task]) -> Obstacle:
     # A question runs neither Reserve nor Permit, and asks no extender.
     if isinstance(last, Refusal) or Extenders.name in last.plugins:
         return Obstacle(Summary.of(last))
-    return Obstacle(Summary("order", "nothing stops it but the pods ahead of it in the queue"))
+    return Obstacle(Summary.of(InLine()))
 
 
 def want_of(tasks: Sequence[Task]) -> Want:
@@ -101,7 +82,7 @@ def try_to_start(
         case None:
             return None
         case OverQuota():
-            return _over_quota(cause.blocked, want.count)
+            return _over_quota(cause, want.count)
         case NoRoom():
             with view.probe(want, lifted) as probe:
                 found = _no_room(cause, survey(view, probe, want.count))
@@ -123,7 +104,7 @@ def _before_any_attempt(view: View, task: Task, cause: Cause) -> Obstacle | None
         case TooFewMembers() if gang and gang.ref.convention.kind:
             changes = [SetMinMember(f"{gang.ref.namespace}/{gang.ref.name}", cause.present)]
         case OverQuota() if gang and gathering and not gang.under_way:
-            return _over_quota(cause.blocked, gang.spec.min_members if gang.spec else 1)
+            return _over_quota(cause, gang.spec.min_members if gang.spec else 1)
         case Gated() | Failure() | MakingWay():
             pass
         case _ if isinstance(cause, NoRoom) or not (gathering and cause.kind == "gang"):
@@ -140,9 +121,9 @@ def _ways_in(view: View, task: Task, denied: str) -> Iterator[Change]:
             yield UseQueue(queue.path)
 
 
-def _over_quota(blocked: Blocked, pods: int) -> Obstacle:
-    if blocked.kind == "order":
-        return Obstacle(Summary("order", blocked.message))
+def _over_quota(cause: OverQuota, pods: int) -> Obstacle:
+    if (blocked := cause.blocked).kind == "order":
+        return Obstacle(Summary.of(cause))
     name = blocked.resource
     enough = format_amount(name, blocked.used + blocked.needed)
     proposals: list[tuple[Change, ...]] = []
@@ -152,28 +133,9 @@ def _over_quota(blocked: Blocked, pods: int) -> Obstacle:
             (smaller,) for smaller in Request.if_useful(name, blocked.needed // pods, each)
         ]
     proposals.append((RaiseLimit(blocked.queue.path, blocked.kind, blocked.name, name, enough),))
-    message = f"{blocked.message}; in use: {format_amount(name, blocked.used)}"
-    return Obstacle(Summary("quota", message), None, proposals)
+    return Obstacle(Summary.of(cause), None, proposals)
 
 
 def _no_room(cause: NoRoom, found: Survey) -> Obstacle:
-    if cause.reserved_for or cause.total:
-        return Obstacle(
-            Summary(
-                cause.kind, str(replace(cause, gang=cause.gang if cause.total else "")).rstrip(".")
-            ),
-            None,
-            found.proposals,
-        )
-    kind, message = cause.kind, str(cause.tally)
-    if cause.gang and cause.count > 1:
-        room = f"there is room for {found.fitting}" if found.fitting else message
-        if found.fitting >= cause.count:
-            where = cause.topology
-            room = f"no one {where} has room for them" if where else "no arrangement fits"
-        message = f"gang {cause.gang} needs {cause.count} pods at once, and {room}"
-    else:
-        kind = "nodes"
-    for plugin in found.plugins:
-        kind = next((k for name, k in _KIND_OF_PLUGIN.items() if plugin.startswith(name)), kind)
-    return Obstacle(Summary(kind, message), found.nearest, found.proposals)
+    nearest = None if cause.reserved_for or cause.total else found.nearest
+    return Obstacle(Summary.of(cause), nearest, found.proposals)

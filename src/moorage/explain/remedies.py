@@ -13,7 +13,8 @@ from msgspec.structs import replace
 
 from moorage.explain.changes import AddNodes, Change, RaiseLimit, Request
 from moorage.explain.nearest import NearMiss
-from moorage.explain.obstacles import Obstacle, Summary
+from moorage.explain.obstacles import Obstacle
+from moorage.explain.summary import Summary
 from moorage.objects.quantity import format_amount
 
 _MAX_PROPOSALS = 4

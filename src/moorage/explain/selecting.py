@@ -1,6 +1,7 @@
 """Which pods a question is about, and which of them share an answer."""
 
 from collections.abc import Generator, Hashable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from difflib import get_close_matches
 from itertools import islice
 
@@ -9,6 +10,7 @@ from moorage.jobs.conventions import membership_of
 from moorage.jobs.yunikorn_labels import given_application_id, is_placeholder
 from moorage.objects.errors import InputError
 from moorage.objects.pod import Pod
+from moorage.objects.resources import add
 
 
 def pod_key(name: str) -> str:
@@ -38,16 +40,41 @@ def named_pods(
 
 def is_of_job(pod: Pod, job: str) -> bool:
     namespace, _, name = job.rpartition("/")
-    return namespace in ("", pod.namespace) and name in _job_names(pod) and not is_placeholder(pod)
+    return (
+        namespace in ("", pod.namespace)
+        and name in (_job_names(pod) or [pod.name])
+        and not is_placeholder(pod)
+    )
 
 
 def _job_names(pod: Pod) -> list[str]:
-    names = [given_application_id(pod.labels, pod.annotations)]
-    if gang := membership_of(pod):
-        names.append(gang.name)
-    if owner := pod.controller:
-        names += [owner.name, owner.name.removesuffix(f"-{pod.labels.get('pod-template-hash')}")]
+    """What its job may be called, the best name first."""
+    gang, owner = membership_of(pod), pod.controller
+    names = [gang.name if gang else "", given_application_id(pod.labels, pod.annotations)]
+    if owner:
+        names += [owner.name.removesuffix(f"-{pod.labels.get('pod-template-hash')}"), owner.name]
     return list(filter(None, names))
+
+
+def job_name(pod: Pod, task: Task | None) -> str:
+    """That of its gang, or else of its application, its workload or itself."""
+    if task is not None and task.gang is not None:
+        return task.gang.name
+    names = _job_names(pod)
+    return f"{pod.namespace}/{names[0]}" if names else pod.key
+
+
+def queue_name(task: Task | None) -> str:
+    return task.ask.application.queue.path if task and task.ask else ""
+
+
+def requests_of(pods: Iterable[Pod]) -> dict[str, int]:
+    """In sum, leaving out pods with a malformed quantity."""
+    total: dict[str, int] = {}
+    for pod in pods:
+        with suppress(ValueError):
+            add(total, pod.requests)
+    return total
 
 
 def wait_of(task: Task) -> Hashable:

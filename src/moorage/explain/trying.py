@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from moorage.engine.view import Task, View
 from moorage.explain.applying import edit_for
 from moorage.explain.changes import edited
-from moorage.explain.obstacles import Obstacle, Summary, try_to_start, want_of
+from moorage.explain.obstacles import Obstacle, try_to_start, want_of
 from moorage.explain.remedies import Changes, Started
+from moorage.explain.summary import Summary
 from moorage.jobs.conventions import membership_of
 from moorage.objects.node import Node
 from moorage.objects.pod import Pod

@@ -11,9 +11,10 @@ from moorage.explain.answers import Explanation, Scores
 from moorage.explain.applying import edit_for
 from moorage.explain.changes import edited
 from moorage.explain.explaining import Explainer, Steps
-from moorage.explain.obstacles import Obstacle, Summary, find_obstacle
+from moorage.explain.obstacles import Obstacle, find_obstacle
 from moorage.explain.remedies import Changes, Started
 from moorage.explain.selecting import named_pods, with_gang
+from moorage.explain.summary import Summary
 from moorage.framework.profile import Profiles
 from moorage.jobs.yunikorn_labels import is_placeholder
 from moorage.lifetime import Lifetime

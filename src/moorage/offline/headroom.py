@@ -37,7 +37,7 @@ async def count_fits(plan: Plan, sample: Sequence[Object], progress: Progress) -
         fitted += sum(all(map(plan.is_placed, copy)) for copy in copies)
         progress(f"{fitted:,} more fit so far")
         if stuck := [pod for copy in copies for pod in copy if not plan.is_placed(pod)]:
-            return fitted, str(plan.cause(stuck[0]))
+            return fitted, str(plan.causes(stuck[:1])[stuck[0].key])
     return fitted, f"counting stops at {MAX_PODS:,} pods"
 
 

@@ -8,6 +8,7 @@ from operator import attrgetter
 from moorage.engine import actions
 from moorage.engine.causes import Cause, Untried
 from moorage.engine.engine import Engine
+from moorage.explain.selecting import job_name, queue_name
 from moorage.framework.profile import DEFAULT_NAME, Profiles
 from moorage.jobs.yunikorn_labels import is_placeholder
 from moorage.lifetime import Lifetime
@@ -70,6 +71,8 @@ class Plan:
         self._driver = Driver(self.engine, self._observe)
         self._placed: dict[str, str] = {}
         self.evictions: dict[str, actions.Evict] = {}
+        self._evicted_from: dict[str, tuple[str, str]] = {}
+        """By UID, the job and the queue of each pod that the engine no longer knows."""
         self._warnings = dict.fromkeys([*dump.remarks, *(queues.warnings if queues else ())])
         self._gaps = dict.fromkeys(dump.gaps)
         self._load()
@@ -93,9 +96,26 @@ class Plan:
             and not is_placeholder(pod)
         ]
 
-    def cause(self, pod: Pod) -> Cause:
-        task = self.view.tasks.get(pod.uid)
-        return (task and (task.barred or task.cause)) or Untried()
+    def causes(self, pods: Iterable[Pod]) -> dict[str, Cause]:
+        """By key, why these pods wait now."""
+        present, tasks = self.view.present_causes(), self.view.tasks
+        return {p.key: present(tasks[p.uid]) if p.uid in tasks else Untried() for p in pods}
+
+    def job_of(self, pod: Pod) -> str:
+        known = self._evicted_from.get(pod.uid)
+        return known[0] if known else job_name(pod, self.view.tasks.get(pod.uid))
+
+    def queue_of(self, pod: Pod) -> str:
+        known = self._evicted_from.get(pod.uid)
+        return known[1] if known else queue_name(self.view.tasks.get(pod.uid))
+
+    def victims_by_job(self) -> dict[str, list[str]]:
+        """The jobs that each job has evicted pods of."""
+        victims: dict[str, dict[str, None]] = {}
+        for each in self.evictions.values():
+            if each.preemptor is not None:
+                victims.setdefault(self.job_of(each.preemptor), {})[self.job_of(each.pod)] = None
+        return {job: list(own) for job, own in victims.items()}
 
     async def run(self, progress: Progress = silent) -> None:
         total = len(self._waiting)
@@ -114,8 +134,10 @@ class Plan:
         return warnings
 
     def outcome(self) -> Outcome:
-        causes = {pod.key: self.cause(pod) for pod in self.still_pending()}
-        pending = {key: str(cause) for key, cause in causes.items()}
+        causes = self.causes(self.still_pending())
+        said = {id(cause): cause for cause in causes.values()}
+        words = {number: str(cause) for number, cause in said.items()}
+        pending = {key: words[id(cause)] for key, cause in causes.items()}
         tree = self.view.tree
         queues = {
             queue.path: QueueUse(
@@ -154,6 +176,7 @@ class Plan:
         elif isinstance(action, actions.Evict) and not is_placeholder(action.pod):
             self._placed.pop(action.pod.key, None)
             self.evictions[action.pod.key] = action
+            self._evicted_from[action.pod.uid] = self.job_of(action.pod), self.queue_of(action.pod)
         elif isinstance(action, actions.Record) and action.type == "Warning":
             self._warnings[f"{action.regarding.key}: {action.note}"] = None
 

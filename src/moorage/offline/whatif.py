@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from moorage.explain.effects import JobEffect
 from moorage.lifetime import Lifetime
 from moorage.objects.errors import InputError
 from moorage.objects.meta import Object
 from moorage.objects.pod import Pod
+from moorage.offline.effects import effects
 from moorage.offline.headroom import count_fits
 from moorage.offline.planning import Outcome, Plan, plan_anew
 from moorage.offline.policy import Setup
@@ -44,7 +46,7 @@ class Changes:
 
 @dataclass
 class Difference:
-    """What happens only with the changes. All are by pod."""
+    """What happens only with the changes, by pod."""
 
     starts: dict[str, str]
     waits: dict[str, str]
@@ -54,6 +56,8 @@ class Difference:
     drained: dict[str, str]
     """The node that each had to leave. They are among the others too."""
     baseline: Outcome
+    jobs: list[JobEffect]
+    """The same, by job."""
 
 
 @dataclass
@@ -67,6 +71,8 @@ class Fits:
 class Result:
     plan: Plan
     outcome: Outcome
+    jobs: list[JobEffect] = field(default_factory=list)
+    """Those that wait or lose pods; with `Question.list_starts`, also those that start."""
     difference: Difference | None = None
     fits: Fits | None = None
 
@@ -81,6 +87,7 @@ class Question:
     """Pods of which to count how many more would fit."""
     ignored_kinds: Sequence[str] = ()
     """Kinds that we do not read, and that the user knows to make no pods."""
+    list_starts: bool = False
 
     @property
     def inputs(self) -> list[Path | None]:
@@ -119,8 +126,11 @@ async def answer(lifetime: Lifetime, question: Question, progress: Progress) -> 
     result.outcome.warnings[:0] = [gap.note for gap in blocked]
     for key, node in drained.lost.items():
         result.outcome.evicted[key] = f"Drained from node {node}, and no controller recreates it"
+    outcome = result.outcome
+    starts = outcome.placed if question.list_starts and baseline is None else ()
+    result.jobs = effects(plan, outcome, starts, outcome.pending, outcome.evicted, (), drained.pods)
     if baseline is not None:
-        result.difference = _compare(baseline, result.outcome, drained)
+        result.difference = _compare(plan, baseline, outcome, drained)
     if sample:
         result.fits = Fits(*await count_fits(plan, sample, progress))
     return result
@@ -171,15 +181,15 @@ async def _read_sample(
     ]
 
 
-def _compare(baseline: Outcome, changed: Outcome, drained: Drained) -> Difference:
+def _compare(plan: Plan, baseline: Outcome, changed: Outcome, drained: Drained) -> Difference:
     def only(new: dict[str, str], old: dict[str, str]) -> dict[str, str]:
         return {key: value for key, value in new.items() if key not in old}
 
+    starts, waits = only(changed.placed, baseline.placed), only(changed.pending, baseline.pending)
+    evicted = only(changed.evicted, baseline.evicted)
+    spared = list(only(baseline.evicted, changed.evicted))
+    saved = [key for key in spared if key not in drained.recreated]
+    jobs = effects(plan, changed, starts, waits, evicted, saved, drained.pods)
     return Difference(
-        starts=only(changed.placed, baseline.placed),
-        waits=only(changed.pending, baseline.pending),
-        evicted=only(changed.evicted, baseline.evicted),
-        spared=list(only(baseline.evicted, changed.evicted)),
-        drained=drained.recreated | drained.lost,
-        baseline=baseline,
+        starts, waits, evicted, spared, drained.recreated | drained.lost, baseline, jobs
     )

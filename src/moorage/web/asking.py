@@ -11,8 +11,8 @@ from yarl import URL
 from moorage.explain.answers import Explanation, Fate, Scores, State
 from moorage.explain.forecast.model import Forecast
 from moorage.explain.nearest import NearMiss
-from moorage.explain.obstacles import Summary
 from moorage.explain.remedies import Remedy, Verifier, Why
+from moorage.explain.summary import Summary
 from moorage.objects.documents import read_file
 from moorage.objects.errors import InputError, MoorageError
 from moorage.web.guard import read_token

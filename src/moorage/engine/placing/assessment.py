@@ -252,6 +252,8 @@ class Assessor(EnginePart):
             filters = self._placer.pipeline(task).profile.filter
             plugins = tuple(dict.fromkeys((*plugins, *(s.name for s in filters if s.room_needed))))
         cause = NoRoom(tally, plugins, job.gang_name, want.count, topology)
+        if unmet and unmet.pods == want.count > 1 and len(diagnosis.feasible) and demand.plain:
+            cause.fitting = min(demand.most(unmet, whole), want.count - 1)
         if len(diagnosis.feasible) and (holders := self._in_the_way(want, arranger, whole)):
             others = f" and {len(holders) - 1} more" if holders[1:] else ""
             cause = replace(cause, reserved_for=holders[0].job.title + others)

@@ -2,14 +2,16 @@
 
 import heapq
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 
+from moorage.engine.causes import Cause
 from moorage.engine.engine import Engine
 from moorage.engine.in_memory import END_OF_TIME
 from moorage.engine.view import Job, Task, View
 from moorage.explain.forecast.model import Forecast, NodeWindow, RunningJob, WaitingJob
 from moorage.explain.forecast.playing import NO_END, Future, last_of
+from moorage.explain.selecting import requests_of
 from moorage.objects.resources import total_of
 from moorage.objects.size import accelerators
 from moorage.objects.windows import Window
@@ -69,7 +71,10 @@ class Forecasting:
 
     def _describe(self) -> None:
         view, line = self._engine.view, enumerate(self.waiting.items(), 1)
-        self._found.jobs = [_waiting(view, job, tasks, number) for number, (job, tasks) in line]
+        cause = view.present_causes()
+        self._found.jobs = [
+            _waiting(view, cause, job, tasks, number) for number, (job, tasks) in line
+        ]
 
 
 def _by_job(tasks: Iterable[Task]) -> dict[Job, list[Task]]:
@@ -98,7 +103,9 @@ def _running(job: Job, tasks: Sequence[Task], future: Future) -> RunningJob:
     )
 
 
-def _waiting(view: View, job: Job, tasks: Sequence[Task], position: int) -> WaitingJob:
+def _waiting(
+    view: View, cause: Callable[[Task], Cause], job: Job, tasks: Sequence[Task], position: int
+) -> WaitingJob:
     """Call once the engine has decided all that it can at the present time."""
     still = [task for task in (*job.pending, *tasks) if view.waits(task)]
     begun = any(task.placed for task in tasks)
@@ -107,13 +114,13 @@ def _waiting(view: View, job: Job, tasks: Sequence[Task], position: int) -> Wait
         _queue(tasks[0]),
         position,
         len(tasks),
-        view.cause(still[0]).brief if still and not begun else STARTS_NOW,
+        str(cause(still[0])) if still and not begun else STARTS_NOW,
         expected_start=None,
         basis=None,
         expected_end=None,
         end_basis=None,
         created=_time(min(task.pod.created for task in tasks)),
-        requests=total_of(task.pod.requests for task in tasks if _has_size(task)),
+        requests=requests_of(task.pod for task in tasks),
         nodes=[],
         reserved=job in view.reservations,
     )
@@ -127,14 +134,6 @@ def _windows(view: View) -> list[NodeWindow]:
         NodeWindow(names, _time_if_any(start), _time_if_any(end), queue or None, problem or None)
         for (start, end, queue, problem), names in nodes.items()
     ]
-
-
-def _has_size(task: Task) -> bool:
-    try:
-        task.pod.size  # noqa: B018 - raises for a malformed quantity
-    except ValueError:
-        return False
-    return True
 
 
 def _queue(task: Task) -> str:

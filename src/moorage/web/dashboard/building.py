@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from moorage.cluster.usage import NodeUsage, total
 from moorage.engine.view import Task, View
 from moorage.explain.changes import show_taint
-from moorage.explain.obstacles import Summary
+from moorage.explain.summary import Summary
 from moorage.jobs.yunikorn_labels import given_application_id, is_placeholder
 from moorage.objects.node import HOSTNAME, ZONE, Node
 from moorage.objects.resources import add

@@ -7,8 +7,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from moorage.explain.obstacles import Summary
 from moorage.explain.remedies import Why
+from moorage.explain.summary import Summary
 
 Amounts = dict[str, int]
 Role = Literal["active", "standby", "shadow", "plan"]

@@ -51,7 +51,7 @@ function whyOf(ui, job) {
   return h(
     "dl.why",
     h("dt", "Cause"),
-    h("dd", h("p", brief((why ?? job).cause.message))),
+    h("dd", h("p", (why ?? job).cause.message)),
     why?.nearest_miss && [
       h("dt", "Nearest miss"),
       h(

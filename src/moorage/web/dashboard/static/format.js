@@ -63,11 +63,8 @@ function span(seconds) {
   return `${count(Math.floor(s / 86400))}d`;
 }
 
-/** Without what kube-scheduler's wording adds for every pod alike. */
-const brief = (message) => message.replace(/ no new claims to deallocate,?/, "");
-
 /** For a row that already names the gang. */
-const summary = (message) => brief(message).replace(/^gang \S+ (?=needs )/, "");
+const summary = (message) => message.replace(/^gang \S+ (?=needs )/, "");
 
 /** Devices first, since they are what is scarce, then the usual three, then the rest. */
 function resourcesOf(view) {
