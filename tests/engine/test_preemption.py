@@ -83,7 +83,9 @@ def test_a_nomination_is_honoured_after_a_restart():
 
 def test_a_pod_that_may_not_preempt_says_so():
     world = World(node("a"), *on("a", (4, 1)), pod("high", 4, priority=5, preemptionPolicy="Never"))
-    assert world.run().why("high").endswith("It cannot evict: its preemptionPolicy is Never.")
+    assert (
+        world.run().why("high").endswith("preemption: not eligible due to preemptionPolicy=Never.")
+    )
 
 
 def test_a_victim_that_is_only_assumed_is_sent_back_and_not_deleted():

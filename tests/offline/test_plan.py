@@ -7,7 +7,7 @@ import yaml
 
 from moorage.cli._inputs import ProgressLine
 from moorage.offline import driver
-from tests.support.manifests import manifest, node, pod, queues, workload, write
+from tests.support.manifests import manifest, node, pod, queues, write
 
 EXAMPLE = files("moorage") / "examples/cluster.yaml"
 GROUPS = "yunikorn.apache.org/task-groups"
@@ -168,7 +168,7 @@ def test_text_from_the_input_cannot_drive_the_terminal(moorage, tmp_path, comman
 
 
 def test_long_tables_are_cut_unless_all_is_asked_for(moorage, tmp_path):
-    path = write(tmp_path / "in.yaml", node("n", cpu=50), workload("Job", "j", parallelism=50))
+    path = write(tmp_path / "in.yaml", node("n", cpu=50), *(pod(f"j-{n}") for n in range(50)))
     assert "and 10 more" in moorage("plan", path).out
     assert "default/j-49" in moorage("plan", path, "--all").out
 

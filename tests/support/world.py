@@ -124,7 +124,8 @@ class World:
 
     def why(self, name):
         task = self.engine.view.tasks[self.pods[name].uid]
-        return str(task.barred or task.cause)
+        cause = task.barred or task.cause
+        return cause.message if cause else ""
 
 
 def why(engine, uid, remedies=True):

@@ -1,6 +1,7 @@
 """Prints the result of `plan`."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from moorage.cli._tables import counted, heading, listed, main_request, table
@@ -70,7 +71,11 @@ def print_text(result: Result, everything: bool) -> None:
     for effect, (plain, what_if, colour) in _SECTIONS.items():
         if own := [job for job in jobs if job.effect == effect]:
             heading(what_if if difference else plain, colour)
-            table(map(_job_row, sorted(own, key=_is_possible)), len(own), limit)
+            table(
+                (_job_row(job, everything) for job in sorted(own, key=_is_possible)),
+                len(own),
+                limit,
+            )
             print()
     if difference is not None and not jobs:
         print("The changes make no difference to who starts, waits or is evicted.\n")
@@ -101,7 +106,8 @@ def _is_possible(job: JobEffect) -> bool:
     return job.cause is None or job.cause.outlook != "never"
 
 
-def _job_row(job: JobEffect) -> Sequence[str]:
+def _job_row(job: JobEffect, everything: bool) -> Sequence[str]:
+    few = partial(listed, everything=everything)
     count, cause = len(job.pods), job.cause
     name, pods = job.job, counted(job.size, "pod")
     if job.size == 1 and job.pods[0] != name:
@@ -114,10 +120,10 @@ def _job_row(job: JobEffect) -> Sequence[str]:
     if job.effect == "breaks":
         some, notes = pods, [f"loses {counted(count, 'pod')}"]
     if job.left:
-        by = f" for {listed(job.evicted_by)}" if job.evicted_by else ""
-        notes.append(f"from {listed(job.left)}{by}: {job.reason}")
-    story = [" ".join(notes), job.nodes and f"{'now on ' * bool(job.left)}{listed(job.nodes)}"]
-    story += [job.evicts and f"evicts {listed(job.evicts)}", said and f"then waits: {said}"]
+        by = f" for {few(job.evicted_by)}" if job.evicted_by else ""
+        notes.append(f"from {few(job.left)}{by}: {job.reason}")
+    story = [" ".join(notes), job.nodes and f"{'now on ' * bool(job.left)}{few(job.nodes)}"]
+    story += [job.evicts and f"evicts {few(job.evicts)}", said and f"then waits: {said}"]
     return name, some, main_request(job.requests), "; ".join(str(each) for each in story if each)
 
 

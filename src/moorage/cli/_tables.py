@@ -13,6 +13,7 @@ from moorage.objects.quantity import format_amount
 from moorage.objects.size import accelerator_unit
 
 _NARROWEST = 30
+_NAMES = 3
 
 
 def heading(text: str, colour: str | None = None) -> None:
@@ -39,9 +40,10 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
-def listed(names: Sequence[str], most: int = 3) -> str:
-    rest = len(names) - most
-    return ", ".join(names) if rest < 2 else f"{', '.join(names[:most])} and {rest:,} more"
+def listed(names: Sequence[str], everything: bool = False) -> str:
+    if everything or len(names) <= _NAMES + 1:
+        return ", ".join(names)
+    return f"{', '.join(names[:_NAMES])} and {len(names) - _NAMES:,} more"
 
 
 def main_request(requests: Mapping[str, int]) -> str:

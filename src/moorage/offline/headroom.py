@@ -1,10 +1,13 @@
 """Counts how many more copies of a pod or a gang would start, without evicting anyone."""
 
+import dataclasses
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from msgspec.structs import replace
 
+from moorage.engine.causes import Assessed, Cause
+from moorage.engine.details import Shield
 from moorage.jobs.conventions import GROUP_KINDS, membership_of
 from moorage.jobs.conventions.kubernetes_composite import Nested
 from moorage.jobs.yunikorn_labels import APP_ID, given_application_id
@@ -37,8 +40,16 @@ async def count_fits(plan: Plan, sample: Sequence[Object], progress: Progress) -
         fitted += sum(all(map(plan.is_placed, copy)) for copy in copies)
         progress(f"{fitted:,} more fit so far")
         if stuck := [pod for copy in copies for pod in copy if not plan.is_placed(pod)]:
-            return fitted, str(plan.causes(stuck[:1])[stuck[0].key])
+            return fitted, _without_shields(plan.causes(stuck[:1])[stuck[0].key])
     return fitted, f"counting stops at {MAX_PODS:,} pods"
+
+
+def _without_shields(cause: Cause) -> str:
+    """The copies evict nobody by our own choice."""
+    if not isinstance(cause, Assessed):
+        return str(cause)
+    kept = [each for each in cause.details if not isinstance(each, Shield)]
+    return str(dataclasses.replace(cause, details=kept))
 
 
 def _add_copy(plan: Plan, pods: Sequence[Pod], groups: Sequence[Object], number: int) -> list[Pod]:
