@@ -3,6 +3,7 @@
 Details go into conditions, so they hold no figure that moves as pods come and go.
 """
 
+import math
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import ClassVar
@@ -11,6 +12,7 @@ from moorage.objects.errors import printable
 from moorage.objects.quantity import format_amount
 
 _MOST_VALUES = 8
+_LAST_TIME = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
 
 
 class Detail:
@@ -30,7 +32,7 @@ def _listed(values: tuple[str, ...]) -> str:
 
 
 def utc(time: float) -> str:
-    return datetime.fromtimestamp(time, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    return datetime.fromtimestamp(min(time, _LAST_TIME), UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 class Misfit(Detail):
@@ -299,6 +301,17 @@ class Services(Detail):
 
     def __str__(self) -> str:
         return "It needs room that services hold, and those do not end by themselves."
+
+
+@dataclass(frozen=True)
+class ClosedByWindow(Detail):
+    until: float
+    """When the first of those windows ends."""
+    code = "window"
+
+    def __str__(self) -> str:
+        until = f", until {utc(self.until)} at least" if self.until < math.inf else ""
+        return f"It needs nodes that a window closes to it{until}."
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,18 @@
 """Adds the details to a cause. Deciding and explaining both go through here, and so agree."""
 
+import math
 from dataclasses import replace
 
 from moorage.cluster.nodes import Nodes
 from moorage.engine.causes import Assessed, Cause, NoRoom, OverQuota
-from moorage.engine.details import Detail, Misfit, OnlyDrivers, Services
-from moorage.engine.diagnosing.misfits import misfit
+from moorage.engine.details import ClosedByWindow, Detail, Misfit, OnlyDrivers, Services
+from moorage.engine.diagnosing.misfits import emptied, misfit
 from moorage.engine.diagnosing.shields import Shields
 from moorage.engine.making_room.reclaim import Reclaim
 from moorage.engine.making_room.strategies import MakingRoom
 from moorage.engine.placing.arranging import Arranger
 from moorage.engine.placing.assessment import Assessment
+from moorage.engine.placing.demand import Demand
 from moorage.engine.placing.placer import Placer
 from moorage.engine.placing.slips import slips_of
 from moorage.engine.state import running as pods
@@ -38,7 +40,8 @@ class Diagnoser(EnginePart):
             for topic in _NODE_CHANGES:
                 assessment.wake.when(topic, lambda: self._misfit(assessment) != impossible)
         elif isinstance(cause, NoRoom) and not cause.reserved_for:
-            found += self._of_room(assessment, cause)
+            window = self._window(assessment)
+            found += [window] if window else self._of_room(assessment, cause)
         elif isinstance(cause, OverQuota) and depends_on(lead.pod) and _jammed(cause.blocked):
             found.append(OnlyDrivers(cause.blocked.queue.path))
         cause = replace(cause, details=(*slips_of(lead), *found))
@@ -57,8 +60,27 @@ class Diagnoser(EnginePart):
         return assessment.arranger
 
     def _misfit(self, assessment: Assessment) -> Misfit | None:
-        demand = self._arranger(assessment).demand
+        demand = self._without_windows(assessment)
         return misfit(Nodes(self._ledger.cluster), demand, assessment.job, assessment.want)
+
+    def _without_windows(self, assessment: Assessment) -> Demand:
+        if not self._state.windows.by_node:
+            return self._arranger(assessment).demand
+        return Demand(self._ledger.cluster, self._placer.pipeline, assessment.want, windows=False)
+
+    def _window(self, assessment: Assessment) -> ClosedByWindow | None:
+        """If it would have room but for windows, or cannot do without the nodes that they close."""
+        want, demand = assessment.want, self._arranger(assessment).demand
+        if (unbound := self._without_windows(assessment)) is demand:
+            return None
+        nodes, free = Nodes(self._ledger.cluster), demand.free()
+        room_now = unbound.hosts(want, free).any() and not demand.hosts(want, free).any()
+        if not room_now and demand.hosts(want, emptied(nodes, demand)).any():
+            return None
+        closed, rows = unbound.nodes() & ~demand.nodes(), self._ledger.cluster.table.rows
+        windows = self._state.windows.by_node.items()
+        ends = (window.end for node, window in windows if node in rows and closed[rows[node]])
+        return ClosedByWindow(min(ends, default=math.inf))
 
     def _of_room(self, assessment: Assessment, cause: NoRoom) -> list[Detail]:
         diagnosis, running = assessment.diagnosis, self._running

@@ -24,10 +24,15 @@ from moorage.objects.pod import Pod
 from moorage.objects.resources import total_of
 
 
+def emptied(nodes: Nodes, demand: Demand) -> Floats:
+    """What would be free if nothing ran."""
+    empty = np.array([nodes.allocatable(name) for name in demand.names], float)
+    return empty.reshape(len(demand.names), len(nodes))
+
+
 def misfit(nodes: Nodes, demand: Demand, job: Job, want: Want) -> Misfit | None:
     want = replace(want, anchors=()) if want.anchors else want
-    empty = np.array([nodes.allocatable(name) for name in demand.names], float)
-    empty = empty.reshape(len(demand.names), len(nodes))
+    empty = emptied(nodes, demand)
     if not demand.hosts(want, empty).any():
         unmet = next(demand.unmet(want, empty), None)
         if unmet is None:  # each part has a domain, but no outer one has them all

@@ -44,10 +44,17 @@ class Minimum(NamedTuple):
 class Demand:
     """Counts slots, and so is optimistic: it knows room, and the filters that read no pods.
 
-    Arrays called `free` are by resource, in the order of `names`, and by node.
+    Arrays called `free` are by resource, in the order of `names`, and by node. Without
+    `windows`, it counts the nodes that those close to the job.
     """
 
-    def __init__(self, cluster: Cluster, pipeline: Callable[[Task], Pipeline], want: Want) -> None:
+    def __init__(
+        self,
+        cluster: Cluster,
+        pipeline: Callable[[Task], Pipeline],
+        want: Want,
+        windows: bool = True,
+    ) -> None:
         self._cluster = cluster
         self._pipeline = pipeline
         self._tasks = want.tasks
@@ -57,7 +64,7 @@ class Demand:
             own = pipeline(task)
             outline = own.outline(task.pod)
             if (kind := found.get((own, outline))) is None:
-                nodes = partial(own.static_nodes, task.pod, outline[0])
+                nodes = partial(own.static_nodes, task.pod, outline[0], windows)
                 kind = found[own, outline] = Kind(own.needs(task.pod), nodes)
             kind.tasks.append(task)
             self.kind_of[task] = kind

@@ -122,7 +122,7 @@ class Pipeline:
         room = self._room_shape(pod) if declared else pod.uid
         return self._static_shape(pod), room, self._closed_to(pod)
 
-    def static_nodes(self, pod: Pod, shape: bytes) -> Mask:
+    def static_nodes(self, pod: Pod, shape: bytes, windows: bool = True) -> Mask:
         """Those passed by the filters that read no other pods. `shape` is from `outline`."""
         if (mask := self._masks.get(shape)) is None:
             if len(self._masks) >= _MAX_MASKS:
@@ -133,7 +133,7 @@ class Pipeline:
                 mask[self._run_filters(pod, np.arange(len(mask)), steps, None)] = True
             except PluginError:  # it is for the attempt to report
                 mask[:] = True
-        return mask if (closure := self._closed_to(pod)) is None else mask & closure.open
+        return mask & closure.open if windows and (closure := self._closed_to(pod)) else mask
 
     def is_plain(self, pod: Pod) -> bool:
         """Whether `static_nodes` and `needs` are all that the filters have to say of it."""
