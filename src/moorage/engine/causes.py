@@ -9,7 +9,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
-from moorage.engine.details import Detail, GangTooLarge, Misfit
+from moorage.engine.details import Detail, GangTooLarge, MaySplit, Misfit
 from moorage.objects.quantity import format_amount
 from moorage.queues import Blocked, Rejected
 
@@ -118,7 +118,9 @@ class OverQuota(Assessed):
 
     def __post_init__(self) -> None:
         self.kind = "order" if self.blocked.kind == "order" else "quota"
-        self._set_outlook(self.blocked.never, self.kind == "order")
+        self._set_outlook(
+            self.blocked.never and MaySplit() not in self.details, self.kind == "order"
+        )
 
     def __str__(self) -> str:
         return self._with_details(self.blocked.message)

@@ -151,6 +151,15 @@ class PreemptionOff(Shield):
 
 
 @dataclass(frozen=True)
+class AdmittedElsewhere(Shield):
+    code = "admitted_elsewhere"
+
+    @property
+    def why(self) -> str:
+        return "Kueue has admitted it, and preempting is left to Kueue"
+
+
+@dataclass(frozen=True)
 class NoGuarantee(Shield):
     queue: str
     code = "no_guarantee"
@@ -312,6 +321,14 @@ class ClosedByWindow(Detail):
     def __str__(self) -> str:
         until = f", until {utc(self.until)} at least" if self.until < math.inf else ""
         return f"It needs nodes that a window closes to it{until}."
+
+
+@dataclass(frozen=True)
+class MaySplit(Detail):
+    code = "may_split"
+
+    def __str__(self) -> str:
+        return "It may start on several models or flavours at once, when their quota is free."
 
 
 @dataclass(frozen=True)

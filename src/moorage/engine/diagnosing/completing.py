@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from moorage.cluster.nodes import Nodes
 from moorage.engine.causes import Assessed, Cause, NoRoom, OverQuota
-from moorage.engine.details import ClosedByWindow, Detail, Misfit, OnlyDrivers, Services
+from moorage.engine.details import ClosedByWindow, Detail, MaySplit, Misfit, OnlyDrivers, Services
 from moorage.engine.diagnosing.misfits import emptied, misfit
 from moorage.engine.diagnosing.shields import Shields
 from moorage.engine.making_room.reclaim import Reclaim
@@ -13,11 +13,14 @@ from moorage.engine.making_room.strategies import MakingRoom
 from moorage.engine.placing.arranging import Arranger
 from moorage.engine.placing.assessment import Assessment
 from moorage.engine.placing.demand import Demand
+from moorage.engine.placing.flavors import Billing, Flavors
+from moorage.engine.placing.pipeline import Pipeline
 from moorage.engine.placing.placer import Placer
 from moorage.engine.placing.slips import slips_of
 from moorage.engine.state import running as pods
 from moorage.engine.state import topics
 from moorage.engine.state.shared import EnginePart, SharedState
+from moorage.engine.state.tasks import Task
 from moorage.jobs.dependents import depends_on
 from moorage.queues import Blocked
 
@@ -28,6 +31,7 @@ class Diagnoser(EnginePart):
     def __init__(self, state: SharedState, placer: Placer, making_room: MakingRoom) -> None:
         super().__init__(state)
         self._placer = placer
+        self._flavors = Flavors(state, placer)
         self._reclaim = making_room.strategy(Reclaim)
 
     def complete(self, assessment: Assessment) -> Cause:
@@ -35,10 +39,13 @@ class Diagnoser(EnginePart):
         if not isinstance(cause, Assessed):
             return cause
         found: list[Detail] = []
-        if cause.outlook != "never" and (impossible := self._misfit(assessment)):
+        splits = cause.outlook == "never" and self._fits_when_split(assessment)
+        if (splits or cause.outlook != "never") and (impossible := self._misfit(assessment)):
             found.append(impossible)
             for topic in _NODE_CHANGES:
                 assessment.wake.when(topic, lambda: self._misfit(assessment) != impossible)
+        elif splits:
+            found.append(MaySplit())
         elif isinstance(cause, NoRoom) and not cause.reserved_for:
             window = self._window(assessment)
             found += [window] if window else self._of_room(assessment, cause)
@@ -60,19 +67,46 @@ class Diagnoser(EnginePart):
         return assessment.arranger
 
     def _misfit(self, assessment: Assessment) -> Misfit | None:
-        demand = self._without_windows(assessment)
-        return misfit(Nodes(self._ledger.cluster), demand, assessment.job, assessment.want)
+        """On all nodes, or else on those of each flavour for which it has quota enough."""
+        nodes, job, want = Nodes(self._ledger.cluster), assessment.job, assessment.want
+        found = misfit(nodes, self._demand(assessment, {}), job, want)
+        if found or not assessment.billing or self._splits(assessment):
+            return found
+        allowed = [each for each in assessment.each_flavor if each.cause.outlook != "never"]
+        misfits = [misfit(nodes, self._demand(each, each.billing), job, want) for each in allowed]
+        return misfits[0] if misfits and all(misfits) else None
 
-    def _without_windows(self, assessment: Assessment) -> Demand:
-        if not self._state.windows.by_node:
+    def _demand(self, assessment: Assessment, billing: Billing) -> Demand:
+        """Whatever the windows."""
+        if not (self._state.windows.by_node or assessment.billing):
             return self._arranger(assessment).demand
-        return Demand(self._ledger.cluster, self._placer.pipeline, assessment.want, windows=False)
+
+        def pipeline(task: Task) -> Pipeline:
+            whole, choice = self._placer.whole_pipeline(task), billing.get(task)
+            return self._placer.confined(whole, choice) if choice else whole
+
+        return Demand(self._ledger.cluster, pipeline, assessment.want, windows=False)
+
+    def _splits(self, assessment: Assessment) -> bool:
+        return bool(assessment.alternatives[1:]) and self._flavors.may_split(assessment.want)
+
+    def _fits_when_split(self, assessment: Assessment) -> bool:
+        """For a gang that is too large for the quota of each flavour: if it is not for all."""
+        bounds = {
+            each.cause.blocked.resource: each.cause.blocked
+            for each in reversed(assessment.each_flavor)
+            if isinstance(each.cause, OverQuota) and "@" in each.cause.blocked.resource
+        }
+        count = assessment.want.count
+        pods = sum(each.limit * count // each.needed for each in bounds.values())
+        return self._splits(assessment) and pods >= count
 
     def _window(self, assessment: Assessment) -> ClosedByWindow | None:
         """If it would have room but for windows, or cannot do without the nodes that they close."""
-        want, demand = assessment.want, self._arranger(assessment).demand
-        if (unbound := self._without_windows(assessment)) is demand:
+        if not self._state.windows.by_node:
             return None
+        want, demand = assessment.want, self._arranger(assessment).demand
+        unbound = self._demand(assessment, assessment.billing)
         nodes, free = Nodes(self._ledger.cluster), demand.free()
         room_now = unbound.hosts(want, free).any() and not demand.hosts(want, free).any()
         if not room_now and demand.hosts(want, emptied(nodes, demand)).any():

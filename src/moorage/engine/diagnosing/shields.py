@@ -115,6 +115,8 @@ class Shields(EnginePart):
             return outranked if self.rights else details.PreemptionOff()
         if not tree.config.partition.preemption:
             return details.PreemptionOff()
+        if self._asks[0].admitted:
+            return details.AdmittedElsewhere()
         claim, demand = self._claim, demand_of(self._asks)
         if claim is not None and claim.widens is not None:
             queue = claim.widens[0]

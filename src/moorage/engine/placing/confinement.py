@@ -52,8 +52,8 @@ class ConfinedPipeline(Pipeline):
     def _open_to(self, pod: Pod) -> Mask:
         return self.nodes() & all(flavor.is_tolerated_by(pod) for flavor in self._choice)
 
-    def static_nodes(self, pod: Pod, shape: bytes) -> Mask:
-        return self._whole.static_nodes(pod, shape) & self._open_to(pod)
+    def static_nodes(self, pod: Pod, shape: bytes, windows: bool = True) -> Mask:
+        return self._whole.static_nodes(pod, shape, windows) & self._open_to(pod)
 
     def choose(self, pod: Pod, within: Mask | None = None, bonus: Ints | None = None) -> int | None:
         own = self._open_to(pod)
