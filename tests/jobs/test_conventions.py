@@ -228,7 +228,6 @@ def test_pod_groups(declared, expected):
     ("declared", "field"),
     [
         (group(VolcanoPodGroup, networkTopology={"highestTierAllowed": 1}), "networkTopology"),
-        (group(VolcanoPodGroup, subGroupPolicy=[{"name": "a"}]), "subGroupPolicy"),
         (group(KubernetesPodGroup, resourceClaims=[{"name": "a"}]), "resourceClaims"),
     ],
 )

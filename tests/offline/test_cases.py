@@ -8,8 +8,8 @@ import yaml
 CASES = Path(__file__).parents[1] / "cases"
 REPORTS = yaml.safe_load((CASES / "reports.expect.yaml").read_text())
 OUTCOMES = {f"reports/{name}": outcome for name, outcome in REPORTS.items()} | {
-    f"gangs/{path.name.partition('.')[0]}": json.loads(path.read_text())
-    for path in sorted(CASES.glob("gangs/*.expect.json"))
+    f"{path.parent.name}/{path.name.partition('.')[0]}": json.loads(path.read_text())
+    for path in sorted(CASES.glob("*/*.expect.json"))
 }
 BY_CLAIMS = "dynamic-mig-partitions"  # remedies know nothing of claims for devices
 

@@ -12,7 +12,7 @@ from tests.support.manifests import manifest, node, pod, queues, workload, write
 
 FILES = Path(__file__).parents[1] / "cases/files"
 GATE = "--fail-on", "pending,evicted"
-RAY = manifest("RayJob", "train", "ray.io/v1")
+RAY = manifest("Workflow", "train", "argoproj.io/v1alpha1")
 
 
 @pytest.mark.parametrize(
@@ -46,7 +46,7 @@ def test_a_gate_fails_on_what_it_cannot_judge(moorage, monkeypatch, args, cause)
         ("Deploymnet", "apps/v1", 1),
         ("Deployment", "extensions/v1beta1", 1),
         ("Service", "serving.knative.dev/v1", 1),
-        ("SparkApplication", "sparkoperator.k8s.io/v1beta2", 1),
+        ("FlinkDeployment", "flink.apache.org/v1beta1", 1),
     ],
 )
 def test_only_an_added_kind_that_may_make_pods_fails(moorage, tmp_path, kind, version, code):
@@ -59,7 +59,7 @@ def test_only_an_added_kind_that_may_make_pods_fails(moorage, tmp_path, kind, ve
 def test_what_the_cluster_holds_already_is_no_gap(moorage, tmp_path):
     stored = {"uid": "u", "resourceVersion": "1"}
     held = (
-        manifest("RayJob", "r", "ray.io/v1", meta=stored),
+        manifest("Workflow", "r", "argoproj.io/v1alpha1", meta=stored),
         workload("Job", "j", meta=stored, suspend=True),
     )
     assert moorage("plan", write(tmp_path / "in.yaml", node("n"), *held), *GATE).code == 0

@@ -1,6 +1,6 @@
 import pytest
 
-from moorage.queues.patterns import compile_pattern
+from moorage.objects.patterns import compile_pattern
 
 
 @pytest.mark.parametrize(

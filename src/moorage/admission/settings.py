@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from moorage.objects.patterns import Pattern, compile_pattern
 from moorage.queues.configmaps import Entry
-from moorage.queues.patterns import Pattern, compile_pattern
 from moorage.queues.properties import parse_bool
 
 Patterns = tuple[Pattern, ...]

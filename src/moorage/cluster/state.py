@@ -1,6 +1,6 @@
 """The cluster as the scheduler sees it: nodes, the pods on them, and other objects."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from moorage.cluster.columns import NodeTable
@@ -115,6 +115,9 @@ class Cluster:
 
     def get(self, kind: type[Object], name: str, namespace: str = "") -> Any:
         return self.objects.get(kind, {}).get(namespace, {}).get(name)
+
+    def all(self, kind: type[Object]) -> Iterator[Any]:
+        return (obj for named in self.objects.get(kind, {}).values() for obj in named.values())
 
     def put_object(self, obj: Object) -> None:
         self.objects.setdefault(type(obj), {}).setdefault(obj.namespace, {})[obj.name] = obj

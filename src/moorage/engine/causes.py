@@ -151,6 +151,17 @@ class UnusableGang(Cause):
 
 
 @dataclass
+class Unsupported(Cause):
+    """A hard constraint on the pod that we do not model."""
+
+    problem: str
+    kind, reason = "gate", "Unsupported"
+
+    def __str__(self) -> str:
+        return self.problem
+
+
+@dataclass
 class Gathering(Cause):
     gang: str
     kind = "gang"

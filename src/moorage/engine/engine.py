@@ -86,7 +86,7 @@ class Engine:
         waiting = Waiting(state, placer, diagnoser, self._scale_ups)
         parts = state, placer, assessor, making_room, attempts, self._gangs, waiting
         self._plain, self._consulting = Decider(*parts), ConsultingDecider(*parts)
-        self._objects = Objects(state, placer, memberships)
+        self._objects = Objects(state, placer, memberships, self._intake.object_changed)
         self._retries = WriteRetries()
         self._isolated = False
         self._capacity_version = self._placement_version = self._flavor_version = -1
@@ -247,6 +247,7 @@ class Engine:
         return bool(
             self._outbox.actions
             or self._memberships.marked
+            or self._objects.unlabelled
             or self._backlog.ungated
             or self._backlog.ready
             or self._consulting.due
@@ -297,6 +298,8 @@ class Engine:
     def _catch_up(self) -> None:
         """Do what is due, other than decisions."""
         ledger, tree = self._ledger, self._ledger.tree
+        if self._objects.unlabelled:
+            self._objects.relabel()
         if ledger.departing:
             ledger.give_up_on_stuck()
         self.tidy()

@@ -6,20 +6,26 @@ from itertools import count
 
 from moorage.cluster.placed import Placed
 from moorage.engine.binding.attempts import Attempts
-from moorage.engine.causes import Failure, Gated, NoQueue
+from moorage.engine.causes import Failure, Gated, NoQueue, Unsupported
 from moorage.engine.gangs.membership import Memberships
+from moorage.engine.gangs.terms import TermsReader
 from moorage.engine.state import topics
 from moorage.engine.state.shared import EnginePart, SharedState
 from moorage.engine.state.tasks import HoldKind, Stage, Task
 from moorage.framework.profile import Profile, Profiles
 from moorage.framework.step import PluginError
-from moorage.jobs.conventions import membership_of
+from moorage.jobs.conventions import OWNER_KINDS, membership_of, terms_of
+from moorage.jobs.model import NOT_MADE
+from moorage.jobs.terms import NO_TERMS, Terms
 from moorage.objects.kinds import SYSTEM_NAMESPACE, Namespace, PriorityClass
+from moorage.objects.meta import Object
 from moorage.objects.pod import Pod, with_allocations
 from moorage.queues import Ask, QueueTree, Rejected
 
 # A pod can reach us before its namespace, whose annotations may choose its queue.
 _NAMESPACE_WAIT_SECONDS = 2.0
+# Or before its Job, whose annotations may make it a gang's.
+_OWNER_WAIT_SECONDS = 0.5
 
 
 class Intake(EnginePart):
@@ -44,6 +50,7 @@ class Intake(EnginePart):
         self._serials = count()
         self._take_all = take_all
         self._also_ours = also_ours
+        self._terms = TermsReader(state.ledger.cluster)
 
     def profile_for(self, pod: Pod) -> Profile | None:
         name = pod.spec.scheduler_name
@@ -58,6 +65,7 @@ class Intake(EnginePart):
         ledger, uid = self._ledger, pod.metadata.uid
         task = ledger.tasks.get(uid)
         if pod.finished:
+            pod = terms_of(pod, ledger.cluster).amended(pod)
             profile, past = self.profile_for(pod), self._state.past
             if task is not None:
                 past.ended(task, pod)
@@ -65,14 +73,57 @@ class Intake(EnginePart):
             elif profile is not None:
                 member = membership_of(pod, self._memberships.settings)
                 past.found_finished(Task(pod, profile, ledger.now), member.gang if member else uid)
-            self._memberships.note(pod, profile is not None, True)
+            self._memberships.note(pod, profile is not None)
         elif task is None:
+            terms = self._terms.read(pod)
+            amended = pod if terms is NO_TERMS else terms.amended(pod)
             task = ledger.tasks[uid] = Task(
-                pod, self.profile_for(pod), self._clock.now, next(self._serials)
+                amended, self.profile_for(pod), self._clock.now, next(self._serials)
             )
+            task.written, task.terms = pod, terms
             self._add(task)
         else:
-            self._update(task, pod)
+            old, new, task.written = task.written.metadata, pod.metadata, pod
+            before = task.pod
+            self._update(task, pod if task.terms is NO_TERMS else task.terms.amended(pod))
+            if old.labels != new.labels or old.annotations != new.annotations:
+                self._follow(task, self._terms.read(pod), before)
+
+    def object_changed(self, obj: Object) -> None:
+        """A group, an owner or a PriorityClass may now say something else of some pods."""
+        for uid in self._terms.readers(obj):
+            task = self._ledger.tasks[uid]
+            self._follow(task, self._terms.read(task.written), task.pod)
+
+    def _follow(self, task: Task, terms: Terms, before: Pod) -> None:
+        """Put a pod where its terms now have it. `before` is the copy that gave it its gang."""
+        ledger, old = self._ledger, task.terms
+        if task.placed is not None and old.queue:  # or an edit would take it out of its quota
+            terms = terms._replace(queue=old.queue)
+        pod, settings = terms.amended(task.written), self._memberships.settings
+        moved = membership_of(pod, settings) != membership_of(before, settings)
+        if terms == old and not moved:
+            return
+        task.terms = terms
+        if not moved and terms._replace(owner_unseen=old.owner_unseen) == old:
+            return
+        task.pod, task.priority = pod, pod.priority
+        if task.placed is not None:
+            self._refresh(task, task.placed)
+            ledger.changed(task)
+        if task.profile is None or task.leaving:
+            return
+        if task.placed is None:
+            self._stop_deciding(task)
+        if moved:
+            self._memberships.leave(task)
+        elif task.gang is not None:
+            self._memberships.mark(task.gang)
+        if task.placed is not None:
+            self.rebook(task)
+        elif not pod.spec.node_name:
+            self._leave_queue(task)
+            self.admit(task)
 
     def delete(self, pod: Pod) -> None:
         task = self._ledger.tasks.get(pod.metadata.uid)
@@ -82,12 +133,12 @@ class Intake(EnginePart):
             self._remove(task)
         self._state.past.deleted(pod)
         if task is None or task.profile is None:
-            self._memberships.note(pod, self.profile_for(pod) is not None, False)
+            self._memberships.forget(pod)
 
     def _add(self, task: Task) -> None:
         pod = task.pod
         if task.profile is None:
-            self._memberships.note(pod, False, True)
+            self._memberships.note(pod, False)
         if pod.spec.node_name:
             self._arrive(task)
         elif pod.metadata.deletion_timestamp is not None:
@@ -129,7 +180,10 @@ class Intake(EnginePart):
                 return
             if profile.queue_sort.sort_key:
                 task.sort_key = profile.queue_sort.sort_key(pod)
-            self.enrol(task)
+            if task.terms.unsupported:
+                task.barred = Unsupported(task.terms.unsupported)
+            else:
+                self.enrol(task)
         except Rejected as reason:
             task.barred = NoQueue(reason)
         except (PluginError, ValueError) as error:
@@ -146,6 +200,10 @@ class Intake(EnginePart):
 
     def _gated(self, task: Task, profile: Profile) -> bool:
         ledger, pod = self._ledger, task.pod
+        if self._take_all and (reason := pod.metadata.annotations.get(NOT_MADE)):
+            task.cause = Gated((), reason)
+            self._backlog.park(task, (), stage=Stage.GATED)
+            return True
         for step in profile.pre_enqueue:
             if step.pre_enqueue and (reason := step.pre_enqueue(pod)):
                 task.cause = Gated((step.name,), reason)
@@ -158,12 +216,19 @@ class Intake(EnginePart):
                 self._memberships.leave(task)
                 self._backlog.park(task, [Namespace], until, Stage.GATED)
                 return True
+        if task.terms.owner_unseen and not self._take_all and task.gang is None:
+            until = task.seen_at + _OWNER_WAIT_SECONDS
+            if ledger.now < until:
+                self._backlog.park(task, OWNER_KINDS, until, Stage.GATED)
+                return True
         return False
 
     def enrol(self, task: Task) -> None:
         """Give a pod of ours its queue and its gang. Raises Rejected, unless it is bound."""
         ledger, pod = self._ledger, task.pod
-        if ledger.tree is not None and task.ask is None:
+        # An application keeps its first queue, so a pod joins none before its group can name it.
+        early = task.terms.group_unseen and task.placed is None
+        if ledger.tree is not None and task.ask is None and not early:
             try:
                 task.ask = self._join_queue(task.pod, ledger.tree)
                 task.ask.owner = task
@@ -311,6 +376,7 @@ class Intake(EnginePart):
         if task.placed is not None:
             self._attempts.vacate(task)
         self._backlog.ungated.pop(task, None)
+        self._terms.forget(task.pod.metadata.uid)
         del ledger.tasks[task.pod.metadata.uid]
 
 

@@ -1,6 +1,6 @@
 """Following nodes, and every other object that is not a pod."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from msgspec.structs import replace
@@ -10,7 +10,7 @@ from moorage.engine.placing.placer import Placer
 from moorage.engine.state import topics
 from moorage.engine.state.listeners import Listeners
 from moorage.engine.state.shared import EnginePart, SharedState
-from moorage.jobs.conventions import GROUP_KINDS
+from moorage.jobs.conventions import GROUP_KINDS, LABELS_NODES
 from moorage.objects.kinds import Namespace, PodDisruptionBudget
 from moorage.objects.meta import Object
 from moorage.objects.node import Node
@@ -20,19 +20,45 @@ from moorage.objects.windows import Window, window_of
 class Objects(EnginePart):
     """Stores each change, tells the plugins and the caches, and wakes the jobs that care."""
 
-    def __init__(self, state: SharedState, placer: Placer, memberships: Memberships) -> None:
+    def __init__(
+        self,
+        state: SharedState,
+        placer: Placer,
+        memberships: Memberships,
+        on_edit: Callable[[Object], None],
+    ) -> None:
         super().__init__(state)
         self._placer = placer
         self._memberships = memberships
+        self._on_edit = on_edit
+        self._labellers: dict[type[Object], Callable[[Node], Node] | None] = {}
+        """By the kind that describes nodes. None is out of date."""
+        self.unlabelled = False
+        """Whether `relabel` has work to do."""
         self.listeners = Listeners(state.ledger.cluster, state.outbox)
 
     def replace(self, like: Object, new: Any) -> None:
         """`new` takes the place of the object named as `like` is. None deletes it."""
         cluster = self._ledger.cluster
         if isinstance(like, Node):
-            self._node_changed(cluster.node(like.name), new)
+            self._node_changed(cluster.node(like.name), new and self._labelled(new))
         else:
             self._object_changed(cluster.get(type(like), like.name, like.namespace), new)
+
+    def _labelled(self, node: Node) -> Node:
+        for kind, labeller in self._labellers.items():
+            if labeller is None:
+                labeller = self._labellers[kind] = LABELS_NODES[kind].node_labels(
+                    self._ledger.cluster
+                )
+            node = labeller(node)
+        return node
+
+    def relabel(self) -> None:
+        """Once for a whole burst of changes to the objects that describe nodes."""
+        self.unlabelled = False
+        for node in list(self._ledger.cluster.table.nodes):
+            self.replace(node, node)
 
     def show_namespaces(self) -> None:
         """To a queue tree that is new."""
@@ -103,11 +129,16 @@ class Objects(EnginePart):
             cluster.remove_object(old)
         else:
             cluster.put_object(new)
+        edited = old is None or new is None or not _same_but_for_version(old, new)
         if isinstance(obj, GROUP_KINDS):
-            self._memberships.object_changed(obj, present=new is not None)
-        if old is not None and new is not None and _same_but_for_version(old, new):
+            self._memberships.object_changed(obj, new is not None, edited)
+        if not edited:
             self.listeners.object_changed(old, new)
             return
+        if old is None or new is None or not _same_but_for_status(old, new):
+            self._on_edit(obj)
+        if type(obj) in LABELS_NODES:
+            self._labellers[type(obj)], self.unlabelled = None, bool(cluster.table.names)
         if isinstance(obj, PodDisruptionBudget) and self._ledger.budgets.update(old, new):
             self._running.reset()
         if isinstance(obj, Namespace):
@@ -135,3 +166,7 @@ def _same_but_for_version(old: Object, new: Object) -> bool:
         replace(old, metadata=replace(old.metadata, resource_version=new.metadata.resource_version))
         == new
     )
+
+
+def _same_but_for_status(old: Any, new: Any) -> bool:
+    return hasattr(old, "status") and _same_but_for_version(replace(old, status=new.status), new)

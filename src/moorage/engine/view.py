@@ -26,6 +26,7 @@ from moorage.engine.causes import (
     NoRoom,
     Note,
     Tally,
+    Unsupported,
     Untried,
 )
 from moorage.engine.diagnosing.completing import Diagnoser
@@ -218,12 +219,16 @@ class View(EnginePart):
 
     def judge(self, pod: Pod, *, raising: bool = False) -> Judgement:
         """Unless `raising`, a plugin's error becomes the cause."""
+        if known := self.tasks.get(pod.uid):
+            if known.terms.unsupported:
+                return Judgement(cause=Unsupported(known.terms.unsupported))
+            pod = known.terms.amended(pod)
         task = Task(pod, self._intake.profile_for(pod) or self.profiles.default, self.now)
         pipeline = self._placer.pipeline(task)
         try:
             with self._question(task.want, reserved=False):
                 # The pod may be known already: nominated, or in a shadow even bound.
-                if known := self.tasks.get(pod.uid):
+                if known:
                     self._holds.set(known, None)
                     self._ledger.lift(known)
                 diagnosis = pipeline.diagnose(pod, sample=False)

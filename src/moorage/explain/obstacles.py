@@ -17,6 +17,7 @@ from moorage.engine.causes import (
     OverQuota,
     Refusal,
     TooFewMembers,
+    Unsupported,
 )
 from moorage.engine.view import Task, View, Want
 from moorage.explain.changes import (
@@ -105,7 +106,7 @@ def _before_any_attempt(view: View, task: Task, cause: Cause) -> Obstacle | None
             changes = [SetMinMember(f"{gang.ref.namespace}/{gang.ref.name}", cause.present)]
         case OverQuota() if gang and gathering and not gang.under_way:
             return _over_quota(cause, gang.spec.min_members if gang.spec else 1)
-        case Gated() | Failure() | MakingWay():
+        case Gated() | Failure() | MakingWay() | Unsupported():
             pass
         case _ if isinstance(cause, NoRoom) or not (gathering and cause.kind == "gang"):
             return None

@@ -25,10 +25,10 @@ HOOKS = {
 }
 # Where kube-scheduler's plugin of this name runs, and ours has no need to.
 _ALSO_ACCEPTED = {("DefaultPreemption", "pre_enqueue")}
-# kube-scheduler's plugins for pod groups, whose work the engine does, and for resizing.
+# Others' plugins for pod groups, whose work the engine does, and for resizing.
 _WITHOUT_EFFECT = (
     *("GangScheduling", "TopologyPlacementGenerator", "PodGroupPodsCount"),
-    "DeferredPodScheduling",
+    *("Coscheduling", "DeferredPodScheduling"),
 )
 _REMOVED = ("EBSLimits", "GCEPDLimits", "AzureDiskLimits", "CinderLimits")
 
@@ -72,6 +72,13 @@ def merge(sets: PluginSets, registry: Registry) -> Merged:
     sorters, binders = merged.points["queue_sort"], merged.points["bind"]
     sorters[:] = [name for name in sorters if name in added] or sorters
     binders.sort(key=lambda name: name not in added)
+    if not sorters and any(
+        each.name in _WITHOUT_EFFECT for each in sets.queue_sort.enabled + sets.multi_point.enabled
+    ):
+        # Coscheduling sorts by priority too, and its users disable the built-in sorter for it.
+        built_in = {k.name: k for k in registry.built_in if _implements(k, "queue_sort")}
+        merged.classes |= built_in
+        sorters += built_in
     if len(sorters) != 1:
         merged.problems.append(f"plugins.queueSort: needs exactly one plugin, not {len(sorters)}")
     if not binders:

@@ -1,7 +1,8 @@
 """Our own annotations, on a job's pods or on its group. They beat a convention's fields."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
 
 from moorage.jobs.dependents import is_spark
 from moorage.jobs.model import (
@@ -13,6 +14,7 @@ from moorage.jobs.model import (
     JobError,
     JobSpec,
 )
+from moorage.jobs.topology import edited
 from moorage.objects.errors import printable
 from moorage.objects.meta import Object
 from moorage.objects.pod import Pod
@@ -20,9 +22,13 @@ from moorage.objects.pod import Pod
 _ANNOTATED = "annotated pods"
 
 
-def annotated(spec: JobSpec, group: Object | None, pods: Sequence[Pod]) -> JobSpec:
-    """`pods` are the members, oldest first. Raises JobError."""
-    everyone = [*pods, group] if group else pods
+def annotated(
+    spec: JobSpec, groups: Sequence[Object], pods: Sequence[Pod], roles: Mapping[str, str]
+) -> JobSpec:
+    """`pods` are the members, oldest first. `roles` has those of a workload's, by name.
+
+    Raises JobError."""
+    everyone = [*pods, *groups]
     if mode := next(filter(None, (each.annotations.get(DISRUPTION) for each in everyone)), None):
         try:
             spec = replace(spec, disruption=Disruption(mode.strip().lower()))
@@ -31,14 +37,17 @@ def annotated(spec: JobSpec, group: Object | None, pods: Sequence[Pod]) -> JobSp
             raise JobError(f"annotation {DISRUPTION}: {problem}") from None
     elif any(map(is_spark, pods)):
         spec = replace(spec, disruption=Disruption.SINGLE)  # it outlives its executors
-    root = _with_topology(spec.root, group) if group else spec.root
-    carriers = [pod for pod in pods if any(_levels(pod))]
+    root = reduce(_with_topology, groups, spec.root)
+    carriers = [pod for pod in pods if any(_levels(pod)) and not pod.finished]
     required = {_levels(pod)[0] for pod in carriers} - {""}
     if len(required) > 1:
         raise JobError(f"its pods differ in the annotation {REQUIRED_TOPOLOGY}")
     if carriers:
         source = max(carriers, key=lambda pod: bool(_levels(pod)[0]))
-        if root.groups or carriers[0] is pods[0]:
+        own = {roles[pod.name] for pod in carriers if roles}
+        if len(own) == 1 and len(set(roles.values())) > 1 and (role := own.pop()) in spec.paths:
+            root = edited(root, role, lambda group: _with_topology(group, source))
+        elif root.groups or carriers[0] is pods[0]:
             root = _with_topology(root, source)
         else:  # such as workers, whose launcher may run anywhere
             root = replace(root, groups=(_with_topology(Group(_ANNOTATED), source),))

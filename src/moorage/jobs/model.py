@@ -14,6 +14,9 @@ from moorage.objects.resources import Resources
 REQUIRED_TOPOLOGY = "moorage.dev/required-topology"
 PREFERRED_TOPOLOGY = "moorage.dev/preferred-topology"
 DISRUPTION = "moorage.dev/disruption"
+MIN_MEMBER = "moorage.dev/min-member"
+NOT_MADE = "moorage.dev/not-made"
+"""On a pod that only a plan has: why its controller would not have created it yet."""
 INTERRUPTIBLE = "moorage.dev/interruptible"
 GOES_WHOLE = "moorage.dev/GangEvicted"
 """The condition that every member of a gang gets before any of them is evicted with the rest."""
@@ -111,6 +114,8 @@ class JobSpec:
     role_of: Mapping[str, str] = field(default_factory=dict)
     """By name, the roles of pods that do not state their own."""
     warnings: tuple[str, ...] = ()
+    by_presence: bool = False
+    """Its minimums rest on which pods exist, so they hold only once no more are arriving."""
 
     @cached_property
     def min_members(self) -> int:

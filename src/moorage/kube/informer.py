@@ -79,6 +79,9 @@ class Informer(Generic[T]):
         """Hears what was logged about one object."""
         self.stand_in: Callable[[Undecodable[T], T | None], T | None] = lambda bad, old: old
         """What to pass on for a damaged object, given its last good version."""
+        self.dispensable = False
+        """Whether, if we may not list it, it counts as empty. It must be `optional` too."""
+        self._denied = False
         self._client = client
         self._on_apply, self._on_delete = on_apply, on_delete
         self._namespace, self._fields, self._labels = namespace, fields, labels
@@ -163,10 +166,16 @@ class Informer(Generic[T]):
             raise
         except (NotFound, Forbidden) as error:
             # Access is checked first, so a resource that is not there may be forbidden too.
-            if not self._optional or (
-                isinstance(error, Forbidden) and await self._client.served_version(self.kind)
-            ):
+            if not self._optional:
                 raise
+            if isinstance(error, Forbidden) and await self._client.served_version(self.kind):
+                if not self.dispensable:
+                    raise
+                if not self._denied:
+                    log.warning(
+                        "going on without %s; grant list and watch on them", self.kind.PLURAL
+                    )
+                self._denied = True
             found, version, served = {}, "", False
         self._replace(found)
         self._version, self.served, self._list_whole = version, served, False

@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
 from moorage.framework.profile import Profiles
+from moorage.jobs.conventions import DISPENSABLE_KINDS
 from moorage.kube.client import Client
 from moorage.kube.informer import Informer, age_order
 from moorage.lifetime import Lifetime
 from moorage.live.faults import Faults, filling_its_node, running_stand_in
-from moorage.objects.kinds import PriorityClass
+from moorage.objects.kinds import Job, PriorityClass
 from moorage.objects.meta import Object
 from moorage.objects.pod import Pod
 from moorage.queues import QueueConfig
@@ -19,7 +20,9 @@ T = TypeVar("T", bound=Object)
 log = logging.getLogger(__name__)
 
 # Every server has these. Any other group or version may be absent, and appear later.
-_ALWAYS_SERVED = frozenset(("v1", "apps/v1", "policy/v1", "scheduling.k8s.io/v1"))
+_ALWAYS_SERVED = frozenset(("v1", "apps/v1", "policy/v1", "scheduling.k8s.io/v1", "batch/v1"))
+DISPENSABLE = frozenset((PriorityClass, Job, *DISPENSABLE_KINDS))
+"""kube-scheduler's role may list none of these, and is enough to run under."""
 
 
 class Watches:
@@ -104,7 +107,9 @@ class Watches:
         return unlisted([*self.informers.values(), *self._starting])
 
     def _informer(self, kind: type[Object]) -> Informer[Object]:
-        informer: Informer[Any] = Informer(self._client, kind, optional=is_optional(kind))
+        optional = is_optional(kind) or kind in DISPENSABLE
+        informer: Informer[Any] = Informer(self._client, kind, optional=optional)
+        informer.dispensable = kind in DISPENSABLE
         informer.on_problem = self._faults.unreadable
         if kind is Pod:
             informer.stand_in = running_stand_in
@@ -129,8 +134,7 @@ def is_optional(kind: type[Object]) -> bool:
 def kinds_needed(
     usual: Iterable[type[Object]], profiles: Profiles, queues: QueueConfig | None
 ) -> list[type[Object]]:
-    """Only queues need PriorityClasses, which kube-scheduler's role is not allowed to list."""
-    kinds = [kind for kind in usual if kind is not PriorityClass or queues is not None]
+    kinds = list(usual)
     return [*(kind for kind in profiles.kinds if kind not in kinds), *kinds]
 
 

@@ -9,7 +9,7 @@ from typing import TypeVar, assert_never
 from msgspec.structs import replace
 
 from moorage.engine.actions import CreatePod, DeletePod, Evict, FailPod, SetStatus, Write
-from moorage.jobs.conventions.volcano import VolcanoPodGroup
+from moorage.jobs.conventions import BY_KIND
 from moorage.jobs.model import GOES_WHOLE
 from moorage.kube.client import Client
 from moorage.kube.errors import Conflict, Invalid, KubeError, NotFound, may_pass
@@ -108,9 +108,9 @@ async def _set_status(client: Client, target: Object, status: object, **guards: 
     try:
         await send(subresource="status")
     except NotFound:
-        if not isinstance(target, VolcanoPodGroup):
+        if (convention := BY_KIND.get(type(target))) is None or convention.has_status_subresource:
             raise
-        await send()  # Volcano's own definition has no such subresource
+        await send()
 
 
 async def _amend(client: Client, target: Object, status: object) -> bool:

@@ -39,6 +39,8 @@ class MapSelectorSpec(Part, frozen=True):
 
 class LabelSelectorSpec(Part, frozen=True):
     selector: LabelSelector | None = None
+    replicas: Int32 = 1
+    pod_management_policy: str = ""
 
 
 class Service(Object, frozen=True):
@@ -71,6 +73,19 @@ class StatefulSet(Object, frozen=True):
     PLURAL = "statefulsets"
 
     spec: LabelSelectorSpec = LabelSelectorSpec()
+
+
+class JobCounts(Part, frozen=True):
+    parallelism: Int32 = 1
+    completions: Int32 | None = None
+
+
+class Job(Object, frozen=True):
+    API_VERSION = "batch/v1"
+    KIND = "Job"
+    PLURAL = "jobs"
+
+    spec: JobCounts = JobCounts()
 
 
 class PodDisruptionBudgetSpec(Part, frozen=True):

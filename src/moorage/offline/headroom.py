@@ -8,34 +8,35 @@ from msgspec.structs import replace
 
 from moorage.engine.causes import Assessed, Cause
 from moorage.engine.details import Shield
-from moorage.jobs.conventions import GROUP_KINDS, membership_of
-from moorage.jobs.conventions.kubernetes_composite import Nested
+from moorage.jobs.conventions import BY_KIND, membership_of, terms_of
 from moorage.jobs.yunikorn_labels import APP_ID, given_application_id
 from moorage.objects.meta import Object
 from moorage.objects.pod import Pod
-from moorage.objects.pod_parts import PodSpec
 from moorage.offline.planning import Plan
 from moorage.offline.progress import Progress
+from moorage.offline.reading.dump import Dump
 
 MAX_PODS = 500_000
 
 
-async def count_fits(plan: Plan, sample: Sequence[Object], progress: Progress) -> tuple[int, str]:
+async def count_fits(plan: Plan, sample: Dump, progress: Progress) -> tuple[int, str]:
     """How many copies of all the pods in `sample` start, and why the next does not.
 
     The copies are added to the plan, in growing batches, so its outcome must be taken first.
     """
-    pods = [each for each in sample if isinstance(each, Pod)]
-    groups = [each for each in sample if isinstance(each, GROUP_KINDS)]
-    for each in sample:
-        if not isinstance(each, (Pod, *GROUP_KINDS)):
+    objects = [obj for kind in sample.kinds for obj in sample.of(kind).values()]
+    for each in objects:
+        if not isinstance(each, Pod):
             plan.apply(each)
+    # Only with what they inherit from their owner can we tell whether they are a gang.
+    pods = [terms_of(pod, sample.lookup).amended(pod) for pod in sample.of(Pod).values()]
+    groups = [each for each in objects if type(each) in BY_KIND and any(map(membership_of, pods))]
     fitted, most = 0, max(1, MAX_PODS // len(pods))
     while fitted < most:
         # Unlike pods would share out the last of the room, and leave many copies incomplete.
         alike = all(pod.spec is pods[0].spec for pod in pods)
         batch = range(fitted, min(fitted + 1 + (fitted // 4 if alike else 0), most))
-        copies = [_add_copy(plan, pods, groups, number) for number in batch]
+        copies = [_add_copy(plan, sample, pods, groups, number) for number in batch]
         await plan.run()
         fitted += sum(all(map(plan.is_placed, copy)) for copy in copies)
         progress(f"{fitted:,} more fit so far")
@@ -52,61 +53,34 @@ def _without_shields(cause: Cause) -> str:
     return str(dataclasses.replace(cause, details=kept))
 
 
-def _add_copy(plan: Plan, pods: Sequence[Pod], groups: Sequence[Object], number: int) -> list[Pod]:
+def _add_copy(
+    plan: Plan, sample: Dump, pods: Sequence[Pod], groups: Sequence[Object], number: int
+) -> list[Pod]:
     suffix = f"-more-{number}"
     for group in groups:
-        meta = replace(group.metadata, name=group.name + suffix, uid=group.uid + suffix)
-        plan.engine.apply(_in_own_composite(replace(group, metadata=meta), suffix))
+        plan.engine.apply(BY_KIND[type(group)].copy_of_group(group, suffix))
     # Later than every pod so far, and in order, so that copies queue behind one another.
     created = datetime.fromtimestamp(plan.engine.now + (number + 1) * 1e-6, UTC)
-    copies = []
+    copies, stages = [], dict[int, list[str]]()
     for pod in pods:
         own = _in_own_job(pod, suffix)
         meta = replace(own.metadata, name=pod.name + suffix, uid=pod.uid + suffix)
         meta = replace(meta, creation_timestamp=created, deletion_timestamp=None)
         copies.append(Pod(meta, replace(own.spec, node_name="", preemption_policy="Never")))
+        if earlier := sample.made_after.get(pod.key):
+            if id(earlier) not in stages:
+                stages[id(earlier)] = [key + suffix for key in earlier]
+            plan.stages.add(copies[-1], stages[id(earlier)])
     plan.add(copies)
     return copies
 
 
-def _in_own_composite(group: Object, suffix: str) -> Object:
-    if isinstance(group, Nested) and (parent := group.spec.parent_composite_pod_group_name):
-        spec = replace(group.spec, parent_composite_pod_group_name=parent + suffix)
-        return replace(group, spec=spec)
-    return group
-
-
 def _in_own_job(pod: Pod, suffix: str) -> Pod:
     """The pod with the suffix on its application id, and on whatever names its gang."""
-    gang = membership_of(pod)
-    if gang is not None and gang.convention.kind is not None:
-        pod = replace(pod, spec=_with_own_group(pod.spec, suffix))
-        name = gang.name
-        for field in ("labels", "annotations"):
-            for key in [key for key, value in getattr(pod, field).items() if value == name]:
-                renamed = _with_entry(pod, field, key, name + suffix)
-                # Each convention has its own key. Others may be there for selectors to match.
-                pod = (
-                    renamed
-                    if membership_of(pod) == gang and membership_of(renamed) != gang
-                    else pod
-                )
+    if gang := membership_of(pod):
+        pod = gang.convention.copy_of_member(pod, gang, suffix)
     application = given_application_id(pod.labels, pod.annotations)
-    if application or gang:
-        pod = _with_entry(pod, "labels", APP_ID, (application or pod.namespace) + suffix)
-    return pod
-
-
-def _with_entry(pod: Pod, field: str, key: str, value: str) -> Pod:
-    entries = getattr(pod, field) | {key: value}
-    return replace(pod, metadata=replace(pod.metadata, **{field: entries}))
-
-
-def _with_own_group(spec: PodSpec, suffix: str) -> PodSpec:
-    if group := spec.scheduling_group:
-        return replace(
-            spec, scheduling_group=replace(group, pod_group_name=group.pod_group_name + suffix)
-        )
-    if reference := spec.workload_ref:
-        return replace(spec, workload_ref=replace(reference, name=reference.name + suffix))
-    return spec
+    if not (application or gang):
+        return pod
+    labels = pod.labels | {APP_ID: (application or pod.namespace) + suffix}
+    return replace(pod, metadata=replace(pod.metadata, labels=labels))

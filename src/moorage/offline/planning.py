@@ -18,6 +18,7 @@ from moorage.offline.policy import Setup
 from moorage.offline.progress import Progress, silent
 from moorage.offline.reading.dump import Dump
 from moorage.offline.reading.kinds import Gap
+from moorage.offline.stages import Stages
 from moorage.plugins.dynamic_resources.allocatable import DevicesAsAllocatable
 
 log = logging.getLogger("moorage")
@@ -75,6 +76,7 @@ class Plan:
         """By UID, the job and the queue of each pod that the engine no longer knows."""
         self._warnings = dict.fromkeys([*dump.remarks, *(queues.warnings if queues else ())])
         self._gaps = dict.fromkeys(dump.gaps)
+        self.stages = Stages()
         self._load()
         self._warnings |= dict.fromkeys(self.view.idle_quotas())
 
@@ -166,13 +168,25 @@ class Plan:
             for pod in pods:
                 if bool(pod.spec.node_name) is bound:
                     self.apply(pod)
+        for pod in self._waiting if dump.made_after else ():
+            if awaited := dump.made_after.get(pod.key):
+                self.stages.add(pod, awaited)
+        for key in self.stages.awaited:
+            if (earlier := dump.of(Pod).get(key)) is None or earlier.spec.node_name:
+                self._make_followers(key)
         self._driver.expect_departures()
+
+    def _make_followers(self, key: str) -> None:
+        for pod in self.stages.placed(key):
+            self.apply(pod)
+            self.engine.arrivals_ended()
 
     def _observe(self, action: actions.Action) -> None:
         if type(action) is actions.Bind:
             pod = action.pod
             if not (pod.metadata.annotations and is_placeholder(pod)):
-                self._placed[pod.key] = action.node
+                self._placed[key := pod.key] = action.node
+                self._make_followers(key)
         elif isinstance(action, actions.Evict) and not is_placeholder(action.pod):
             self._placed.pop(action.pod.key, None)
             self.evictions[action.pod.key] = action

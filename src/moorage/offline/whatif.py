@@ -113,7 +113,7 @@ async def answer(lifetime: Lifetime, question: Question, progress: Progress) -> 
     sample = (
         await _read_sample(dump, question.sample, question.ignored_kinds, kinds, progress)
         if question.sample
-        else []
+        else None
     )
     if changes:
         baseline = await _baseline(lifetime, before, question.policy, progress)
@@ -162,10 +162,11 @@ async def _read_sample(
     ignored_kinds: Sequence[str],
     kinds: list[type[Object]],
     progress: Progress,
-) -> list[Object]:
+) -> Dump:
     """What the file adds, read beside the cluster's classes but apart from its pods."""
     context = base.copy()
     context.of(Pod).clear()
+    context.made_after.clear()
     reader = Reader(kinds, context)
     await read_files(reader, [path], progress)
     dump = create_all(reader)
@@ -173,12 +174,12 @@ async def _read_sample(
         raise InputError(*(f"--how-many cannot count: {gap.note}" for gap in unread))
     if not dump.of(Pod):
         raise InputError(f"{path}: holds no pod, and no workload that would create one")
-    return [
-        obj
-        for kind in dump.kinds
-        for key, obj in dump.of(kind).items()
-        if context.of(kind).get(key) is not obj
-    ]
+    sample = Dump(made_after=dump.made_after)
+    for kind in dump.kinds:
+        for key, obj in dump.of(kind).items():
+            if context.of(kind).get(key) is not obj:
+                sample.put(obj)
+    return sample
 
 
 def _compare(plan: Plan, baseline: Outcome, changed: Outcome, drained: Drained) -> Difference:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from moorage.framework.settings import NodeSort
 from moorage.objects.documents import Limits, compose_documents
 from moorage.objects.errors import InputError, printable
+from moorage.objects.patterns import compile_pattern
 from moorage.objects.resources import Resources
 from moorage.objects.text import decode_text
 from moorage.queues.access import EVERYONE, GROUP_NAME, USER_NAME, Acl, Filter, Names, parse_acl
@@ -29,7 +30,6 @@ from moorage.queues.config import (
 from moorage.queues.fields import Field, Problems
 from moorage.queues.flavors import DEFAULT_MODEL_LABEL, MODEL_LABEL, plain
 from moorage.queues.lending import LENDING_LIMIT, kept_by
-from moorage.queues.patterns import compile_pattern
 from moorage.queues.properties import trap_in
 from moorage.queues.resources import as_maximum, parse_queue_quantity, unless_zero
 from moorage.queues.validation import check_partition, queue_place

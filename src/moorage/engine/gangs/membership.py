@@ -5,7 +5,7 @@ from collections import OrderedDict
 from moorage.engine.state.shared import EnginePart, SharedState
 from moorage.engine.state.tasks import NOTHING, Ended, Gang, Task
 from moorage.jobs.convention import Membership
-from moorage.jobs.conventions import BY_KIND, Nesting, membership_of
+from moorage.jobs.conventions import BY_KIND, TOPOLOGY_KINDS, Nesting, membership_of
 from moorage.jobs.model import JobSettings
 from moorage.jobs.yunikorn_labels import is_placeholder
 from moorage.objects.meta import Object
@@ -25,6 +25,9 @@ class Memberships(EnginePart):
         self.deciding = False
         """Whether we have begun. Gangs found before that may be in the middle of something."""
         self._nesting = Nesting()
+        self._declared: dict[Membership, dict[Gang, None]] = {}
+        """The gangs of each object, which may have several."""
+        self._noted: dict[str, Gang] = {}
 
     def mark(self, gang: Gang) -> None:
         self.marked[gang] = None
@@ -49,6 +52,7 @@ class Memberships(EnginePart):
         gang = self.gangs.get(ref)
         if gang is None:
             gang = self.gangs[ref] = Gang(ref, adopted=not self.deciding)
+            self._declared.setdefault(ref._replace(part=()), {})[gang] = None
         self.mark(gang)
         return gang
 
@@ -87,30 +91,35 @@ class Memberships(EnginePart):
         if gang.stage is not None and task in gang.pending:
             self._backlog.remove(gang)
 
-    def note(self, pod: Pod, ours: bool, present: bool) -> None:
+    def note(self, pod: Pod, ours: bool) -> None:
         """Count a pod that is no member: it has finished, or it is another scheduler's."""
         if is_placeholder(pod) or (found := self._find(pod)) is None:
             return
         gang = found[0]
-        record = gang.finished if ours else gang.foreign
+        if self._noted.get(pod.uid, gang) is not gang:
+            self.forget(pod)
         gang.had_pods = gang.had_pods or ours
-        if present:
-            record[pod.uid] = Ended(pod.status.phase, found[1], pod)
-        else:
-            record.pop(pod.uid, None)
+        (gang.finished if ours else gang.foreign)[pod.uid] = Ended(pod.status.phase, found[1], pod)
+        self._noted[pod.uid] = gang
+
+    def forget(self, pod: Pod) -> None:
+        if (gang := self._noted.pop(pod.uid, None)) is not None:
+            gang.finished.pop(pod.uid, None)
+            gang.foreign.pop(pod.uid, None)
+            self.mark(gang)
             self._forget_unreviewed(gang)
 
-    def object_changed(self, group: Object, present: bool) -> None:
+    def object_changed(self, group: Object, present: bool, edited: bool) -> None:
+        """It is not `edited` if only its version or fields that we do not read have changed."""
         if type(group) not in BY_KIND:
-            for gang in self.gangs.values():
-                if type(group) in gang.ref.convention.related:
+            for gang in self.gangs.values() if edited else ():
+                if type(group) in TOPOLOGY_KINDS or type(group) in gang.ref.convention.related:
                     self.mark(gang)
             return
         ref = Membership(BY_KIND[type(group)], group.namespace, group.name)
-        if ref.convention.declares_several:
-            for gang in self.gangs.values():
-                if gang.ref[:3] == ref[:3]:
-                    self.mark(gang)
+        if ref.convention.declares_several or ref.convention.derived:
+            for gang in self._declared.get(ref, ()) if edited else ():
+                self.mark(gang)
             return
         before = self._nesting.top(ref).gang
         moved = self._nesting.update(group, present)
@@ -134,13 +143,13 @@ class Memberships(EnginePart):
                     self._ledger.changes.task(task, task.placed.node, freed=False)
         for ours, record in ((True, gang.finished), (False, gang.foreign)):
             for uid in list(record):
-                self.note(record.pop(uid).pod, ours, present=True)
+                self.note(record[uid].pod, ours)
 
     def _forget_unreviewed(self, gang: Gang) -> None:
         """A standby reviews no gang, and would otherwise keep all that it ever saw."""
         if self.deciding or gang.members or gang.finished or gang.foreign:
             return
-        if gang.ref.part or self.group_of(gang) is None:
+        if gang.ref.part or gang.ref.convention.derived or self.group_of(gang) is None:
             self.marked.pop(gang, None)
             self.forget_if_empty(gang)
 
@@ -148,5 +157,9 @@ class Memberships(EnginePart):
         empty = not (gang.members or gang.finished or gang.foreign or gang in self.marked)
         if empty:
             gang.wanted = NOTHING
-            self.gangs.pop(gang.ref, None)
+            if self.gangs.get(gang.ref) is gang:
+                del self.gangs[gang.ref]
+                del self._declared[key := gang.ref._replace(part=())][gang]
+                if not self._declared[key]:
+                    del self._declared[key]
         return empty

@@ -134,6 +134,8 @@ class Gangs(EnginePart):
         live = [task for task in members if task.placed is not None]
         for task in members if spec.role_of else ():
             task.role = spec.role_of.get(task.pod.name, task.role)
+        for uid, ended in gang.finished.items() if spec.role_of else ():
+            gang.finished[uid] = ended._replace(role=spec.role_of.get(ended.pod.name, ended.role))
         if live and live[0].placed:  # which members it can spare may have changed
             self._ledger.changes.task(live[0], live[0].placed.node, freed=False)
         if gang.phase is Phase.NEW:
@@ -145,6 +147,8 @@ class Gangs(EnginePart):
             self._expire(gang, spec, members)
         elif not live and gang.earlier_run(spec) and not self._paused(gang):
             self._await_company(gang, pending)  # these may be the first pods of a second run
+        elif spec.by_presence and pending and not gang.stands_with(live) and not self._paused(gang):
+            self._await_company(gang, pending)
         elif gang.phase is Phase.POD_BY_POD or (gang.under_way and spec.placeholders):
             self._release_members(gang, pending)
         elif gang.under_way and gang.stands_with(live):
@@ -163,7 +167,9 @@ class Gangs(EnginePart):
         if declared_by_pods and gang.spec is not None and (gang.under_way or gang.slots):
             return gang.spec  # the pod that declared it may have gone
         group, pods = self._memberships.group_of(gang), [task.pod for task in members]
-        spec = read_job(gang.ref, group, pods, self._ledger.cluster.get)
+        if not declared_by_pods:
+            pods += [each.pod for each in gang.succeeded]
+        spec = read_job(gang.ref, group, pods, self._ledger.cluster)
         spec = spec or (gang.spec if declared_by_pods else None)
         if spec is not None and gang.spec is None and not members[0].bound:
             for warning in spec.warnings:
@@ -393,4 +399,4 @@ def _was_being_bound(members: Sequence[Task]) -> bool:
 
 
 def _preferred(task: Task) -> tuple[bool, int, float]:
-    return task.placeholder, -task.priority, task.pod.created
+    return task.placeholder, -task.written.priority, task.pod.created

@@ -157,7 +157,7 @@ class Running:
 
     def _describe(self, task: Task, index: int, node: str) -> None:
         ledger, pod, ask = self._ledger, task.pod, task.ask
-        requests, priority = pod.requests, float(task.priority)
+        requests, priority = pod.requests, float(task.victim_priority)
         if task.placed is None and task.hold is not None:
             state, priority = HELD, task.hold.rank
         else:

@@ -14,6 +14,7 @@ from moorage.framework.profile import Profile
 from moorage.jobs.convention import Membership
 from moorage.jobs.limits import own_limit
 from moorage.jobs.model import INTERRUPTIBLE, Disruption, JobSpec
+from moorage.jobs.terms import HIGHEST_PRIORITY, NO_TERMS
 from moorage.jobs.wants import Roster, Wanted
 from moorage.objects.pod import Pod
 from moorage.objects.resources import total_of
@@ -168,12 +169,17 @@ class Task(Job):
         "seen_at",
         "serial",
         "sort_key",
+        "terms",
         "told",
+        "written",
     )
 
     def __init__(self, pod: Pod, profile: Profile | None, now: float, serial: int = 0) -> None:
         super().__init__()
         self.pod = pod
+        """As `terms` amend it."""
+        self.written = pod
+        self.terms = NO_TERMS
         self.serial = serial
         """Orders pods as they were seen. The columns cannot, since trials shuffle them."""
         self.profile = profile
@@ -234,6 +240,13 @@ class Task(Job):
     @property
     def charges(self) -> Mapping[str, int]:
         return self.ask.resources if self.ask else {**self.pod.requests, "pods": 1}
+
+    @property
+    def victim_priority(self) -> int:
+        """A pod that its job marks as not to be evicted is above all but the critical ones."""
+        if self.terms is not NO_TERMS and self.terms.protects(self.pod):
+            return max(self.priority, HIGHEST_PRIORITY + 1)
+        return self.priority
 
     @property
     def is_service(self) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from moorage.jobs.convention import Convention, MemberCounts, Membership
+from moorage.jobs.convention import Convention, Lookup, MemberCounts, Membership
 from moorage.jobs.conventions._phases import PhaseStatus
 from moorage.jobs.model import JobSettings, JobSpec, job_spec
 from moorage.objects.meta import Int32, Object, Part
@@ -28,14 +28,16 @@ class CoschedulingPodGroup(Object, frozen=True):
 
 
 class PodGroups(Convention[CoschedulingPodGroup]):
-    kind = CoschedulingPodGroup
-    joined_by = (POD_GROUP_LABEL,)
+    kind: type[CoschedulingPodGroup] = CoschedulingPodGroup
+    joined_by: tuple[str, ...] = (POD_GROUP_LABEL,)
 
     def membership(self, pod: Pod, settings: JobSettings) -> Membership | None:
-        name = pod.metadata.labels.get(POD_GROUP_LABEL)
+        name = pod.metadata.labels.get(self.joined_by[0])
         return Membership(self, pod.namespace, name) if name else None
 
-    def read(self, group: CoschedulingPodGroup, gang: Membership, pods: Sequence[Pod]) -> JobSpec:
+    def read(
+        self, group: CoschedulingPodGroup, gang: Membership, pods: Sequence[Pod], objects: Lookup
+    ) -> JobSpec:
         return job_spec(group.spec.min_member, total=group.spec.min_resources)
 
     def status(

@@ -1,16 +1,28 @@
 """The PodGroup of NVIDIA's KAI scheduler."""
 
-from collections.abc import Sequence
-
-from msgspec.structs import replace
+from collections.abc import Mapping, Sequence
 
 from moorage.jobs.convention import Convention, Lookup, Membership
 from moorage.jobs.model import Group, JobError, JobSettings, JobSpec, job_spec
+from moorage.jobs.terms import Terms
+from moorage.jobs.topology import NO_LEVELS, Levels, Slice, count_in
 from moorage.objects.errors import printable
 from moorage.objects.meta import Int32, Object, Part
 from moorage.objects.pod import Pod
 
 _MAX_DEPTH = 16
+_KAI = "kai.scheduler/"
+_ROLE, _QUEUE, _NODE_POOL = f"{_KAI}subgroup-name", f"{_KAI}queue", f"{_KAI}node-pool"
+_PREEMPTIBILITY = f"{_KAI}preemptibility"
+_PREEMPTIBLE = {"preemptible": True, "non-preemptible": False}
+_TOPOLOGY, _SEGMENT_SIZE = f"{_KAI}topology", f"{_KAI}segment-size"
+_LEVELS = f"{_KAI}topology-required-placement", f"{_KAI}topology-preferred-placement"
+_SEGMENT_LEVELS = tuple(key.replace("/", "/segment-") for key in _LEVELS)
+_SHARES = "gpu-fraction", "gpu-memory"
+_IF_ITS_OWN = "project", "priorityClassName"
+"""Labels with names so common that they count only for pods that name KAI as their scheduler."""
+TOPOLOGY_KEYS = *_LEVELS, _SEGMENT_SIZE
+LEVEL_DETAILS = _TOPOLOGY, *_SEGMENT_LEVELS
 
 
 class KaiTopologyConstraint(Part, frozen=True):
@@ -19,6 +31,13 @@ class KaiTopologyConstraint(Part, frozen=True):
     topology: str = ""
     required_topology_level: str = ""
     preferred_topology_level: str = ""
+
+    def labels(self, objects: Lookup) -> tuple[str, str]:
+        topology = self.topology and objects.get(KaiTopology, self.topology)
+        levels = topology.spec.levels if topology else ()
+        labels = {each.alias: each.node_label for each in levels if each.alias}
+        required, preferred = self.required_topology_level, self.preferred_topology_level
+        return labels.get(required, required), labels.get(preferred, preferred)
 
 
 class KaiSubGroup(Part, frozen=True):
@@ -34,6 +53,9 @@ class KaiSpec(Part, frozen=True):
     min_sub_group: Int32 | None = None
     sub_groups: tuple[KaiSubGroup, ...] = ()
     topology_constraint: KaiTopologyConstraint = KaiTopologyConstraint()
+    queue: str = ""
+    priority_class_name: str = ""
+    preemptibility: str = ""
 
 
 class KaiPodGroup(Object, frozen=True):
@@ -65,66 +87,92 @@ class KaiTopology(Object, frozen=True):
 class PodGroups(Convention[KaiPodGroup]):
     kind = KaiPodGroup
     joined_by = ("pod-group-name",)
+    marked_by = (
+        *(_ROLE, _QUEUE, _PREEMPTIBILITY, _NODE_POOL, *_SHARES),
+        *(*TOPOLOGY_KEYS, *LEVEL_DETAILS, *_IF_ITS_OWN),
+    )
     related = (KaiTopology,)
+    scheduler_name = "kai-scheduler"
 
     def membership(self, pod: Pod, settings: JobSettings) -> Membership | None:
         if not (name := pod.metadata.annotations.get("pod-group-name")):
             return None
-        role = pod.labels.get("kai.scheduler/subgroup-name", "")
-        return Membership(self, pod.namespace, name, role)
+        return Membership(self, pod.namespace, name, pod.labels.get(_ROLE, ""))
 
-    def resolved(self, group: KaiPodGroup, get: Lookup) -> KaiPodGroup:
-        def by_label(levels: KaiTopologyConstraint) -> KaiTopologyConstraint:
-            topology = get(KaiTopology, levels.topology)
-            labels = {
-                each.alias: each.node_label
-                for each in (topology.spec.levels if topology else ())
-                if each.alias
-            }
-            required, preferred = levels.required_topology_level, levels.preferred_topology_level
-            return KaiTopologyConstraint(
-                levels.topology, labels.get(required, required), labels.get(preferred, preferred)
-            )
-
-        below = tuple(
-            replace(
-                each,
-                topology_constraint=each.topology_constraint and by_label(each.topology_constraint),
-            )
-            for each in group.spec.sub_groups
-        )
-        levels = by_label(group.spec.topology_constraint)
-        return replace(
-            group, spec=replace(group.spec, sub_groups=below, topology_constraint=levels)
-        )
-
-    def read(self, group: KaiPodGroup, gang: Membership, pods: Sequence[Pod]) -> JobSpec:
-        fields, levels = group.spec, group.spec.topology_constraint
+    def read(
+        self, group: KaiPodGroup, gang: Membership, pods: Sequence[Pod], objects: Lookup
+    ) -> JobSpec:
+        fields = group.spec
         by_parent: dict[str, list[KaiSubGroup]] = {}
         for each in fields.sub_groups:
             by_parent.setdefault(each.parent or "", []).append(each)
-        groups = _below("", by_parent, _MAX_DEPTH)
+        groups = _below("", by_parent, _MAX_DEPTH, objects)
         if by_parent:
             raise JobError(
                 f"the parent {printable(next(iter(by_parent)))} of a sub-group is missing, "
                 f"is its own ancestor, or is over {_MAX_DEPTH} deep"
             )
+        required, preferred = fields.topology_constraint.labels(objects)
         return job_spec(
             fields.min_member,
             groups,
             min_groups=fields.min_sub_group,
-            required_topology=levels.required_topology_level,
-            preferred_topology=levels.preferred_topology_level,
+            required_topology=required,
+            preferred_topology=preferred,
         )
 
+    def terms(self, group: KaiPodGroup) -> Terms:
+        fields = group.spec
+        preemptible = _PREEMPTIBLE.get(fields.preemptibility)
+        return Terms(fields.queue, fields.priority_class_name, preemptible=preemptible)
 
-def _below(parent: str, by_parent: dict[str, list[KaiSubGroup]], depth: int) -> tuple[Group, ...]:
+    def marks(self, obj: Object, pod: Pod) -> Terms:
+        labels, its_own = obj.labels, pod.spec.scheduler_name == self.scheduler_name
+        project, priority_class = (labels.get(key, "") if its_own else "" for key in _IF_ITS_OWN)
+        return Terms(
+            labels.get(_QUEUE) or project,
+            priority_class,
+            preemptible=_PREEMPTIBLE.get(labels.get(_PREEMPTIBILITY, "")),
+            preemptible_below=100 if its_own else None,
+            node_selector={_NODE_POOL: labels[_NODE_POOL]} if labels.get(_NODE_POOL) else None,
+            unsupported=_share(pod) if obj is pod else "",
+        )
+
+    def levels(self, said: Mapping[str, str], objects: Lookup) -> Levels:
+        if said.keys().isdisjoint(TOPOLOGY_KEYS):
+            return NO_LEVELS
+
+        def labels(keys: Sequence[str]) -> tuple[str, str]:
+            names = (said.get(key, "") for key in (_TOPOLOGY, *keys))
+            return KaiTopologyConstraint(*names).labels(objects)
+
+        if _SEGMENT_SIZE not in said:
+            return Levels(*labels(_LEVELS))
+        segment = Slice(count_in(said, _SEGMENT_SIZE), *labels(_SEGMENT_LEVELS))
+        return Levels(*labels(_LEVELS), (segment,))
+
+
+def _share(pod: Pod) -> str:
+    """Such a pod requests no GPU. Only KAI's binder gives it one, so we would start it without."""
+    key = next((key for key in _SHARES if key in pod.annotations), "")
+    resources = (each.resources.requests for each in pod.spec.containers)
+    if not key or any("gpu" in name for each in resources for name in each):
+        return ""
+    return (
+        f"the annotation {key} is not supported, since only KAI's binder can give the pod its part "
+        "of a GPU; request moorage.dev/gpu-milli or a whole GPU instead"
+    )
+
+
+def _below(
+    parent: str, by_parent: dict[str, list[KaiSubGroup]], depth: int, objects: Lookup
+) -> tuple[Group, ...]:
     """Takes what it reads out of `by_parent`."""
     groups = []
     for each in by_parent.pop(parent, ()) if depth else ():
         levels = each.topology_constraint or KaiTopologyConstraint()
-        required, preferred = levels.required_topology_level, levels.preferred_topology_level
-        below = _below(each.name, by_parent, depth - 1)
+        required, preferred = levels.labels(objects)
+        below = _below(each.name, by_parent, depth - 1, objects)
         minimum = 0 if below else each.min_member
         groups.append(Group(each.name, minimum, below, required, preferred, each.min_sub_group))
     return tuple(groups)

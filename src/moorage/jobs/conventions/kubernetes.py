@@ -3,14 +3,16 @@
 import dataclasses
 from collections.abc import Sequence
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, Self
 
 from msgspec.structs import replace
 
-from moorage.jobs.convention import Convention, MemberCounts, Membership
+from moorage.jobs.convention import Convention, Lookup, MemberCounts, Membership
 from moorage.jobs.model import Disruption, Group, JobError, JobSettings, JobSpec, job_spec
+from moorage.jobs.terms import Terms
 from moorage.objects.meta import Int32, Object, Part
 from moorage.objects.pod import Pod
+from moorage.objects.pod_parts import SchedulingGroup, WorkloadRef
 
 _OF_1_36 = "scheduling.k8s.io/v1alpha2"
 
@@ -81,10 +83,17 @@ class GroupSpec(Part, frozen=True):
     def is_disrupted_singly(self) -> bool:
         return self.disruption_mode == "Pod" or "single" in self.disruption_mode
 
+    def under_copy(self, suffix: str) -> Self:
+        parent = self.parent_composite_pod_group_name
+        return replace(self, parent_composite_pod_group_name=parent and parent + suffix)
+
 
 class KubernetesSpec(GroupSpec, frozen=True):
     scheduling_policy: SchedulingPolicy = SchedulingPolicy()
     resource_claims: tuple[dict[str, Any], ...] = ()
+    priority_class_name: str = ""
+    priority: Int32 | None = None
+    preemption_policy: str = ""
 
     @property
     def min_count(self) -> int:
@@ -142,7 +151,7 @@ class PodGroups(Convention[KubernetesPodGroup]):
         return Membership(self, pod.namespace, group.pod_group_name)
 
     def read(
-        self, group: KubernetesPodGroup, gang: Membership, pods: Sequence[Pod]
+        self, group: KubernetesPodGroup, gang: Membership, pods: Sequence[Pod], objects: Lookup
     ) -> JobSpec | None:
         fields = group.spec
         root = fields.as_group("")
@@ -151,6 +160,12 @@ class PodGroups(Convention[KubernetesPodGroup]):
         spec = job_spec(root.min_members, required_topology=root.required_topology)
         single = fields.is_disrupted_singly
         return dataclasses.replace(spec, disruption=Disruption.SINGLE) if single else spec
+
+    def terms(self, group: KubernetesPodGroup) -> Terms:
+        """Admission writes 0 into a group that names no class, which then takes its pods'."""
+        fields = group.spec
+        priority = fields.priority if fields.priority_class_name else fields.priority or None
+        return Terms("", fields.priority_class_name, priority, fields.preemption_policy)
 
     def status(
         self, group: KubernetesPodGroup, counts: MemberCounts, now: float, message: str
@@ -161,6 +176,13 @@ class PodGroups(Convention[KubernetesPodGroup]):
     def with_minimum(self, group: KubernetesPodGroup, members: int) -> KubernetesPodGroup:
         policy = SchedulingPolicy(GangPolicy(members))
         return replace(group, spec=replace(group.spec, scheduling_policy=policy))
+
+    def copy_of_group(self, group: KubernetesPodGroup, suffix: str) -> KubernetesPodGroup:
+        return replace(super().copy_of_group(group, suffix), spec=group.spec.under_copy(suffix))
+
+    def copy_of_member(self, pod: Pod, gang: Membership, suffix: str) -> Pod:
+        group = SchedulingGroup(gang.name + suffix)
+        return replace(pod, spec=replace(pod.spec, scheduling_group=group))
 
 
 class Workloads(Convention[Workload]):
@@ -174,7 +196,9 @@ class Workloads(Convention[Workload]):
             self, pod.namespace, ref.name, "", (ref.pod_group, ref.pod_group_replica_key)
         )
 
-    def read(self, group: Workload, gang: Membership, pods: Sequence[Pod]) -> JobSpec | None:
+    def read(
+        self, group: Workload, gang: Membership, pods: Sequence[Pod], objects: Lookup
+    ) -> JobSpec | None:
         for each in group.spec.pod_groups:
             if each.name == gang.part[0]:
                 return job_spec(each.policy.gang.min_count) if each.policy.gang else None
@@ -182,3 +206,7 @@ class Workloads(Convention[Workload]):
 
     def with_minimum(self, group: Workload, members: int) -> Workload:
         return group  # which of its groups is meant cannot be told
+
+    def copy_of_member(self, pod: Pod, gang: Membership, suffix: str) -> Pod:
+        reference = WorkloadRef(gang.name + suffix, *gang.part)
+        return replace(pod, spec=replace(pod.spec, workload_ref=reference))

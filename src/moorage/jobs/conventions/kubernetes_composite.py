@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from moorage.jobs.convention import Convention, Membership
+from moorage.jobs.convention import Convention, Lookup, Membership
 from moorage.jobs.conventions.kubernetes import GroupSpec, KubernetesPodGroup, PodGroupStatus
 from moorage.jobs.model import Disruption, Group, JobError, JobSettings, JobSpec, job_spec
 from moorage.objects.errors import printable
@@ -83,7 +83,9 @@ class Composites(Convention[CompositePodGroup]):
     def membership(self, pod: Pod, settings: JobSettings) -> None:
         """Pods name only their PodGroup, from which `Nesting.top` leads here."""
 
-    def read(self, group: CompositePodGroup, gang: Membership, pods: Sequence[Pod]) -> JobSpec:
+    def read(
+        self, group: CompositePodGroup, gang: Membership, pods: Sequence[Pod], objects: Lookup
+    ) -> JobSpec:
         if not isinstance(group, Tree):
             raise JobError("its parents form a cycle")
         root = group.as_group("")
@@ -114,6 +116,10 @@ class Composites(Convention[CompositePodGroup]):
 
     def with_minimum(self, group: CompositePodGroup, members: int) -> CompositePodGroup:
         return group  # it counts groups, not members
+
+    def copy_of_group(self, group: CompositePodGroup, suffix: str) -> CompositePodGroup:
+        meta = super().copy_of_group(group, suffix).metadata
+        return CompositePodGroup(meta, group.spec.under_copy(suffix), group.status)
 
 
 COMPOSITES = Composites()

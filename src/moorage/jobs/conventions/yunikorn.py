@@ -9,7 +9,7 @@ from typing import Any, get_args, get_origin
 
 import msgspec
 
-from moorage.jobs.convention import Convention, Membership
+from moorage.jobs.convention import Convention, Lookup, Membership
 from moorage.jobs.conventions.yunikorn_placeholders import (
     POLICY_PARAMETERS,
     TASK_GROUP_NAME,
@@ -46,7 +46,9 @@ class TaskGroups(Convention[Pod]):
         name = application_id(pod, settings.generate_unique_app_id)
         return Membership(self, pod.namespace, name, said.get(TASK_GROUP_NAME, ""))
 
-    def read(self, group: Pod, gang: Membership, pods: Sequence[Pod]) -> JobSpec | None:
+    def read(
+        self, group: Pod, gang: Membership, pods: Sequence[Pod], objects: Lookup
+    ) -> JobSpec | None:
         """The oldest usable declaration stands. If there are only bad ones, the gang waits."""
         problem = None
         for pod in pods:

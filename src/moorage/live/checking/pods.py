@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from moorage.jobs.convention import Membership
-from moorage.jobs.conventions import GROUP_KINDS, Nesting, membership_of, read_job
+from moorage.jobs.convention import Listed, Membership
+from moorage.jobs.conventions import GROUP_KINDS, Nesting, membership_of, read_job, terms_of
 from moorage.jobs.model import JobError
 from moorage.live.checking.findings import Finding, Level, some_of
 from moorage.objects.meta import Object
@@ -67,18 +67,23 @@ def _of_claims(objects: Objects) -> Iterator[Finding]:
 
 def _of_gangs(objects: Objects) -> Iterator[Finding]:
     gangs: dict[Membership, list[Pod]] = {}
-    nesting = Nesting()
+    nesting, listed, unsupported = Nesting(), Listed(objects), dict[str, list[str]]()
     for each in (group for kind in GROUP_KINDS for group in objects.get(kind, {}).values()):
         nesting.update(each, present=True)
-    for pod in objects[Pod].values():
-        if membership := membership_of(pod):
+    for written in objects[Pod].values():
+        terms = terms_of(written, listed)
+        if terms.unsupported:
+            unsupported.setdefault(terms.unsupported, []).append(written.key)
+        if membership := membership_of(pod := terms.amended(written)):
             gangs.setdefault(nesting.top(membership).gang, []).append(pod)
+    for field, keys in unsupported.items():
+        yield _warning(f"{some_of(keys)} would wait: {field}", _LEAVE)
     for gang, pods in gangs.items():
         kind = gang.convention.kind
         group = objects.get(kind, {}).get(f"{gang.namespace}/{gang.name}") if kind else None
         try:
             group = group and nesting.whole(group)
-            read_job(gang, group, pods, lambda kind, name: objects.get(kind, {}).get(name))
+            read_job(gang, group, pods, listed)
         except JobError as problem:
             message = f"{some_of([pod.key for pod in pods])} would wait: {problem}"
             yield _warning(message, f"mend that, or {_LEAVE}")

@@ -16,7 +16,7 @@ from msgspec import inspect
 from msgspec.structs import replace
 
 from moorage.cpus import qos
-from moorage.jobs.conventions import JOINED_BY
+from moorage.jobs.conventions import KEYS as JOB_KEYS
 from moorage.jobs.conventions.yunikorn_placeholders import TASK_GROUPS
 from moorage.jobs.limits import KUEUE_MAXIMUM
 from moorage.objects.conversion import FieldError, convert
@@ -34,10 +34,8 @@ KEYS = frozenset(
         "applicationId",
         "queue",
         "spark-app-selector",
-        *JOINED_BY,
+        *JOB_KEYS,
         KUEUE_MAXIMUM,
-        "volcano.sh/task-spec",
-        "kai.scheduler/subgroup-name",
         # CPUs
         *qos.ANNOTATIONS,
         qos.KOORDINATOR_CLASS,
@@ -53,7 +51,9 @@ KEYS = frozenset(
 )
 """With PREFIXES, the annotations and labels that planning reads by name."""
 
-SELECTED_BY_LABEL = frozenset(("Node", "Pod", "PodTemplate", "Namespace", "PersistentVolume"))
+SELECTED_BY_LABEL = frozenset(
+    ("Node", "Pod", "PodTemplate", "TemplateOverride", "Namespace", "PersistentVolume")
+)
 """These keep all their labels, since a selector in a later what-if may name any."""
 
 UNTYPED: Mapping[str, tuple[str, ...]] = {
@@ -142,6 +142,9 @@ class AllowList:
         kept = replace(meta, labels=labels, annotations=self.annotations(meta.annotations))
         return meta if kept == meta else kept  # a default is written only if it is another object
 
+    def _annotations(self, owner: Any, name: str, given: dict[str, str]) -> dict[str, str]:
+        return self.annotations(given)
+
     def _data(self, owner: ConfigMap, name: str, data: dict[str, T]) -> dict[str, T]:
         read: set[str] = set()
         if owner.name in CONFIG_MAP_NAMES:
@@ -193,6 +196,8 @@ def _rules(kind: type[msgspec.Struct]) -> list[tuple[str, _Rule]]:
             rules.append((each.name, AllowList._metadata))
         elif kind is ConfigMap:
             rules.append((each.name, AllowList._data))
+        elif ours and each.name == "annotations":
+            rules.append((each.name, AllowList._annotations))
         elif ours and each.name in UNREAD_FIELDS:
             rules.append((each.name, AllowList._unread))
         elif ours and each.name == "ephemeral":

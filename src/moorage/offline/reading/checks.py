@@ -28,6 +28,7 @@ from moorage.offline.reading.kinds import (
     DaemonSet,
     Deployment,
     LimitRange,
+    ResourceQuota,
     RuntimeClass,
 )
 
@@ -63,6 +64,8 @@ def check_object(obj: Object) -> None:
     elif isinstance(obj, RuntimeClass):
         _quantities("overhead.podFixed", obj.overhead.pod_fixed)
         _tolerations("scheduling.tolerations", obj.scheduling.tolerations)
+    elif isinstance(obj, ResourceQuota):
+        _quantities("spec.hard", obj.spec.hard)
     elif isinstance(obj, LimitRange):
         for index, item in enumerate(obj.spec.limits):
             _quantities(f"spec.limits[{index}].default", item.default)

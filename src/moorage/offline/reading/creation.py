@@ -1,11 +1,15 @@
 """Completes what was read, as creating it in a cluster would."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime
 
 from msgspec.structs import force_setattr, replace
 
+from moorage.jobs.model import NOT_MADE, JobError
+from moorage.jobs.workload import Workload
 from moorage.objects.conversion import FieldError
+from moorage.objects.defaults import default_object
 from moorage.objects.errors import InputError
 from moorage.objects.kinds import Namespace
 from moorage.objects.meta import Object, ObjectMeta
@@ -19,11 +23,11 @@ from moorage.offline.reading.claims import (
     create_device_claims,
     create_volume_claims,
 )
-from moorage.offline.reading.defaults import default_object
 from moorage.offline.reading.dump import Dump
-from moorage.offline.reading.kinds import Controller, Gap
+from moorage.offline.reading.kinds import Gap, ResourceQuota
+from moorage.offline.reading.quotas import Quotas
 from moorage.offline.reading.reader import Reader
-from moorage.offline.reading.workloads import Controllers, why_no_pods
+from moorage.offline.reading.workloads import Controllers, is_outer
 
 _TIME_WITHOUT_TIMESTAMPS = datetime(2025, 1, 1, tzinfo=UTC).timestamp()
 _LATEST_TIME = datetime(9000, 1, 1, tzinfo=UTC).timestamp()
@@ -49,7 +53,8 @@ def create_all(
     creator = _Creator(dump, applied_to, Admission(dump, whole_cluster))
     for source, obj in read:
         creator.create(source, obj)
-    creator.expand([(source, obj) for source, obj in read if isinstance(obj, Controller)])
+    creator.expand([(source, obj) for source, obj in read if isinstance(obj, Workload)])
+    creator.hold_back()
     for name in sorted({pod.metadata.namespace for pod in dump.of(Pod).values()}):
         if name not in dump.of(Namespace):
             dump.put(default_object(Namespace(ObjectMeta(name, uid=dump.new_uid()))))
@@ -63,6 +68,7 @@ class _Creator:
     def __init__(self, dump: Dump, applied_to: Dump | None, admission: Admission) -> None:
         self._dump = dump
         self.new_claims: list[PersistentVolumeClaim] = []
+        self._new_pods: list[Pod] = []
         self._applied_to = applied_to
         self._admission = admission
         self._now = datetime.fromtimestamp(dump.time, UTC)
@@ -76,9 +82,10 @@ class _Creator:
         except FieldError as error:
             raise InputError(f"{source}: {obj.KIND} {obj.key}: {error}") from None
 
-    def expand(self, workloads: list[tuple[str, Controller]]) -> None:
+    def expand(self, workloads: list[tuple[str, Workload]]) -> None:
         if not workloads:
             return
+        workloads = self._with_inner(workloads)
         controllers = Controllers(self._dump)
         applied_to = self._applied_to
         acting = [
@@ -88,23 +95,64 @@ class _Creator:
             and (applied_to is not None or not controllers.has_pods(each))
         ]
         controllers.check_size(acting)
-        for source, workload in acting:
-            stored = workload.metadata.resource_version and applied_to is None
-            if not stored and (why := why_no_pods(workload)):
-                self._dump.gaps.append(Gap(f"{source}: {workload.KIND} {workload.key} {why}"))
-            try:
+        for source, given in acting:
+            with self._making(source, workload := given):
                 if applied_to is not None and controllers.has_pods(workload):
                     old = applied_to.of(type(workload)).get(workload.key)
                     workload = controllers.update(workload, old)
                 for created in controllers.missing(workload):
                     self._complete(created)
                     self._dump.put(created)
-            except FieldError as error:
-                problem = f"{workload.KIND} {workload.key}: {error}"
-                if not stored:
-                    raise InputError(f"{source}: {problem}") from None
-                # The cluster holds this workload, and its controller cannot create pods either.
-                self._dump.warnings.append(f"not expanded: {problem}")
+
+    def _with_inner(self, workloads: list[tuple[str, Workload]]) -> list[tuple[str, Workload]]:
+        """In place of each that makes another workload, that one, unless the input has it."""
+        dump, found = self._dump, []
+        owners = {(w.namespace, ref.kind, ref.name) for _, w in workloads if (ref := w.controller)}
+        for source, each in workloads:
+            if not is_outer(type(each)):
+                found.append((source, each))
+            elif (each.namespace, each.KIND, each.name) not in owners:
+                with self._making(source, each):
+                    gone = each.ended or each.suspended or each.metadata.deletion_timestamp
+                    if inner := None if gone else each.inner(dump.lookup):
+                        self._complete(inner)
+                        dump.put(inner)
+                        found.append((source, inner))
+        return found
+
+    @contextmanager
+    def _making(self, source: str, workload: Workload) -> Iterator[None]:
+        """Reports why a workload makes no pods."""
+        stored = workload.metadata.resource_version and self._applied_to is None
+        who, gaps = f"{workload.KIND} {workload.key}", self._dump.gaps
+        if workload.suspended and not (stored or workload.ended):
+            why = "is suspended, so its pods are not planned; set `suspend: false` to plan them"
+            gaps.append(Gap(f"{source}: {who} {why}"))
+        try:
+            yield
+        except JobError as error:
+            gaps.append(Gap(f"{source}: {who} {error}, so its pods are not planned"))
+        except FieldError as error:
+            if not stored:
+                raise InputError(f"{source}: {who}: {error}") from None
+            # The cluster holds this workload, and its controller cannot create pods either.
+            self._dump.warnings.append(f"not expanded: {who}: {error}")
+
+    def hold_back(self) -> None:
+        """Mark the new pods that would not exist yet, or at all."""
+        dump, after = self._dump, self._dump.made_after
+        new = {pod.key: pod for pod in self._new_pods if dump.of(Pod).get(pod.key) is pod}
+        others = (pod for key, pod in dump.of(Pod).items() if key not in new)
+        quotas = Quotas(dump.of(ResourceQuota).values(), others if dump.of(ResourceQuota) else ())
+        for key in sorted(new, key=after.__contains__):
+            if why := quotas.refusal(pod := new[key]):
+                after.pop(key, None)
+                why = f"it would not be created: {why}"
+            elif earlier := after.get(key):
+                more = f" and {len(earlier) - 1:,} more run" if earlier[1:] else " runs"
+                why = f"it is not created until {earlier[0]}{more}"
+            if why:
+                force_setattr(pod.metadata, "annotations", pod.annotations | {NOT_MADE: why})
 
     def _complete(self, obj: Object) -> None:
         """Changes the object in place, which is safe while nothing else has seen it."""
@@ -114,6 +162,8 @@ class _Creator:
         if new or (type(obj) is Pod and self._pod_with_uid.get(meta.uid, obj) is not obj):
             force_setattr(meta, "uid", self._dump.new_uid())
         if meta.creation_timestamp is None:
+            if new and type(obj) is Pod and not obj.spec.node_name:
+                self._new_pods.append(obj)
             force_setattr(meta, "creation_timestamp", self._now)
         if type(obj) is Pod and (new or obj.spec.priority is None):
             spec = self._admission.admit(obj.spec, meta.namespace, meta.labels, new)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from moorage.jobs.convention import Listed, Lookup
 from moorage.objects.meta import Object
 from moorage.objects.pod import Pod
 from moorage.offline.reading.kinds import Gap
@@ -16,6 +17,8 @@ class Dump:
     """The newest timestamp among the objects, in Unix seconds."""
     warnings: list[str] = field(default_factory=list)
     gaps: list[Gap] = field(default_factory=list)
+    made_after: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """By key, the pods that a controller makes only once these others run."""
     _objects: dict[type[Object], dict[str, Any]] = field(default_factory=dict)
     _uids_made: int = 0
 
@@ -35,6 +38,10 @@ class Dump:
             objects = self._objects[kind] = {}
         return objects
 
+    @property
+    def lookup(self) -> Lookup:
+        return Listed(self._objects)
+
     def pending_pods(self) -> list[Pod]:
         return [
             pod
@@ -52,4 +59,5 @@ class Dump:
 
     def copy(self) -> "Dump":
         objects = {kind: dict(each) for kind, each in self._objects.items()}
-        return Dump(self.time, list(self.warnings), list(self.gaps), objects, self._uids_made)
+        warnings, gaps, after = list(self.warnings), list(self.gaps), dict(self.made_after)
+        return Dump(self.time, warnings, gaps, after, objects, self._uids_made)

@@ -1,10 +1,13 @@
 """Kinds that the API server and its controllers read, and the engine does not."""
 
-from typing import Any, ClassVar
+from collections.abc import Iterator, Sequence
+from typing import Any
 
+from moorage.jobs.conventions import WORKLOAD_KINDS
+from moorage.jobs.workload import Conditions, PodTemplate, Replica, Replicas, Workload
 from moorage.objects.affinity import Toleration
 from moorage.objects.meta import Int32, Object, ObjectMeta, Part
-from moorage.objects.pod_parts import PodSpec
+from moorage.objects.pod import Pod
 from moorage.objects.quantity import Quantity
 from moorage.objects.resource_claims import ResourceClaimSpec
 from moorage.objects.storage import PersistentVolumeClaimSpec
@@ -49,9 +52,28 @@ class LimitRange(Object, frozen=True):
     spec: LimitRangeSpec = LimitRangeSpec()
 
 
-class PodTemplate(Part, frozen=True):
-    metadata: ObjectMeta = ObjectMeta()
-    spec: PodSpec = PodSpec()
+class ScopeSelector(Part, frozen=True):
+    match_expressions: tuple["Scope", ...] = ()
+
+
+class Scope(Part, frozen=True):
+    scope_name: str = ""
+    operator: str = "Exists"
+    values: tuple[str, ...] = ()
+
+
+class ResourceQuotaSpec(Part, frozen=True):
+    hard: dict[str, Quantity] = {}
+    scopes: tuple[str, ...] = ()
+    scope_selector: ScopeSelector = ScopeSelector()
+
+
+class ResourceQuota(Object, frozen=True):
+    API_VERSION = "v1"
+    KIND = "ResourceQuota"
+    PLURAL = "resourcequotas"
+
+    spec: ResourceQuotaSpec = ResourceQuotaSpec()
 
 
 class ClaimTemplate(Part, frozen=True):
@@ -71,15 +93,6 @@ class ResourceClaimTemplate(Object, frozen=True):
     spec: ResourceClaimTemplateSpec = ResourceClaimTemplateSpec()
 
 
-class ReplicaSpec(Part, frozen=True):
-    replicas: Int32 = 1
-    template: PodTemplate = PodTemplate()
-
-
-class RunPolicy(Part, frozen=True):
-    suspend: bool = False
-
-
 class Ordinals(Part, frozen=True):
     start: Int32 = 0
 
@@ -96,30 +109,37 @@ class WorkloadSpec(Part, frozen=True):
     completions: Int32 | None = None
     completion_mode: str = ""
     suspend: bool = False
-    run_policy: RunPolicy = RunPolicy()
-    jax_replica_specs: dict[str, ReplicaSpec] = {}
-    mpi_replica_specs: dict[str, ReplicaSpec] = {}
-    paddle_replica_specs: dict[str, ReplicaSpec] = {}
-    pytorch_replica_specs: dict[str, ReplicaSpec] = {}
-    tf_replica_specs: dict[str, ReplicaSpec] = {}
-    xgb_replica_specs: dict[str, ReplicaSpec] = {}
+    pod_management_policy: str = ""
 
 
-class WorkloadCondition(Part, frozen=True):
-    type: str = ""
-    status: str = ""
-
-
-class WorkloadStatus(Part, frozen=True):
+class WorkloadStatus(Conditions, frozen=True):
     succeeded: Int32 = 0
-    conditions: tuple[WorkloadCondition, ...] = ()
 
 
-class Controller(Object, frozen=True):
-    """A workload: an object that makes pods from a template, and is their controller."""
+class Controller(Workload, frozen=True):
+    """One of Kubernetes' own workloads, which make all their pods from one template."""
 
     spec: WorkloadSpec = WorkloadSpec()
     status: WorkloadStatus = WorkloadStatus()
+
+    def replica_sets(self, part: str = "0", pods: Sequence[Pod] = ()) -> Iterator[Replicas]:
+        if self.spec.template is not None:
+            yield Replicas("", "spec.template", self.spec.template, self.wanted, self.nth)
+
+    @property
+    def wanted(self) -> int:
+        return 1 if self.spec.replicas is None else self.spec.replicas
+
+    def nth(self, index: int) -> Replica:
+        return Replica(f"{self.name}-{index}")
+
+    @property
+    def suspended(self) -> bool:
+        return self.spec.suspend
+
+    @property
+    def ended(self) -> bool:
+        return self.status.ended
 
 
 class Deployment(Controller, frozen=True):
@@ -145,6 +165,15 @@ class StatefulSetWorkload(Controller, frozen=True):
     KIND = "StatefulSet"
     PLURAL = "statefulsets"
 
+    def nth(self, index: int) -> Replica:
+        index += self.spec.ordinals.start
+        name = f"{self.name}-{index}"
+        labels = {
+            "statefulset.kubernetes.io/pod-name": name,
+            "apps.kubernetes.io/pod-index": str(index),
+        }
+        return Replica(name, labels)
+
 
 class DaemonSet(Controller, frozen=True):
     API_VERSION = "apps/v1"
@@ -157,48 +186,28 @@ class BatchJob(Controller, frozen=True):
     KIND = "Job"
     PLURAL = "jobs"
 
+    @property
+    def wanted(self) -> int:
+        spec, succeeded = self.spec, self.status.succeeded
+        parallelism = 1 if spec.parallelism is None else spec.parallelism
+        if spec.completions is None:
+            return 0 if succeeded else parallelism
+        return min(parallelism, spec.completions - succeeded)
 
-class KubeflowJob(Controller, frozen=True):
-    """Has a template for each role, such as Launcher and Worker."""
-
-    API_VERSION = "kubeflow.org/v1"
-    ROLES: ClassVar[str]
-    """Which of the spec's `...ReplicaSpecs` holds them."""
-
-
-class JAXJob(KubeflowJob, frozen=True):
-    KIND, PLURAL, ROLES = "JAXJob", "jaxjobs", "jax"
-
-
-class MPIJob(KubeflowJob, frozen=True):
-    API_VERSION = "kubeflow.org/v2beta1"
-    KIND, PLURAL, ROLES = "MPIJob", "mpijobs", "mpi"
+    def nth(self, index: int) -> Replica:
+        indexed = self.spec.completion_mode == "Indexed"
+        labels = {"batch.kubernetes.io/job-completion-index": str(index)} if indexed else {}
+        return Replica(f"{self.name}-{index}", labels)
 
 
-class PaddleJob(KubeflowJob, frozen=True):
-    KIND, PLURAL, ROLES = "PaddleJob", "paddlejobs", "paddle"
-
-
-class PyTorchJob(KubeflowJob, frozen=True):
-    KIND, PLURAL, ROLES = "PyTorchJob", "pytorchjobs", "pytorch"
-
-
-class TFJob(KubeflowJob, frozen=True):
-    KIND, PLURAL, ROLES = "TFJob", "tfjobs", "tf"
-
-
-class XGBoostJob(KubeflowJob, frozen=True):
-    KIND, PLURAL, ROLES = "XGBoostJob", "xgboostjobs", "xgb"
-
-
-WORKLOADS: tuple[type[Controller], ...] = (
+WORKLOADS: tuple[type[Workload], ...] = (
     Deployment,
     ReplicaSetWorkload,
     ReplicationControllerWorkload,
     StatefulSetWorkload,
     DaemonSet,
     BatchJob,
-    *KubeflowJob.__subclasses__(),
+    *WORKLOAD_KINDS,
 )
 
 

@@ -11,7 +11,9 @@ from typing import Any
 import msgspec
 from msgspec.structs import force_setattr
 
+from moorage.jobs.conventions import TEMPLATE_KINDS
 from moorage.objects.conversion import FieldError
+from moorage.objects.defaults import default_object
 from moorage.objects.errors import InputError
 from moorage.objects.kinds import ConfigMap, Namespace, PodDisruptionBudget, PriorityClass
 from moorage.objects.meta import Object, Part
@@ -19,7 +21,6 @@ from moorage.objects.node import Node
 from moorage.objects.pod import Pod
 from moorage.offline.reading.checks import check_metadata, check_object
 from moorage.offline.reading.decoding import as_value, decode
-from moorage.offline.reading.defaults import default_object
 from moorage.offline.reading.dump import Dump
 from moorage.offline.reading.files import read_manifests, source_name
 from moorage.offline.reading.kinds import (
@@ -27,6 +28,7 @@ from moorage.offline.reading.kinds import (
     Gap,
     LimitRange,
     ResourceClaimTemplate,
+    ResourceQuota,
     RuntimeClass,
     Snapshot,
 )
@@ -47,6 +49,8 @@ _OWN_KINDS: tuple[type[Object], ...] = (
     RuntimeClass,
     LimitRange,
     ResourceClaimTemplate,
+    ResourceQuota,
+    *TEMPLATE_KINDS,
     *WORKLOADS,
 )
 """The kinds that reading itself needs, whatever the engine asks for."""
@@ -175,10 +179,12 @@ class Reader:
         """The types to decode into: of that version if we have it, else of the same API group."""
         known = self._kinds.get(kind, [])
         group = api_version.rpartition("/")[0]
+        if not api_version and kind == "Job":
+            group = "batch"  # and not Volcano's too
         return [each for each in known if api_version == each.API_VERSION] or [
             each
             for each in known
-            if not api_version or each.API_VERSION.rpartition("/")[0] == group
+            if not (api_version or group) or each.API_VERSION.rpartition("/")[0] == group
         ]
 
     def ignored_warning(self) -> list[str]:

@@ -5,19 +5,18 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
+from moorage.jobs.workload import PodTemplate
 from moorage.objects.affinity import Affinity
 from moorage.objects.container import exact
+from moorage.objects.defaults import default_pod_spec
 from moorage.objects.pod import Pod
 from moorage.objects.pod_parts import PodSpec
 from moorage.offline.reading.allow_list import AllowList
-from moorage.offline.reading.defaults import default_pod_spec
 from moorage.offline.reading.kinds import (
     BatchJob,
     Controller,
     DaemonSet,
     Deployment,
-    KubeflowJob,
-    PodTemplate,
     StatefulSetWorkload,
 )
 
@@ -48,7 +47,7 @@ def follow(pods: Sequence[Pod | PodTemplate], template: PodTemplate) -> bool:
 def surplus(workload: Controller, pods: Sequence[Pod]) -> list[Pod]:
     """Those beyond its replicas: the highest ordinals, or else the pending and the newest."""
     wanted = workload.spec.replicas
-    if wanted is None or isinstance(workload, DaemonSet | BatchJob | KubeflowJob):
+    if wanted is None or isinstance(workload, DaemonSet | BatchJob):
         return []
     if isinstance(workload, StatefulSetWorkload):
         return sorted(pods, key=lambda pod: (len(pod.name), pod.name))[wanted:]

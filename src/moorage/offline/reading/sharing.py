@@ -10,10 +10,10 @@ from typing import Any, Generic, TypeVar
 import msgspec
 from msgspec.structs import force_setattr, replace
 
+from moorage.objects.defaults import default_pod_spec
 from moorage.objects.pod import Pod
 from moorage.objects.pod_parts import PodSpec, PodStatus
 from moorage.offline.reading.checks import check_pod_spec, check_pod_status
-from moorage.offline.reading.defaults import default_pod_spec
 
 T = TypeVar("T")
 

@@ -3,7 +3,7 @@
 _ALL = "*"
 _WITHOUT_PODS: dict[str, str] = {
     "": "APIGroup APIGroupList APIResourceList APIVersions Binding ComponentStatus Endpoints Event "
-    "PersistentVolume PersistentVolumeClaim PodTemplate ResourceQuota Secret Service "
+    "PersistentVolume PersistentVolumeClaim PodTemplate Secret Service "
     "ServiceAccount",
     "apps": "ControllerRevision",
     "extensions": "Ingress NetworkPolicy PodSecurityPolicy",

@@ -4,14 +4,18 @@ import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import count, islice
-from typing import NamedTuple
+from itertools import count, islice, pairwise
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
+from moorage.jobs.conventions import WORKLOAD_KINDS
+from moorage.jobs.model import JobError
+from moorage.jobs.workload import PodTemplate, Replicas, Workload
 from moorage.objects.affinity import Affinity, NodeAffinity, Toleration
 from moorage.objects.conversion import FieldError
+from moorage.objects.defaults import default_pod_spec
 from moorage.objects.errors import InputError
 from moorage.objects.kinds import LabelSelectorSpec, ReplicaSet
 from moorage.objects.meta import Object, ObjectMeta, OwnerReference
@@ -22,7 +26,6 @@ from moorage.objects.selectors import NodeSelector, NodeSelectorTerm, Requiremen
 from moorage.objects.storage import PersistentVolumeClaim
 from moorage.objects.volume import ClaimVolumeSource, Volume
 from moorage.offline.reading.checks import check_pod_spec, check_workload, selector_of
-from moorage.offline.reading.defaults import default_pod_spec
 from moorage.offline.reading.dump import Dump
 from moorage.offline.reading.kinds import (
     WORKLOADS,
@@ -31,8 +34,6 @@ from moorage.offline.reading.kinds import (
     DaemonSet,
     Deployment,
     Gap,
-    KubeflowJob,
-    PodTemplate,
     ReplicaSetWorkload,
     StatefulSetWorkload,
 )
@@ -42,6 +43,7 @@ from moorage.queues import pinned_node
 MAX_EXPANDED_PODS = 500_000
 
 _TOO_MANY = f"the workloads come to over {MAX_EXPANDED_PODS:,} pods, which is the limit"
+_BUILT_IN = {kind.KIND: kind for kind in Controller.__subclasses__()}
 _HASH_LABEL = "pod-template-hash"
 _DAEMON_TOLERATIONS = tuple(
     Toleration(f"node.kubernetes.io/{key}", "Exists", effect=effect)
@@ -55,55 +57,53 @@ _HOST_NETWORK_TOLERATION = Toleration(
     "node.kubernetes.io/network-unavailable", "Exists", effect="NoSchedule"
 )
 
-_ROLE_LABEL = "training.kubeflow.org/replica-type"
-_ENDED = ("Complete", "Succeeded", "Failed", "SuccessCriteriaMet", "FailureTarget")
-
-
-class _Role(NamedTuple):
-    """One template of a workload. Only Kubeflow's jobs have several, and name them."""
-
-    name: str
-    field: str
-    template: PodTemplate
-    replicas: int
-
 
 class Controllers:
     def __init__(self, dump: Dump) -> None:
         self._dump = dump
         self._allowance = MAX_EXPANDED_PODS
-        self._owned: dict[tuple[str, str, str], list[Pod]] = defaultdict(list)
+        self._owned: dict[tuple[type[Workload], str, str], list[Pod]] = defaultdict(list)
         replica_sets = dump.of(ReplicaSetWorkload)
+        operated = [kind for kind in WORKLOAD_KINDS if dump.of(kind)]
         for pod in dump.of(Pod).values():
+            for kind in operated:
+                if name := kind.named_by(pod):
+                    self._owned[kind, pod.namespace, name].append(pod)
             for owner in pod.metadata.owner_references:
-                self._owned[owner.kind, pod.namespace, owner.name].append(pod)
+                if owner.kind in _BUILT_IN and "." not in owner.api_version:  # not a namesake
+                    self._owned[_BUILT_IN[owner.kind], pod.namespace, owner.name].append(pod)
                 if owner.kind == "ReplicaSet":
                     replica_set = replica_sets.get(f"{pod.namespace}/{owner.name}")
                     name = _deployment_of(replica_set, owner.name)
-                    self._owned["Deployment", pod.namespace, name].append(pod)
+                    self._owned[Deployment, pod.namespace, name].append(pod)
 
-    def pods_of(self, workload: Controller) -> list[Pod]:
-        return self._owned.get((workload.KIND, workload.namespace, workload.name), [])
+    def pods_of(self, workload: Workload) -> list[Pod]:
+        return self._owned.get((type(workload), workload.namespace, workload.name), [])
 
-    def has_pods(self, workload: Controller) -> bool:
+    def has_pods(self, workload: Workload) -> bool:
         return any(not pod.finished for pod in self.pods_of(workload))
 
-    def check_size(self, workloads: Iterable[tuple[str, Controller]]) -> None:
+    def check_size(self, workloads: Iterable[tuple[str, Workload]]) -> None:
         """Before any pod is made. DaemonSets are counted later, as their nodes are found."""
         total = 0
         for source, each in workloads:
-            wanted = sum(max(role.replicas, 0) for role in _roles(each))
-            total += max(wanted - len(self.pods_of(each)), 0)
+            with suppress(JobError):
+                wanted = each.parts * sum(max(role.count, 0) for role in _roles(each))
+                total += max(wanted - len(self.pods_of(each)), 0)
             if total > MAX_EXPANDED_PODS:
                 raise InputError(f"{source}: {each.KIND} {each.key}: spec: {_TOO_MANY}")
 
-    def update(self, workload: Controller, old: Controller | None) -> Controller:
+    def update(self, workload: Workload, old: Any) -> Workload:
         """Delete the pods that a changed workload no longer wants, and return it as applied."""
-        check_workload(workload)
-        for role in _roles(workload):
-            check_pod_spec(role.template.spec, f"{role.field}.template.spec")
-        owned = self.pods_of(workload)
+        _check(workload)
+        owned, who = self.pods_of(workload), f"{workload.KIND} {workload.key}"
         present = [pod for pod in owned if not (pod.finished or pod.terminating)]
+        rolls_out = isinstance(workload, Controller) and not isinstance(workload, BatchJob)
+        if not rolls_out and _has_changed(workload, old, present):
+            note = f"{who} already has pods of another template, so its new ones are not planned"
+            self._dump.gaps.append(Gap(f"{note}; give it another name"))
+        if not isinstance(workload, Controller):
+            return workload
         if workload.spec.template and workload.spec.replicas is None:  # left to an autoscaler
             workload = replace(workload, spec=replace(workload.spec, replicas=len(present)))
         dropped = {pod.key for pod in surplus(workload, present)}
@@ -111,10 +111,6 @@ class Controllers:
         for key in dropped | replaced:
             del self._dump.of(Pod)[key]
         owned[:] = [pod for pod in owned if pod.key in self._dump.of(Pod)]
-        who = f"{workload.KIND} {workload.key}"
-        if isinstance(workload, BatchJob | KubeflowJob) and _has_changed(workload, old, present):
-            note = f"{who} already has pods of another template, so its new ones are not planned"
-            self._dump.gaps.append(Gap(f"{note}; give it another name"))
         if replaced:
             self._dump.warnings.append(
                 f"{who}: a new template replaces {len(replaced):,} of its pods; "
@@ -124,34 +120,67 @@ class Controllers:
             self._dump.warnings.append(f"{who}: scaling down deletes {len(dropped):,} of its pods")
         return workload
 
-    def is_managed(self, workload: Controller) -> bool:
+    def is_managed(self, workload: Workload) -> bool:
         """Whether it belongs to another workload in the input, which then speaks for it."""
+        owners = workload.metadata.owner_references
+        if any(owner.kind == "Pod" for owner in owners):  # as a leader owns its workers' set
+            return True
         return any(
             owner.kind == kind.KIND and f"{workload.namespace}/{owner.name}" in self._dump.of(kind)
-            for owner in workload.metadata.owner_references
+            for owner in owners
             for kind in WORKLOADS
+            if not is_outer(kind)
         )
 
-    def missing(self, workload: Controller) -> Iterator[Object]:
+    def missing(self, workload: Workload) -> Iterator[Object]:
         """The pods that it lacks, and what comes with them, such as a ReplicaSet or claims.
 
         Each must be in the dump before the next is asked for.
         """
-        check_workload(workload)
-        present = [pod for pod in self.pods_of(workload) if not (pod.finished or pod.terminating)]
-        for role in _roles(workload):
-            check_pod_spec(role.template.spec, f"{role.field}.template.spec")
-            template = replace(role.template, spec=default_pod_spec(role.template.spec))
-            if isinstance(workload, DaemonSet):
-                yield from self._daemons(workload, template, present)
-                continue
-            have = sum(role.name in ("", pod.labels.get(_ROLE_LABEL)) for pod in present)
-            if role.replicas > have:
-                self._spend(role.replicas - have, role.field)
-                yield from self._replicas(workload, role.name, template, role.replicas - have)
+        _check(workload)
+        present: dict[tuple[str, str], list[Pod]] = defaultdict(list)
+        for pod in self.pods_of(workload):
+            if not (pod.finished or pod.terminating):
+                present[pod.labels.get(workload.PART_LABEL, "0"), workload.role_of(pod)].append(pod)
+        for part in map(str, range(workload.parts if _is_active(workload) else 0)):
+            roles = _roles(workload, part)
+            keys = {role.role: [pod.key for pod in present[part, role.role]] for role in roles}
+            made: dict[str, list[Pod]] = {}
+            for role in roles:
+                template = replace(role.template, spec=default_pod_spec(role.template.spec))
+                if isinstance(workload, DaemonSet):
+                    yield from self._daemons(workload, template, present[part, ""])
+                elif (number := role.count - len(keys[role.role])) > 0:
+                    self._spend(number, role.path)
+                    for obj in self._replicas(workload, role, template, number):
+                        yield obj
+                        if isinstance(obj, Pod):
+                            made.setdefault(role.role, []).append(obj)
+                            keys[role.role].append(obj.key)
+            self._stage(workload, roles, keys, made)
+
+    def _stage(
+        self,
+        workload: Workload,
+        roles: list[Replicas],
+        keys: dict[str, list[str]],
+        made: dict[str, list[Pod]],
+    ) -> None:
+        """Note which of the pods `made` must wait for which. `keys` has all pods, by role."""
+        after = self._dump.made_after
+        for role in roles:
+            earlier = tuple(key for name in role.after for key in keys.get(name, ()))
+            after |= {pod.key: earlier for pod in made.get(role.role, ()) if earlier}
+        if (
+            isinstance(workload, StatefulSetWorkload)
+            and workload.spec.pod_management_policy != "Parallel"
+        ):
+            new = {pod.key for pod in made.get("", ())}
+            in_order = sorted(keys.get("", ()), key=lambda key: (len(key), key))
+            after |= {key: (before,) for before, key in pairwise(in_order) if key in new}
 
     def _replicas(
-        self, workload: Controller, role: str, template: PodTemplate, number: int
+        self, workload: Workload, role: Replicas, template: PodTemplate, number: int
     ) -> Iterator[Object]:
         owner, labels = _reference(workload), template.metadata.labels
         if isinstance(workload, Deployment):
@@ -162,34 +191,23 @@ class Controllers:
             # Default topology spreading takes its selector from the ReplicaSet.
             selector = selector_of(workload)
             selector = replace(selector, match_labels=selector.match_labels | {_HASH_LABEL: digest})
-            yield ReplicaSet(
-                ObjectMeta(name, workload.namespace, owner.uid), LabelSelectorSpec(selector)
-            )
+            meta = ObjectMeta(name, workload.namespace, owner.uid, annotations=workload.annotations)
+            yield ReplicaSet(meta, LabelSelectorSpec(selector, role.count))
         elif isinstance(workload, BatchJob):
             ids = {"job-name": workload.name, "controller-uid": workload.uid}
             labels = ids | {f"batch.kubernetes.io/{k}": v for k, v in ids.items()} | labels
-        elif role:
-            labels = labels | {"training.kubeflow.org/job-name": workload.name, _ROLE_LABEL: role}
-        owners, annotations = (owner,), template.metadata.annotations
-        prefix, taken = f"{workload.name}-{role}" if role else workload.name, self._dump.of(Pod)
-        indexes = count(workload.spec.ordinals.start)
-        free = (n for n in indexes if f"{workload.namespace}/{prefix}-{n}" not in taken)
-        for index in islice(free, number):
-            name, spec, own = f"{prefix}-{index}", template.spec, labels
+        owners, annotations, taken = (owner,), template.metadata.annotations, self._dump.of(Pod)
+        free = (n for n in map(role.nth, count()) if f"{workload.namespace}/{n.name}" not in taken)
+        for name, own_labels, own_annotations, own_spec in islice(free, number):
+            spec = default_pod_spec(own_spec) if own_spec else template.spec
             if isinstance(workload, StatefulSetWorkload):
-                own = labels | {
-                    "statefulset.kubernetes.io/pod-name": name,
-                    "apps.kubernetes.io/pod-index": str(index),
-                }
                 spec = _with_claims(spec, workload, name)
                 yield from self._claims(workload, name)
-            elif workload.spec.completion_mode == "Indexed":
-                own = labels | {"batch.kubernetes.io/job-completion-index": str(index)}
             meta = ObjectMeta(
                 name,
                 workload.namespace,
-                labels=own,
-                annotations=annotations,
+                labels={**labels, **own_labels} if own_labels else labels,
+                annotations={**annotations, **own_annotations} if own_annotations else annotations,
                 owner_references=owners,
             )
             yield Pod(meta, spec)
@@ -257,60 +275,43 @@ def _deployment_of(replica_set: Controller | None, replica_set_name: str) -> str
     return next((owner.name for owner in owners if owner.kind == "Deployment"), "")
 
 
-def _has_changed(job: Controller, old: Controller | None, pods: list[Pod]) -> bool:
+def _has_changed(job: Workload, old: Workload | None, pods: list[Pod]) -> bool:
     """The old templates are the better witnesses, since webhooks change pods."""
-    was = {role.name: [role.template] for role in _roles(old)} if old else {}
-    for role in _roles(job):
-        own = [pod for pod in pods if role.name in ("", pod.labels.get(_ROLE_LABEL))]
-        with suppress(ValueError):  # a quantity in an old template is malformed
-            if follow(was.get(role.name) or own, role.template):
-                continue
-        return True
-    return False
+    with suppress(ValueError, JobError):  # the old one is malformed
+        was = {role.role: [role.template] for role in _roles(old)} if old else {}
+        return not all(
+            follow(
+                was.get(role.role) or [p for p in pods if job.role_of(p) == role.role],
+                role.template,
+            )
+            for role in _roles(job)
+        )
+    return True
 
 
-def why_no_pods(workload: Controller) -> str:
-    """Empty, unless it is meant to run and we cannot tell with which pods."""
-    if _has_ended(workload):
-        return ""
-    if _is_suspended(workload):
-        return "is suspended, so its pods are not planned; set `suspend: false` to plan them"
-    if isinstance(workload, KubeflowJob) and not any(_roles(workload)):
-        return f"has no spec.{workload.ROLES}ReplicaSpecs, so its pods are not planned"
-    return ""
+def is_outer(kind: type[Workload]) -> bool:
+    """Whether it makes another workload, rather than pods."""
+    return kind.inner is not Workload.inner
 
 
-def _is_suspended(workload: Controller) -> bool:
-    return workload.spec.suspend or workload.spec.run_policy.suspend
+def _is_active(workload: Workload) -> bool:
+    return not (workload.ended or workload.suspended)
 
 
-def _has_ended(workload: Controller) -> bool:
-    return any(each.type in _ENDED and each.status == "True" for each in workload.status.conditions)
+def _roles(workload: Workload, part: str = "0") -> list[Replicas]:
+    return list(workload.replica_sets(part)) if _is_active(workload) else []
 
 
-def _roles(workload: Controller) -> Iterator[_Role]:
-    spec = workload.spec
-    if _has_ended(workload) or _is_suspended(workload):
-        return
-    if isinstance(workload, KubeflowJob):
-        for name, each in getattr(spec, f"{workload.ROLES}_replica_specs").items():
-            field = f"spec.{workload.ROLES}ReplicaSpecs[{name}]"
-            yield _Role(name.lower(), field, each.template, each.replicas)
-    elif spec.template is not None:
-        yield _Role("", "spec", spec.template, _wanted(workload))
+def _check(workload: Workload) -> None:
+    if isinstance(workload, Controller):
+        check_workload(workload)
+    for role in _roles(workload):
+        check_pod_spec(role.template.spec, f"{role.path}.spec")
 
 
-def _wanted(workload: Controller) -> int:
-    spec, succeeded = workload.spec, workload.status.succeeded
-    if not isinstance(workload, BatchJob):
-        return 1 if spec.replicas is None else spec.replicas
-    parallelism = 1 if spec.parallelism is None else spec.parallelism
-    if spec.completions is None:
-        return 0 if succeeded else parallelism
-    return min(parallelism, spec.completions - succeeded)
-
-
-def _reference(workload: Controller) -> OwnerReference:
+def _reference(workload: Workload) -> OwnerReference:
+    if workload.POD_OWNER:
+        return OwnerReference("apps/v1", workload.POD_OWNER, workload.name, workload.uid, True)
     return OwnerReference(workload.API_VERSION, workload.KIND, workload.name, workload.uid, True)
 
 

@@ -295,7 +295,7 @@ class Losses:
 
     def _describe(self, task: Task) -> _Facts:
         pod, ask, rules, running = task.pod, task.ask, self._rules, self._running
-        level = self._levels[task.priority if rules.order is Order.LEAST_WORK else 0]
+        level = self._levels[task.victim_priority if rules.order is Order.LEAST_WORK else 0]
         if amount := accelerators(pod.requests):
             price = min(round(amount * 1000), _LARGEST) << (level + _BITS)
         else:

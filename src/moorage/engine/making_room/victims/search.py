@@ -89,7 +89,7 @@ class Search:
         ledger = self._ledger
         present = ledger.on(ledger.cluster.table.names[row])
         departing = [task for task in present if task in ledger.departing]
-        eligible = [task for task in present if task.live and task.priority < self._below]
+        eligible = [task for task in present if task.live and task.victim_priority < self._below]
         if not eligible and not departing:
             self.reasons[NO_VICTIMS] += 1
             return None

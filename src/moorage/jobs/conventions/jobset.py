@@ -1,0 +1,120 @@
+"""A JobSet: copies of several Jobs, some of which may be made only once others run."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from moorage.jobs.conventions._exclusive import exclusive
+from moorage.jobs.model import JobError
+from moorage.jobs.workload import Conditions, PodTemplate, Replica, Replicas, Workload
+from moorage.objects.meta import Int32, ObjectMeta, Part
+from moorage.objects.pod import Pod
+from moorage.objects.pod_parts import Named
+
+_PREFIX = "jobset.sigs.k8s.io/"
+_INDEX = "batch.kubernetes.io/job-completion-index"
+_EXCLUSIVE = "alpha.jobset.sigs.k8s.io/exclusive-topology"
+_BY_SELECTOR = "alpha.jobset.sigs.k8s.io/node-selector"
+KEYS = _EXCLUSIVE, _BY_SELECTOR
+
+
+class JobTemplateSpec(Part, frozen=True):
+    parallelism: Int32 = 1
+    completions: Int32 | None = None
+    template: PodTemplate = PodTemplate()
+
+
+class JobTemplate(Part, frozen=True):
+    metadata: ObjectMeta = ObjectMeta()
+    spec: JobTemplateSpec = JobTemplateSpec()
+
+
+class ReplicatedJob(Part, frozen=True):
+    name: str = ""
+    replicas: Int32 = 1
+    template: JobTemplate = JobTemplate()
+    depends_on: tuple[Named, ...] = ()
+
+
+class StartupPolicy(Part, frozen=True):
+    startup_policy_order: str = ""
+
+
+class JobSetSpec(Part, frozen=True):
+    replicated_jobs: tuple[ReplicatedJob, ...] = ()
+    startup_policy: StartupPolicy = StartupPolicy()
+    suspend: bool = False
+
+
+class JobSet(Workload, frozen=True):
+    API_VERSION = "jobset.x-k8s.io/v1alpha2"
+    KIND = "JobSet"
+    PLURAL = "jobsets"
+    NAME_LABEL = f"{_PREFIX}jobset-name"
+    ROLE_LABELS = (f"{_PREFIX}replicatedjob-name",)
+
+    spec: JobSetSpec = JobSetSpec()
+    status: Conditions = Conditions()
+
+    @classmethod
+    def role_of(cls, pod: Pod) -> str:
+        role, said = super().role_of(pod), pod.annotations
+        follows = _EXCLUSIVE in said and _BY_SELECTOR not in said
+        index = pod.labels.get(_INDEX) or said.get(_INDEX, "0")
+        return f"{role} followers" if follows and index != "0" else role
+
+    def replica_sets(self, part: str = "0", pods: Sequence[Pod] = ()) -> Iterator[Replicas]:
+        if not self.spec.replicated_jobs:
+            raise JobError("has no spec.replicatedJobs")
+        in_order, before = self.spec.startup_policy.startup_policy_order == "InOrder", ""
+        for number, job in enumerate(self.spec.replicated_jobs):
+            fields, said = job.template.spec, self.annotations | job.template.metadata.annotations
+            size = min(fields.parallelism, fields.completions or fields.parallelism)
+            after = (
+                (before,) if in_order and before else tuple(sorted(d.name for d in job.depends_on))
+            )
+            path = f"spec.replicatedJobs[{number}].template.spec.template"
+            # With a domain to itself, a Job's other pods are refused until its first has a node.
+            first = min(size, 1) if _EXCLUSIVE in said and _BY_SELECTOR not in said else size
+            yield Replicas(
+                job.name,
+                path,
+                fields.template,
+                job.replicas * first,
+                partial(self._nth, job, range(first)),
+                after=after,
+                unit=first,
+                unit_annotations=job.template.metadata.annotations,
+            )
+            if size > first:
+                nth, count = partial(self._nth, job, range(1, size)), job.replicas * (size - 1)
+                role = f"{job.name} followers"
+                yield Replicas(
+                    role, path, fields.template, count, nth, after=(job.name,), needs_room=not after
+                )
+            before = job.name if job.replicas and size else before
+
+    def _nth(self, job: ReplicatedJob, indexes: range, number: int) -> Replica:
+        copy, index = number // len(indexes), indexes[number % len(indexes)]
+        name = f"{self.name}-{job.name}-{copy}"
+        labels = {
+            self.NAME_LABEL: self.name,
+            self.ROLE_LABELS[0]: job.name,
+            f"{_PREFIX}job-index": str(copy),
+            f"{_PREFIX}job-key": name,
+            "batch.kubernetes.io/job-name": name,
+            _INDEX: str(index),
+        }
+        said = self.annotations | job.template.metadata.annotations
+        copied, spec = {key: said[key] for key in KEYS if key in said}, None
+        if _EXCLUSIVE in said:
+            spec = job.template.spec.template.spec
+            spec = exclusive(spec, said[_EXCLUSIVE], f"{_PREFIX}job-key", name)
+        return Replica(f"{name}-{index}", labels, copied, spec)
+
+    @property
+    def suspended(self) -> bool:
+        return self.spec.suspend
+
+    @property
+    def ended(self) -> bool:
+        return self.status.ended

@@ -1,0 +1,71 @@
+"""What a job says of each of its pods, whichever project's field or mark says it.
+
+The engine sees a pod amended with its terms, so queues, plugins and victims need know no project.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from moorage.jobs.yunikorn_labels import QUEUE
+from moorage.objects.pod import Pod
+
+HIGHEST_PRIORITY = 1_000_000_000
+"""Of any class but the system's own, which only the admission of a pod can grant."""
+
+
+class Terms(NamedTuple):
+    queue: str = ""
+    priority_class: str = ""
+    priority: int | None = None
+    preemption_policy: str = ""
+    preemptible: bool | None = None
+    """False is a veto, which only critical pods pass."""
+    preemptible_below: int | None = None
+    """If nothing sets `preemptible`, the priority from which it is False."""
+    node_selector: Mapping[str, str] | None = None
+    inherited: Mapping[str, str] | None = None
+    """Annotations of its owner, which count as the pod's own."""
+    unsupported: str = ""
+    """Names a hard constraint that we do not model."""
+    group_unseen: bool = False
+    owner_unseen: bool = False
+    """It names an object that we have not seen, which may say more."""
+
+    def protects(self, pod: Pod) -> bool:
+        if self.preemptible is None and self.preemptible_below is not None:
+            return pod.priority >= self.preemptible_below
+        return self.preemptible is False
+
+    def amended(self, pod: Pod) -> Pod:
+        meta, spec = pod.metadata, pod.spec
+        if self.queue or self.inherited:
+            queue = {QUEUE: self.queue} if self.queue else {}
+            meta = replace(
+                meta, annotations={**queue, **(self.inherited or {}), **meta.annotations}
+            )
+        if self.priority not in (None, spec.priority) and not pod.critical:
+            spec = replace(spec, priority=min(self.priority or 0, HIGHEST_PRIORITY))
+        if self.preemption_policy == "Never":
+            spec = replace(spec, preemption_policy="Never")
+        if self.node_selector:
+            spec = replace(spec, node_selector={**spec.node_selector, **self.node_selector})
+        if meta is pod.metadata and spec is pod.spec:
+            return pod
+        copy = Pod(meta, spec, pod.status)
+        copy.__dict__.update(pod.__dict__)
+        return copy
+
+
+NO_TERMS = Terms()
+
+
+def first_said(terms: Iterable[Terms]) -> Terms:
+    """Each field from the first that sets it."""
+    found = list(NO_TERMS)
+    for each in terms:
+        for number, unset in enumerate(NO_TERMS if each is not NO_TERMS else ()):
+            if found[number] == unset:
+                found[number] = each[number]
+    return Terms(*found)  # type: ignore[arg-type]
