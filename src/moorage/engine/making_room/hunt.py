@@ -61,6 +61,7 @@ class Hunt(EnginePart):
         """What the trial has taken out so far, with how to put each back."""
         self._layout: Layout | None = None
         self._by_slots = True
+        self._least_by_slots: int | None = None
         running, self._start = self._running, self._free()
         short = self.short if rules.claim else []
         self.lacking = sorted({*short, *(debt.resource for debt in debts)}) or self._demand.names
@@ -98,6 +99,8 @@ class Hunt(EnginePart):
         if not self.possible or (self._debts and not self._payers):
             return None
         best = self._build_up()
+        if best is not None and best[0] == self._least_by_slots:
+            return best[1]  # slots are optimistic, so the filters cannot do with less
         if self.rules.evicts and (self._want.parts or not self._demand.plain):
             # Slots do not tell the whole story, so neither do they tell whom the job can spare.
             plans = [best and self._pare_down(best[1].victims), best]
@@ -111,6 +114,7 @@ class Hunt(EnginePart):
         want, demand = self._want, self._demand
         if not want.parts:
             layouts = self._chooser(self._start, self._payers).layouts(want, None)
+            self._least_by_slots = self.losses.price(layouts[0].choice.toll) if layouts else None
             for layout in layouts[:_MAX_CONFIRMATIONS]:
                 if found := self._attempt(layout.nodes, layout):
                     return found
