@@ -1,13 +1,19 @@
 """Moving a few interruptible pods, where there is room enough but it lies in pieces."""
 
+from collections.abc import Iterator
+
+import numpy as np
 from msgspec.structs import replace
 
+from moorage.cluster.nodes import Nodes
 from moorage.engine.causes import NoRoom
+from moorage.engine.making_room.hunt import Hunt
 from moorage.engine.making_room.room import Room, When
 from moorage.engine.making_room.strategy import Strategy
 from moorage.engine.making_room.victims.rules import Moving
 from moorage.engine.placing.assessment import Assessment
 from moorage.engine.state import topics
+from moorage.engine.state.lacks import slots_in
 from moorage.engine.state.reservations import Purpose, Standing
 from moorage.engine.state.tasks import Task
 from moorage.jobs.wants import Wanted
@@ -62,9 +68,21 @@ class Move(Strategy):
                 break
             if (stranded := self._rehouse(room)) is None:
                 return room
-            rules.stranded.append(stranded)
+            rules.stranded += [stranded] if rules.stranded else [stranded, *self._homeless(hunt)]
         wake.topics |= {topics.POD_LEFT, topics.NODE_ADDED}
         return None
+
+    def _homeless(self, hunt: Hunt) -> Iterator[Task]:
+        """Those for which no node has room. Finding that out would take a search for each."""
+        running, nodes = self._running, Nodes(self._ledger.cluster)
+        free = np.array([nodes.free(name) for name in running.resources], float)
+        chosen = np.flatnonzero(hunt.eligible)
+        requests = running.requests(running.resources, chosen)
+        sizes, numbers = np.unique(requests.T, axis=0, return_inverse=True)
+        fits = np.array([slots_in(free, size).any() for size in sizes], bool)[numbers.ravel()]
+        for index, has_room in zip(chosen.tolist(), fits.tolist(), strict=True):
+            if not (has_room and _is_ours_to_place(running.tasks[index])):
+                yield running.tasks[index]
 
     def _rehouse(self, room: Room) -> Task | None:
         """Find each victim a node, or else give the first that has none."""
