@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 
 import moorage
 
-pytest_plugins = ["tests.support.sandbox"]
+pytest_plugins = ["tests.support.sandbox", "tests.support.postgres"]
 
 settings.register_profile(
     "seeded",

@@ -20,7 +20,7 @@ WITHOUT_EXTRAS = """
 import sys
 
 ABSENT = "cel_expr_python envoy google grpc grpc_health matplotlib rattler wasmtime zmq".split()
-ABSENT += "opentelemetry", "redis"
+ABSENT += "alembic", "opentelemetry", "psycopg", "redis", "sqlalchemy"
 
 class Absent:
     def find_spec(self, name, path=None, target=None):
@@ -38,6 +38,7 @@ ANY_PORTS = ["--grpc-port", "0", "--grpc-health-port", "0", "--metrics-port", "0
 NEEDING = {
     "agent": ["agent", *NO_HOST, "--kubelet-root-dir", "none", "--listen", "127.0.0.1:0"],
     "devices": ["plan", "devices.yaml"],
+    "history": ["usage", "--history", "sqlite:///history.db"],
     "plot": ["simulate", *TRACE, "--policy", "default", "--plot", "runs.png"],
     "router": ["route", "--pretend", "1", *ANY_PORTS],
     "sandbox": ["sandbox", "--ignore-path"],

@@ -22,6 +22,8 @@ COMMANDS = (
     "snapshot",
     "example",
     "simulate",
+    "usage",
+    "history",
     "check",
     "run",
     "admission",
@@ -32,6 +34,7 @@ COMMANDS = (
 )
 _ON_FILES = ("plan", "explain", "queue", "validate", "snapshot", "simulate")
 _EXTRA_OF_MODULE = {
+    "alembic": "history",
     "cel_expr_python": "devices",
     "envoy": "router",
     "google": "router",
@@ -39,8 +42,10 @@ _EXTRA_OF_MODULE = {
     "grpc_health": "router",
     "matplotlib": "plot",
     "opentelemetry": "tracing",
+    "psycopg": "history",
     "rattler": "sandbox",
     "redis": "router",
+    "sqlalchemy": "history",
     "wasmtime": "wasm",
     "zmq": "router",
 }

@@ -2,7 +2,7 @@
 
 from datetime import datetime
 
-from moorage.cli._tables import counted, heading, table
+from moorage.cli._tables import counted, heading, roughly, table
 from moorage.explain.forecast.model import Forecast, NodeWindow, WaitingJob
 
 _ROWS = 40
@@ -30,7 +30,7 @@ def _row(job: WaitingJob, now: datetime) -> tuple[str, ...]:
     if job.expected_start == now:
         start, basis = "now", "-"
     elif job.expected_start is not None:
-        wait = _roughly((job.expected_start - now).total_seconds())
+        wait = roughly((job.expected_start - now).total_seconds())
         start = f"{_clock(job.expected_start)} (in {wait})"
     return str(job.position), job.job, job.queue or "-", str(job.pods), start, basis, job.reason
 
@@ -45,14 +45,3 @@ def _window(window: NodeWindow) -> tuple[str, str]:
 
 def _clock(time: datetime) -> str:
     return f"{time:%Y-%m-%d %H:%M}"
-
-
-def _roughly(seconds: float) -> str:
-    minutes = round(seconds / 60)
-    if seconds < 60:
-        return f"{seconds:.0f}s"
-    if minutes < 60:
-        return f"{minutes}m"
-    if minutes < 24 * 60:
-        return f"{minutes // 60}h{minutes % 60:02}m"
-    return f"{minutes // (24 * 60)}d{minutes // 60 % 24:02}h"

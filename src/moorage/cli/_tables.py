@@ -50,3 +50,14 @@ def main_request(requests: Mapping[str, int]) -> str:
     """The accelerators, or else the CPUs."""
     names = [name for name in requests if accelerator_unit(name) and requests[name]] or ["cpu"]
     return ", ".join(f"{format_amount(name, requests.get(name, 0))} {name}" for name in names)
+
+
+def roughly(seconds: float) -> str:
+    minutes = round(seconds / 60)
+    if seconds < 60:
+        return f"{seconds:.0f}s"
+    if minutes < 60:
+        return f"{minutes}m"
+    if minutes < 24 * 60:
+        return f"{minutes // 60}h{minutes % 60:02}m"
+    return f"{minutes // (24 * 60)}d{minutes // 60 % 24:02}h"

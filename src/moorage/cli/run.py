@@ -37,6 +37,13 @@ def command(
         bool, _flag(None, "Write nothing; judge another scheduler.", "--shadow")
     ] = False,
     seed: Seed = 0,
+    history: Annotated[
+        str,
+        _flag("URL", "Record jobs in sqlite:///FILE or postgresql://...", envvar="MOORAGE_HISTORY"),
+    ] = "",
+    history_retention: Annotated[
+        _Text, _flag("400d", "How long the history keeps a pod that has ended. 0 is for ever.")
+    ] = None,
     listen: Annotated[
         str, typer.Option(metavar="HOST:PORT", help="The dashboard, API and metrics. '' is off.")
     ] = "127.0.0.1:9080",

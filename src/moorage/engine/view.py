@@ -48,6 +48,9 @@ from moorage.framework.extenders.plugin import Extenders
 from moorage.framework.pod_plugin import Preempt
 from moorage.framework.profile import Profiles
 from moorage.framework.step import PluginError
+from moorage.jobs.conventions import membership_of
+from moorage.jobs.model import JobSettings
+from moorage.objects.kinds import Namespace
 from moorage.objects.node import Node
 from moorage.objects.pod import Pod
 from moorage.objects.resource_claims import DeviceClass
@@ -188,6 +191,15 @@ class View(EnginePart):
         """A warning for each quota of something that no node has."""
         classes = self.cluster.objects.get(DeviceClass, {}).get("", {}).values()
         return list(idle_quotas(self.tree, self.cluster.table.nodes, classes)) if self.tree else []
+
+    def finished(self, pod: Pod) -> tuple[Task, str, str] | None:
+        """For a pod of ours that has no task: one like it, its gang's name, and its queue."""
+        if (profile := self._intake.profile_for(pod)) is None:
+            return None
+        tree, namespace = self.tree, self.get(Namespace, pod.namespace)
+        member = membership_of(pod, tree.config.service if tree else JobSettings())
+        queue = tree.path_for(pod, namespace) if tree else ""
+        return Task(pod, profile, self.now), member.key if member else "", queue
 
     def waits(self, task: Task) -> bool:
         """Whether the pod is pending, and ours."""

@@ -43,6 +43,8 @@ class Options:
     plugin: Sequence[Path] = ()
     seed: int = 0
     shadow: bool = False
+    history: str = field(default="", repr=False)
+    history_retention: str = "400d"
     listen: str = "127.0.0.1:9080"
     token_file: Path | None = None
     cors_origin: Sequence[str] = ()

@@ -18,6 +18,7 @@ from moorage.web.dashboard.model import Source
 from moorage.web.dashboard.recent import Recent
 from moorage.web.dashboard.routes import dashboard_routes
 from moorage.web.forecasts import Forecasts
+from moorage.web.history import HistoryApi
 from moorage.web.pacing import Pacer
 from moorage.web.yunikorn.forms import Json
 from moorage.web.yunikorn.routes import RestApi
@@ -34,6 +35,13 @@ class Readers:
         self._recent = Recent(self._engine.view)
         self._answers = Answers(Pacer(self._busy), scheduler.not_ready)
         self._forecasts = Forecasts(lifetime, self._engine, self._answers, scheduler.driver.now)
+        self._history_pacer = Pacer(self._busy)
+        self._history = HistoryApi(
+            lambda: scheduler.database or scheduler.recording.recent(scheduler.driver.now()),
+            self._answers,
+            self._history_pacer,
+            scheduler.driver.now,
+        )
         # Checks of documents have a budget of their own, so that a large one starves no reader.
         self._checks, self._checking = Pacer(self._busy), asyncio.Lock()
         registry = scheduler.metrics.registry
@@ -45,7 +53,8 @@ class Readers:
             own_metrics=lambda: generate_latest(registry),
         )
         taken = Gauge("moorage_api_seconds", "Time spent on the API's readers.", registry=registry)
-        taken.set_function(lambda: self._answers.pacer.seconds + self._checks.seconds)
+        pacers = self._answers.pacer, self._checks, self._history_pacer
+        taken.set_function(lambda: sum(pacer.seconds for pacer in pacers))
         scheduler.driver.after_step.append(self._decided)
         scheduler.reloader.after_edit.append(self._reloaded)
         lifetime.spawn("the API's records", self._keep_up())
@@ -53,7 +62,7 @@ class Readers:
     def routes(self) -> list[web.RouteDef]:
         now = self._scheduler.driver.now
         pages = dashboard_routes(self._engine.view, self._recent, self._answers, self._source, now)
-        return [*self._api.routes(), *pages, *self._forecasts.routes()]
+        return [*self._api.routes(), *pages, *self._forecasts.routes(), *self._history.routes()]
 
     def _decided(self, step: Step) -> None:
         self._api.timings.stepped(

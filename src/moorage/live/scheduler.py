@@ -17,6 +17,7 @@ from moorage.kube.credentials import Credentials, load_credentials
 from moorage.kube.errors import KubeError
 from moorage.kube.informer import failing
 from moorage.lifetime import Lifetime
+from moorage.live.archiving import Archive, open_history
 from moorage.live.collecting import collect_now_and_then
 from moorage.live.dispatcher import Dispatcher
 from moorage.live.driver import Driver
@@ -26,6 +27,7 @@ from moorage.live.leadership import Leadership, lease_name
 from moorage.live.metrics import Metrics
 from moorage.live.options import Options
 from moorage.live.plugin_sets import PluginSets
+from moorage.live.recording import Recording
 from moorage.live.reload import Reloader
 from moorage.live.remembering import Remembering
 from moorage.live.shadow import Shadow
@@ -46,6 +48,7 @@ class Scheduler:
     plugin_sets: PluginSets
     reloader: Reloader
     records: Records
+    recording: Recording
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -55,6 +58,8 @@ class Scheduler:
         self.names = options.names(self.settings)
         self.credentials = self._load_credentials()
         self.namespace = options.namespace or self.credentials.namespace
+        self.database, self._retention = open_history(options)
+        self._archive: Archive | None = None
         self.metrics = Metrics()
         self.faults = Faults()
         self.clients: list[Client] = []
@@ -67,6 +72,8 @@ class Scheduler:
         """Make all the parts. Nothing is watched or decided until `start`."""
         self._lifetime = lifetime
         lifetime.spawn("garbage collection", collect_now_and_then())
+        if self.database is not None:
+            lifetime.defer("the history's connections", self.database.close)
         registry = Registry(BUILT_IN, files=self.options.plugin)
         self._reader = await self._connect()
         writer = self._writer = await self._connect_writer()
@@ -166,6 +173,13 @@ class Scheduler:
         self.records = Records(engine)
         driver.after_change.append(self.records.changed)
         driver.after_step.append(self.metrics.decided)
+        recording = self.recording = Recording(engine.view, driver.now())
+        driver.after_change.append(recording.changed)
+        driver.after_step.append(recording.decided)
+        if self.database is not None and not options.shadow:
+            name = self.names[0]
+            self._archive = Archive(self.database, recording, driver, name, self._retention)
+            self.metrics.registry.register(self._archive)
         self.watches = Watches(
             watching,
             reader,
@@ -201,6 +215,8 @@ class Scheduler:
         self.plugin_sets.in_use = self.dispatcher.uses
         self._lifetime.spawn("copy of the queues", self.reloader.maps.keep_copy(writer))
         self._remembering.start(self._lifetime, writer)
+        if self._archive is not None:
+            self._archive.start(self._lifetime)
         self.dispatcher.start(self._lifetime)
         queues = "with queues" if self.reloader.queues is not None else "by priority"
         log.info("scheduling pods named for %s, %s", ", ".join(self.names), queues)

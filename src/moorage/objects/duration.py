@@ -5,6 +5,7 @@ import re
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 _PART = r"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(ns|us|µs|μs|ms|s|m|h)"
 _DURATION = re.compile(rf"[+-]?(?:0|(?:{_PART})+)")
+_DAYS = re.compile(r"([0-9]{1,5}(?:\.[0-9]{1,9})?)d(.*)")
 _MAX_SECONDS = 2**63 / 1e9
 
 
@@ -16,6 +17,18 @@ def parse_duration(text: str) -> float:
     if seconds > _MAX_SECONDS:
         raise ValueError(f"{text!r} is longer than the longest duration, 292 years")
     return -seconds if text.startswith("-") else seconds
+
+
+def parse_long_duration(text: str) -> float:
+    """It may begin with days, as in `7d` or `1d12h`, which Go does not allow."""
+    days, rest = match.groups() if (match := _DAYS.fullmatch(text)) else ("0", text)
+    try:
+        seconds = parse_duration(rest or "0" * bool(match))
+    except ValueError:
+        raise ValueError(f"{text[:100]!r} is not a duration; write one like 90m or 7d") from None
+    if seconds < 0:
+        raise ValueError(f"{text!r} is negative")
+    return float(days) * 86400 + seconds
 
 
 def parse_positive_duration(text: str) -> float:

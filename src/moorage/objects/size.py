@@ -59,7 +59,7 @@ def accelerator_unit(resource: str) -> float:
     return 0.001 if "milli" in name else 1.0
 
 
-def accelerators(requests: Mapping[str, int]) -> float:
+def accelerators(requests: Mapping[str, float]) -> float:
     return sum(accelerator_unit(name) * amount for name, amount in requests.items())
 
 

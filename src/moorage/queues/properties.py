@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from moorage.objects.duration import parse_duration, parse_positive_duration
+from moorage.objects.duration import parse_duration, parse_long_duration, parse_positive_duration
 from moorage.objects.quantity import parse_integer
 from moorage.queues.flavors import MODEL_LABEL
 from moorage.queues.lending import LENDING_LIMIT
@@ -76,7 +76,7 @@ def _duration(text: str) -> float:
 
 
 def _half_life(text: str) -> float:
-    if 0 < (seconds := _duration(text)) < 1:
+    if 0 < (seconds := parse_long_duration(text)) < 1:
         raise ValueError(f"{text!r} is under a second")
     return seconds
 

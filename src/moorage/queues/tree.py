@@ -228,11 +228,16 @@ class QueueTree:
 
     def add_finished(self, pod: Pod, namespace: Namespace | None, now: float) -> None:
         """Count the past use of a pod that ended while nobody watched."""
-        with suppress(Rejected):
+        if path := self.path_for(pod, namespace):
             self.usage.tick(now)
-            path = self._place(pod, namespace, metadata.user_of(pod))
             self.usage.add_finished(pod, path, self.queues)
             self._shares_stale = True
+
+    def path_for(self, pod: Pod, namespace: Namespace | None) -> str:
+        """Where the placement rules would put a pod by itself, if anywhere."""
+        with suppress(Rejected):
+            return self._place(pod, namespace, metadata.user_of(pod))
+        return ""
 
     def remember(self, memory: Memory, now: float) -> None:
         self.usage.remember(memory, self.applications.values(), now)

@@ -1,8 +1,8 @@
-"""The client of `/moorage/v1/explain` and `/moorage/v1/queue`."""
+"""The client of a running scheduler's `/moorage/v1/`."""
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import aiohttp
 import msgspec
@@ -15,8 +15,10 @@ from moorage.explain.remedies import Remedy, Verifier, Why
 from moorage.explain.summary import Summary
 from moorage.objects.documents import read_file
 from moorage.objects.errors import InputError, MoorageError
+from moorage.objects.urls import without_secrets
 from moorage.web.guard import read_token
 
+T = TypeVar("T")
 _SECONDS = 120
 _MOST_BYTES = 256 << 20
 
@@ -53,10 +55,16 @@ async def ask(
 
 
 async def ask_queue(server: str, token_file: Path | None) -> Forecast:
+    return await ask_for(server, token_file, "queue", [], Forecast)
+
+
+async def ask_for(
+    server: str, token_file: Path | None, name: str, query: list[tuple[str, str]], kind: type[T]
+) -> T:
     try:
-        return msgspec.convert(await _get(server, token_file, "queue", []), Forecast)
+        return msgspec.convert(await _get(server, token_file, name, query), kind)
     except msgspec.ValidationError as error:
-        raise MoorageError(f"{server} gave no forecast that we can read: {error}") from None
+        raise MoorageError(f"{server} gave no {name} that we can read: {error}") from None
 
 
 async def _get(
@@ -80,13 +88,14 @@ async def _get(
 
 
 def _url(server: str) -> URL:
+    shown = without_secrets(server)
     try:
         url = URL(server if "://" in server else f"http://{server}")
-        if url.scheme in ("http", "https") and url.host and not url.user:
+        if url.scheme in ("http", "https") and url.host and shown == server.strip():
             return url
     except ValueError:
         pass
-    raise InputError(f"--server: {server!r} is not a URL like http://127.0.0.1:9080")
+    raise InputError(f"--server: {shown!r} is not a URL like http://127.0.0.1:9080")
 
 
 def _decode(server: str, status: int, body: bytes) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""Alembic's revisions of the database. Never edit one that has been released."""
