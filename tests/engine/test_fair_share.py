@@ -1,13 +1,17 @@
 """Turns by past use, and by expected work, on a cluster that is full."""
 
+import json
 import math
 
 import msgspec
 import pytest
 
+from moorage.cli import main
+from moorage.objects.errors import InputError
+from moorage.objects.kinds import ConfigMap
 from moorage.queues.memory import Memory
 from tests.engine.test_run_times import finished, of
-from tests.support.builders import START, members, node, pod, pod_group, queues
+from tests.support.builders import START, make, members, node, pod, pod_group, queues
 from tests.support.world import World
 
 HOUR = 3600
@@ -177,3 +181,35 @@ def test_a_stream_of_short_jobs_starves_nobody():
         passed += 1
         assert passed < 30
     assert passed > 10
+
+
+@pytest.mark.parametrize(
+    ("key", "text"), [("usage-half-life", "a week"), ("usage-half-life", "-1h"), ("order", "sjf")]
+)
+def test_a_bad_value_is_refused_by_name(key, text):
+    with pytest.raises(InputError, match=f"moorage.dev/{key}.*'{text}'"):
+        one_leaf({f"moorage.dev/{key}": text})
+
+
+def test_a_plan_goes_by_the_first_versions_stored_usage(tmp_path, capfd):
+    stored = (
+        f'{{"version":1,"at":{START},"usage":[["root.all","ann",86400.0,{{"cpu":9e6}}]],'
+        '"runTimes":[[["default","ann",1,0.0],[60,90]]]}'
+    )
+    root = {"name": "root", "submitacl": "*", "queues": [{"name": "all", "properties": REMEMBERS}]}
+    maps = {
+        "moorage-usage": {"moorage.json": stored},
+        "yunikorn-configs": {
+            "queues.yaml": json.dumps({"partitions": [{"name": "default", "queues": [root]}]})
+        },
+    }
+    objects = [
+        node("n", cpu=1),
+        *(make(ConfigMap, name, data=data) for name, data in maps.items()),
+        *(pod(who, labels=of(who) | {"queue": "root.all"}) for who in ("ann", "bob")),
+    ]
+    manifests = ({"apiVersion": "v1", "kind": o.KIND} | msgspec.to_builtins(o) for o in objects)
+    (tmp_path / "dump.json").write_text("\n".join(map(json.dumps, manifests)))
+    with pytest.raises(SystemExit):
+        main(["plan", str(tmp_path / "dump.json"), "-o", "json"])
+    assert json.loads(capfd.readouterr().out)["placed"] == {"default/bob": "n"}

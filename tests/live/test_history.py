@@ -10,7 +10,7 @@ import pytest
 
 from moorage.history.database import Database
 from moorage.history.questions import ask_history, ask_usage
-from moorage.kube.stored_usage import read_memory
+from moorage.live.remembering import read_memory
 from moorage.objects.errors import MoorageError
 from moorage.objects.kinds import ConfigMap
 from moorage.sandbox.nodes import RUN_SECONDS

@@ -12,10 +12,11 @@ import time
 from functools import partial
 
 from moorage.kube.client import Client
-from moorage.kube.errors import KubeError
-from moorage.kube.stored_usage import NAME, read_memory, write_memory
+from moorage.kube.errors import KubeError, NotFound
 from moorage.lifetime import Lifetime
 from moorage.live.driver import Driver
+from moorage.objects.kinds import ConfigMap
+from moorage.queues.memory import USAGE_MAP, Memory, TooNew, decode, encode
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +27,25 @@ _RUN_TIMES_SECONDS = 30.0
 _BYTES_PER_SECOND = 40_000
 _TIMEOUT_SECONDS = 4.0
 _LONGEST_PAUSE_SECONDS = 60.0
+
+
+async def read_memory(client: Client, namespace: str, scheduler: str) -> Memory | None:
+    """None if nothing usable is stored."""
+    try:
+        return decode((await client.get(ConfigMap, USAGE_MAP, namespace)).data[f"{scheduler}.json"])
+    except (NotFound, KeyError):
+        return None
+    except ValueError as error:
+        log.warning("ignoring the ConfigMap %s/%s: %s", namespace, USAGE_MAP, error)
+        return None
+
+
+async def write_memory(client: Client, namespace: str, scheduler: str, memory: Memory) -> int:
+    """Each scheduler has its own key, so that several can share a namespace. Returns the size."""
+    metadata, text = {"name": USAGE_MAP, "namespace": namespace}, encode(memory)
+    manifest = {"metadata": metadata, "data": {f"{scheduler}.json": text}}
+    await client.apply(ConfigMap, manifest, f"moorage-{scheduler}"[:128])
+    return len(text)
 
 
 class Remembering:
@@ -42,7 +62,7 @@ class Remembering:
         try:
             async with asyncio.timeout(_TIMEOUT_SECONDS):
                 memory = await read_memory(client, *self._where)
-        except (KubeError, TimeoutError) as error:
+        except (KubeError, TooNew, TimeoutError) as error:
             self._complain(error)
             return
         if memory is not None:
@@ -99,10 +119,10 @@ class Remembering:
     def _complain(self, error: Exception) -> None:
         if (problem := type(error).__name__) != self._problem:
             log.warning(
-                "past use and run times will not outlast a restart until we can get, create and "
-                "patch the ConfigMap %s/%s: %s",
+                "past use and run times will not outlast a restart, since we cannot use the "
+                "ConfigMap %s/%s, which takes get, create and patch: %s",
                 self._where[0],
-                NAME,
+                USAGE_MAP,
                 str(error) or "it timed out",
             )
         self._problem = problem

@@ -12,6 +12,7 @@ from moorage.explain.selecting import job_name, queue_name
 from moorage.framework.profile import DEFAULT_NAME, Profiles
 from moorage.jobs.yunikorn_labels import is_placeholder
 from moorage.lifetime import Lifetime
+from moorage.objects.kinds import ConfigMap
 from moorage.objects.pod import Pod
 from moorage.offline.driver import Driver
 from moorage.offline.policy import Setup
@@ -20,6 +21,7 @@ from moorage.offline.reading.dump import Dump
 from moorage.offline.reading.kinds import Gap
 from moorage.offline.stages import Stages
 from moorage.plugins.dynamic_resources.allocatable import DevicesAsAllocatable
+from moorage.queues.memory import USAGE_MAP, Memory, TooNew, decode
 
 log = logging.getLogger("moorage")
 
@@ -155,9 +157,22 @@ class Plan:
         )
         return Outcome(placed, pending, evicted, self.warnings, queues, list(self._gaps), causes)
 
+    def _stored_memory(self) -> Memory | None:
+        """If several schedulers have stored one, the latest."""
+        found = []
+        for stored in (each for each in self.dump.of(ConfigMap).values() if each.name == USAGE_MAP):
+            for key, text in stored.data.items():
+                try:
+                    found.append(decode(text))
+                except (TooNew, ValueError) as error:
+                    self._warnings[f"ignoring {key} of ConfigMap {stored.key}: {error}"] = None
+        return max(found, key=attrgetter("at"), default=None)
+
     def _load(self) -> None:
         engine, dump = self.engine, self.dump
         engine.set_time(dump.time)
+        if (memory := self._stored_memory()) is not None:
+            engine.remember(memory)
         for kind in engine.kinds:
             if kind is not Pod:
                 for obj in dump.of(kind).values():

@@ -18,12 +18,11 @@ from moorage.objects.pod import Pod
 from moorage.offline.progress import Progress
 from moorage.offline.reading.files import list_files, source_name
 from moorage.offline.reading.kinds import Gap, Snapshot
-from moorage.offline.reading.reader import Reader
-from moorage.queues import CONFIG_MAP_NAMES
+from moorage.offline.reading.reader import MAPS_READ, Reader
 
 _FIELD_SELECTORS: dict[type[Object], Iterable[str]] = {
     Pod: ["status.phase!=Succeeded,status.phase!=Failed"],
-    ConfigMap: [f"metadata.name={name}" for name in CONFIG_MAP_NAMES],
+    ConfigMap: [f"metadata.name={name}" for name in MAPS_READ],
 }
 
 

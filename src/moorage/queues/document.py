@@ -30,7 +30,7 @@ from moorage.queues.config import (
 from moorage.queues.fields import Field, Problems
 from moorage.queues.flavors import DEFAULT_MODEL_LABEL, MODEL_LABEL, plain
 from moorage.queues.lending import LENDING_LIMIT, kept_by
-from moorage.queues.properties import trap_in
+from moorage.queues.properties import REFUSED_IF_BAD, trap_in
 from moorage.queues.resources import as_maximum, parse_queue_quantity, unless_zero
 from moorage.queues.validation import check_partition, queue_place
 
@@ -288,7 +288,7 @@ def _read_properties(properties: Field) -> dict[str, str]:
     for key, entry in _named_entries(properties):
         written[key] = _property_text(key, entry)
         if trap := trap_in(key, written[key]):
-            entry.warn(trap)
+            (entry.error if key in REFUSED_IF_BAD else entry.warn)(trap)
     return written
 
 

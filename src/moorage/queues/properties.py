@@ -20,6 +20,8 @@ _BOOLEANS = {
 _NOT_INHERITED = ("priority.policy", "priority.offset", "moorage.dev/weight", LENDING_LIMIT)
 # YuniKorn pauses an application to save work. We do not retry a pod until something changes.
 _WITHOUT_EFFECT = ("application.unschedasks.backoff", "application.unschedasks.backoff.delay")
+REFUSED_IF_BAD = ("moorage.dev/usage-half-life", "moorage.dev/order")
+"""No file written for YuniKorn has these, so a bad value need not be put up with."""
 _READ_ELSEWHERE = LENDING_LIMIT, MODEL_LABEL
 
 
@@ -131,7 +133,7 @@ def trap_in(key: str, text: str) -> str | None:
         try:
             _KNOWN[key][1](text)
         except ValueError as error:
-            return f"{error}, so the default applies"
+            return str(error) if key in REFUSED_IF_BAD else f"{error}, so the default applies"
         return None
     return _misspelt(key)
 

@@ -37,6 +37,9 @@ from moorage.offline.reading.sharing import PodParts
 from moorage.offline.reading.typos import find_typos
 from moorage.offline.reading.unread import may_make_pods
 from moorage.queues import CONFIG_MAP_NAMES
+from moorage.queues.memory import USAGE_MAP
+
+MAPS_READ = (*CONFIG_MAP_NAMES, USAGE_MAP)
 
 _OWN_KINDS: tuple[type[Object], ...] = (
     Snapshot,
@@ -165,7 +168,7 @@ class Reader:
             force_setattr(meta, "namespace", namespace)
         if type(obj) is Pod:
             self._parts.share(obj)
-        elif type(obj) is ConfigMap and not (self.all_config_maps or meta.name in CONFIG_MAP_NAMES):
+        elif type(obj) is ConfigMap and not (self.all_config_maps or meta.name in MAPS_READ):
             return
         elif type(obj) is Snapshot:
             self.dump.gaps += obj.gaps
