@@ -20,8 +20,8 @@ QUEUES = (
 )
 
 
-class VolcanoQueue:
-    API_VERSION, KIND, PLURAL = "scheduling.volcano.sh/v1beta1", "Queue", "queues"
+class Unread(VolcanoPodGroup):
+    KIND, PLURAL = "Budget", "budgets"
 
 
 class FuturePodGroup(KaiPodGroup):
@@ -53,7 +53,7 @@ async def test_it_reports_on_a_busy_cluster_and_stores_nothing(cluster):
     volcano = pod("vc", nodeName="n", schedulerName="default-scheduler")
     volcano["spec"]["containers"][0]["image"] = "docker.io/volcanosh/vc-scheduler:v1.12.1"
     await cluster.apply(
-        [definition(kind, {}) for kind in (VolcanoPodGroup, VolcanoQueue, FuturePodGroup)],
+        [definition(kind, {}) for kind in (VolcanoPodGroup, Unread, FuturePodGroup)],
         queues("yunikorn"),
         [
             node("n"),
@@ -83,7 +83,7 @@ async def test_it_reports_on_a_busy_cluster_and_stores_nothing(cluster):
     assert one(
         lines, "warning kinds", "scheduling.run.ai/v9", "serve it as scheduling.run.ai/v2alpha2"
     )
-    assert one(lines, "warning kinds: queues.scheduling.volcano.sh is found, and not read")
+    assert one(lines, "warning kinds: budgets.scheduling.volcano.sh is found, and not read")
     assert one(lines, "warning schedulers: Volcano runs as default/vc", "taint")
     assert one(lines, "warning schedulers: 2 pod(s) name the scheduler other")
     assert one(lines, "ok queues: from yunikorn/yunikorn-configs: root.a")

@@ -76,7 +76,7 @@ def definition(kind, subresources):
         "spec": {
             "group": group,
             "names": {"kind": kind.KIND, "plural": kind.PLURAL},
-            "scope": "Namespaced",
+            "scope": "Namespaced" if kind.NAMESPACED else "Cluster",
             "versions": [served | {"subresources": subresources}],
         },
     }

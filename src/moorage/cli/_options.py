@@ -11,6 +11,14 @@ Config = Annotated[
 Queues = Annotated[
     Path | None, typer.Option("--queues", metavar="FILE", help="A YuniKorn queues.yaml.")
 ]
+QueueSource = Annotated[
+    str,
+    typer.Option(
+        "--queue-source",
+        metavar="NAME",
+        help="If there are several, read only the queues of volcano, kai, kueue or yunikorn.",
+    ),
+]
 Plugins = Annotated[
     list[Path] | None,
     typer.Option("--plugin", metavar="FILE", help="Turn on the plugins in this file. Repeatable."),

@@ -38,7 +38,7 @@ def as_json(result: Result) -> dict[str, Any]:
     if outcome.gaps:
         found["gaps"] = [gap.note for gap in outcome.gaps]
     if outcome.queues:
-        found["queues"] = _queues_as_json(outcome)
+        found["queue_source"], found["queues"] = outcome.queue_source, _queues_as_json(outcome)
     if difference is not None:
         found["difference"] = {
             "starts": difference.starts,
@@ -81,7 +81,7 @@ def print_text(result: Result, everything: bool) -> None:
         print("The changes make no difference to who starts, waits or is evicted.\n")
     rows = list(_queue_rows(outcome, difference.baseline if difference else outcome))
     if rows:
-        heading("Queues")
+        heading(f"Queues, from {outcome.queue_source}")
         header = ("QUEUE", "RESOURCE", "USED", "GUARANTEED", "MAX")
         table([header, *rows], len(rows) + 1, limit)
         print()

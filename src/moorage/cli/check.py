@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from moorage.cli._options import Config, Kubeconfig, Plugins, Queues
+from moorage.cli._options import Config, Kubeconfig, Plugins, Queues, QueueSource
 from moorage.cli._output import Format, Output, print_json, printable
 
 
@@ -22,6 +22,7 @@ def command(
     ] = "",
     config: Config = None,
     queues: Queues = None,
+    queue_source: QueueSource = "",
     plugin: Plugins = None,
     output: Output = Format.TEXT,
 ) -> None:

@@ -4,7 +4,16 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from moorage.cli._inputs import All, Files, check_source, run_with_progress, warn
-from moorage.cli._options import Config, Kubeconfig, Plugins, Queues, Seed, Server, TokenFile
+from moorage.cli._options import (
+    Config,
+    Kubeconfig,
+    Plugins,
+    Queues,
+    QueueSource,
+    Seed,
+    Server,
+    TokenFile,
+)
 from moorage.cli._output import Format, Output, print_json
 
 if TYPE_CHECKING:
@@ -31,6 +40,7 @@ def command(
     token_file: TokenFile = None,
     config: Config = None,
     queues: Queues = None,
+    queue_source: QueueSource = "",
     plugin: Plugins = None,
     seed: Seed = 0,
     everything: All = False,
@@ -43,7 +53,7 @@ def command(
     """
     from moorage.cli._explain_output import print_text
 
-    check_source(server, token_file, files, kubeconfig, config, queues, plugin)
+    check_source(server, token_file, files, kubeconfig, config, queues or queue_source, plugin)
     if server:
         from moorage.web.asking import ask, read_explanation
 
@@ -51,7 +61,9 @@ def command(
         found = read_explanation(answer, server)
     else:
         policy_files = config, queues, plugin or []
-        found = _explain_dump(files or [], kubeconfig, policy_files, seed, pod or [], job or [])
+        found = _explain_dump(
+            files or [], kubeconfig, policy_files, seed, queue_source, pod or [], job or []
+        )
         answer = found.as_json()
     if output is Format.JSON:
         print_json(answer)
@@ -65,21 +77,27 @@ def _explain_dump(
     kubeconfig: Path | None,
     policy_files: tuple[Path | None, Path | None, list[Path]],
     seed: int,
+    queue_source: str,
     pods: list[str],
     jobs: list[str],
 ) -> "Explanation":
+    from moorage.explain.held import held_jobs
+    from moorage.jobs.conventions.kueue_workloads import KueueWorkload
     from moorage.offline.explaining import explain, select_pods
     from moorage.offline.policy import Setup
     from moorage.offline.reading.creation import create_all
     from moorage.offline.sources import kinds_for, read_sources
 
-    policy = Setup.read(*policy_files, seed)
+    policy = Setup.read(*policy_files, seed, queue_source)
 
     async def main(lifetime: "Lifetime", progress: "Progress") -> "Explanation":
         profiles = await policy.start_profiles(lifetime)
         kinds = kinds_for(profiles)
         dump = create_all(await read_sources(lifetime, kinds, files, kubeconfig, progress))
-        chosen = select_pods(dump, pods, jobs)
-        return await explain(lifetime, dump, policy, profiles, chosen, progress)
+        held = held_jobs(dump.of(KueueWorkload).values(), pods, jobs)
+        chosen = [] if held.is_all else select_pods(dump, pods, held.other_jobs)
+        found = await explain(lifetime, dump, policy, profiles, chosen, progress)
+        found.fates = held.fates | found.fates
+        return found
 
     return run_with_progress(main)

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from moorage.cli._inputs import All, Files, need_input, run_with_progress, warn
-from moorage.cli._options import Config, Kubeconfig, Plugins, Queues, Seed
+from moorage.cli._options import Config, Kubeconfig, Plugins, Queues, QueueSource, Seed
 from moorage.cli._output import Format, Output, print_json
 from moorage.objects.errors import InputError, MoorageError
 
@@ -59,6 +59,7 @@ def command(
     kubeconfig: Kubeconfig = None,
     config: Config = None,
     queues: Queues = None,
+    queue_source: QueueSource = "",
     plugin: Plugins = None,
     add: Add = None,
     drain: Drain = None,
@@ -89,7 +90,7 @@ def command(
     failures = _failures(fail_on or [])
     more_nodes = [_node_and_count(each) for each in add_nodes or ()]
     changes = Changes(add, drain or (), more_nodes, try_config, try_queues)
-    policy = Setup.read(config, queues, plugin or [], seed)
+    policy = Setup.read(config, queues, plugin or [], seed, queue_source)
     ignored = [*filter(None, ignore_kind or ())]
     question = Question(
         files, kubeconfig, policy, changes, how_many, ignored, output is Format.TEXT

@@ -4,7 +4,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from moorage.cli._inputs import All, Files, check_source, run_with_progress, warn
-from moorage.cli._options import Config, Kubeconfig, Plugins, Queues, Seed, Server, TokenFile
+from moorage.cli._options import (
+    Config,
+    Kubeconfig,
+    Plugins,
+    Queues,
+    QueueSource,
+    Seed,
+    Server,
+    TokenFile,
+)
 from moorage.cli._output import Format, Output, print_json
 
 if TYPE_CHECKING:
@@ -20,6 +29,7 @@ def command(
     token_file: TokenFile = None,
     config: Config = None,
     queues: Queues = None,
+    queue_source: QueueSource = "",
     plugin: Plugins = None,
     seed: Seed = 0,
     everything: All = False,
@@ -31,13 +41,15 @@ def command(
     """
     from moorage.cli._queue_output import print_text
 
-    check_source(server, token_file, files, kubeconfig, config, queues, plugin)
+    check_source(server, token_file, files, kubeconfig, config, queues or queue_source, plugin)
     if server:
         from moorage.web.asking import ask_queue
 
         found = run_with_progress(lambda *_: ask_queue(server, token_file))
     else:
-        found = _of_dump(files or [], kubeconfig, (config, queues, plugin or []), seed)
+        found = _of_dump(
+            files or [], kubeconfig, (config, queues, plugin or []), seed, queue_source
+        )
     if output is Format.JSON:
         print_json(found)
     else:
@@ -50,13 +62,14 @@ def _of_dump(
     kubeconfig: Path | None,
     policy_files: tuple[Path | None, Path | None, list[Path]],
     seed: int,
+    queue_source: str,
 ) -> "Forecast":
     from moorage.offline.forecasting import forecast_dump
     from moorage.offline.policy import Setup
     from moorage.offline.reading.creation import create_all
     from moorage.offline.sources import kinds_for, read_sources
 
-    policy = Setup.read(*policy_files, seed)
+    policy = Setup.read(*policy_files, seed, queue_source)
 
     async def main(lifetime: "Lifetime", progress: "Progress") -> "Forecast":
         profiles = await policy.start_profiles(lifetime)

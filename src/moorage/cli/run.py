@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from moorage.cli._go_flags import GoFlags
-from moorage.cli._options import Config, Kubeconfig, Plugins, Queues, Seed
+from moorage.cli._options import Config, Kubeconfig, Plugins, Queues, QueueSource, Seed
 from moorage.cli._output import Format, LoggingFormat, Verbosity, start_logging
 
 SETTINGS = {"cls": GoFlags}
@@ -31,6 +31,7 @@ def command(
     ] = "",
     config: Config = None,
     queues: Queues = None,
+    queue_source: QueueSource = "",
     config_maps: Annotated[bool, _flag(None, "Follow YuniKorn's ConfigMaps. [default: on]")] = True,
     plugin: Plugins = None,
     shadow: Annotated[

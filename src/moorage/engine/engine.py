@@ -176,7 +176,10 @@ class Engine:
         """Take a new configuration whole, or raise InputError and change nothing."""
         ledger = self._ledger
         if ledger.tree is not None and queues is not None and queues is not self.queues:
+            moved = self._intake.take_out_moved(ledger.tree.config, queues)
             ledger.tree.reconfigure(queues, ledger.now)
+            for task in moved:
+                self._intake.put_back(task)
         if profiles is not self.profiles:
             self._objects.listeners.attach(profiles)
         readmit = profiles is not self.profiles or (queues is None) != (ledger.tree is None)
@@ -344,7 +347,5 @@ class Engine:
             task.profile = intake.profile_for(task.pod)
             if task.profile is None:
                 intake.disown(task)
-            elif task.placed is not None:
-                intake.enrol_placed(task)
-            elif not task.leaving and not task.pod.spec.node_name:
-                intake.admit(task)
+            else:
+                intake.put_back(task)

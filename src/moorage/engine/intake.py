@@ -20,7 +20,8 @@ from moorage.jobs.terms import NO_TERMS, Terms
 from moorage.objects.kinds import SYSTEM_NAMESPACE, Namespace, PriorityClass
 from moorage.objects.meta import Object
 from moorage.objects.pod import Pod, with_allocations
-from moorage.queues import Ask, QueueTree, Rejected
+from moorage.queues import Ask, QueueConfig, QueueTree, Rejected
+from moorage.queues.naming import destination_of, must_move
 
 # A pod can reach us before its namespace, whose annotations may choose its queue.
 _NAMESPACE_WAIT_SECONDS = 2.0
@@ -100,6 +101,9 @@ class Intake(EnginePart):
         ledger, old = self._ledger, task.terms
         if task.placed is not None and old.queue:  # or an edit would take it out of its quota
             terms = terms._replace(queue=old.queue)
+        if task.placed is not None:
+            kept = old.local_queue or terms.local_queue, old.admission or terms.admission
+            terms = terms._replace(local_queue=kept[0], admission=kept[1], held="")
         pod, settings = terms.amended(task.written), self._memberships.settings
         moved = membership_of(pod, settings) != membership_of(before, settings)
         if terms == old and not moved:
@@ -200,7 +204,8 @@ class Intake(EnginePart):
 
     def _gated(self, task: Task, profile: Profile) -> bool:
         ledger, pod = self._ledger, task.pod
-        if self._take_all and (reason := pod.metadata.annotations.get(NOT_MADE)):
+        if reason := task.terms.held or (self._take_all and pod.metadata.annotations.get(NOT_MADE)):
+            self._memberships.leave(task)
             task.cause = Gated((), reason)
             self._backlog.park(task, (), stage=Stage.GATED)
             return True
@@ -230,7 +235,7 @@ class Intake(EnginePart):
         early = task.terms.group_unseen and task.placed is None
         if ledger.tree is not None and task.ask is None and not early:
             try:
-                task.ask = self._join_queue(task.pod, ledger.tree)
+                task.ask = self._join_queue(task, ledger.tree)
                 task.ask.owner = task
             except Rejected:
                 # Queues written for tenants must not keep the cluster's own services from running.
@@ -243,13 +248,33 @@ class Intake(EnginePart):
         if task.gang is None:
             self._memberships.join(task)
 
-    def _join_queue(self, pod: Pod, tree: QueueTree) -> Ask:
-        ledger = self._ledger
+    def _join_queue(self, task: Task, tree: QueueTree) -> Ask:
+        ledger, pod = self._ledger, task.pod
         namespace = ledger.cluster.get(Namespace, pod.namespace)
         class_ = ledger.cluster.get(PriorityClass, pod.spec.priority_class_name)
         owners = (ledger.tasks.get(owner.uid) for owner in pod.metadata.owner_references)
         owner = next((each.ask for each in owners if each), None)
-        return tree.add_pod(pod, namespace, class_, ledger.now, owner)
+        return tree.add_pod(pod, namespace, class_, ledger.now, owner, task.terms)
+
+    def take_out_moved(self, old: QueueConfig, new: QueueConfig) -> list[Task]:
+        """Before a reload: take from their queues the pods that queue objects now put elsewhere."""
+        moved = []
+        for task in self._ledger.tasks.values() if old.directory != new.directory else ():
+            if task.ask is not None:
+                namespace = self._ledger.cluster.get(Namespace, task.pod.namespace)
+                found = destination_of(new, task.pod, task.terms, namespace)
+                moved += [task] * must_move(task.ask, found, old, new)
+        for task in moved:
+            if task.placed is None:
+                self._stop_deciding(task)
+            self._leave_queue(task)
+        return sorted(moved, key=lambda task: task.pod.created)
+
+    def put_back(self, task: Task) -> None:
+        if task.placed is not None:
+            self.enrol_placed(task)
+        elif not (task.leaving or task.pod.spec.node_name):
+            self.admit(task)
 
     def rebook(self, task: Task) -> None:
         """After a reload, a running pod that no queue would take may have one again."""

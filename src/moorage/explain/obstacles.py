@@ -98,7 +98,7 @@ def _before_any_attempt(view: View, task: Task, cause: Cause) -> Obstacle | None
     gang, changes = task.gang, list[Change]()
     gathering = gang is not None and not gang.pending
     match cause:
-        case Gated() if task.pod.spec.scheduling_gates:
+        case Gated() if task.pod.spec.scheduling_gates and cause.plugins:
             changes = [Remove("spec.schedulingGates")]
         case NoQueue():
             changes = list(_ways_in(view, task, cause.rejected.denied))

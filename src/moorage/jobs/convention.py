@@ -124,6 +124,10 @@ class Convention(ABC, Generic[T]):
         """What the labels and annotations of a pod, or of its group or owner, say of that pod."""
         return NO_TERMS
 
+    def looked_up(self, terms: Terms, pod: Pod, objects: Lookup) -> Terms:
+        """What other objects say of a marked pod, given all else that is said of it."""
+        return NO_TERMS
+
     def levels(self, said: Mapping[str, str], objects: Lookup) -> Levels:
         """What annotations say of topology, in another convention's gang. Raises JobError."""
         return NO_LEVELS

@@ -15,6 +15,16 @@ HIGHEST_PRIORITY = 1_000_000_000
 """Of any class but the system's own, which only the admission of a pod can grant."""
 
 
+class Admission(NamedTuple):
+    """Another system has given a job its quota."""
+
+    queue: str
+    workload: str
+    pod_set: str
+    pods: int
+    """How many pods of that set, or with none of the whole job."""
+
+
 class Terms(NamedTuple):
     queue: str = ""
     priority_class: str = ""
@@ -32,6 +42,12 @@ class Terms(NamedTuple):
     group_unseen: bool = False
     owner_unseen: bool = False
     """It names an object that we have not seen, which may say more."""
+    local_queue: str = ""
+    workload_class: str = ""
+    """Names that mean something only to the objects of the system that admits the job."""
+    admission: Admission | None = None
+    held: str = ""
+    """Why that system has not admitted it."""
 
     def protects(self, pod: Pod) -> bool:
         if self.preemptible is None and self.preemptible_below is not None:

@@ -39,6 +39,7 @@ class Options:
     namespace: str = ""
     config: Path | None = None
     queues: Path | None = None
+    queue_source: str = ""
     config_maps: bool = True
     plugin: Sequence[Path] = ()
     seed: int = 0

@@ -21,6 +21,7 @@ from moorage.lifetime import Lifetime, in_thread
 from moorage.live.driver import Driver
 from moorage.live.options import Options
 from moorage.live.plugin_sets import PluginSets
+from moorage.live.queue_objects import QueueObjects
 from moorage.live.watches import Watches, kinds_needed
 from moorage.objects.errors import InputError, MoorageError
 from moorage.objects.kinds import ConfigMap
@@ -29,6 +30,7 @@ from moorage.objects.pod import Pod
 from moorage.queues import QueueConfig, merge_config_maps, with_queues
 from moorage.queues.configmaps import check_document_kept
 from moorage.queues.files import read_queue_file
+from moorage.queues.sources import DOCUMENT
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +56,7 @@ class _QueueSources:
     file: QueueConfig | None = None
 
     @property
-    def config(self) -> QueueConfig | None:
+    def document(self) -> QueueConfig | None:
         if self.maps is not None and self.file is not None:
             return with_queues(self.maps, self.file)
         return self.file or self.maps
@@ -63,7 +65,7 @@ class _QueueSources:
 @dataclass(frozen=True)
 class _Edit:
     source: str
-    """`config`, `queues` or `configmap`."""
+    """`config`, `queues`, `configmap` or `objects`."""
     about: Object
     apply: Callable[[], Awaitable[None]]
 
@@ -86,16 +88,17 @@ class Reloader:
         """Told the edit's source, and why it was refused if it was."""
         self._namespace = namespace
         self._sources = _QueueSources()
+        self.queues: QueueConfig | None = None
+        self._objects = QueueObjects(options, watches, driver.faults, self._object_changed)
+        self._objects_unread = True
+        """Whether a reading of them is to come, which covers any change until then."""
+        self._warnings: list[str] = []
         self._usual_log_level = logging.getLogger("moorage").level
         self._maps_seen: Maps | None = None
         self._edits: asyncio.Queue[_Edit] = asyncio.Queue()
         # A file is no object, so its Events are about our own pod.
         name = os.getenv("POD_NAME") or socket.gethostname().lower()
         self._own_pod = Pod(ObjectMeta(name=name, namespace=namespace))
-
-    @property
-    def queues(self) -> QueueConfig | None:
-        return self._sources.config
 
     async def load_queues(
         self, lifetime: Lifetime, client: Client, file: bytes | None, *, first_run: bool
@@ -114,14 +117,20 @@ class Reloader:
             edited = next(each for each in reversed(maps) if each)
             self._report("configmap", edited, error)
             maps, merged = copy, self._merge(copy)
-        await self._configure(None, _QueueSources(merged, from_file))
-        self.maps.accept(maps)
+        await self._objects.start(lifetime, client)
+        self._objects.in_force = DOCUMENT if copy != NO_MAPS else ""
+        await self._configure(None, _QueueSources(merged, from_file), first_run and copy == NO_MAPS)
+        if self._objects.disagreement:
+            self._report("objects", self._own_pod, self._objects.disagreement)
+        if self._objects.in_force == DOCUMENT or not self._objects.disagreement:
+            self.maps.accept(maps)
         for kept, there in zip(maps, found, strict=True):
             if kept and not there:
                 self._report_deleted(kept)
 
     def start(self, lifetime: Lifetime, config: bytes | None, queues: bytes | None) -> None:
         """`config` and `queues` are what the files held when they were read."""
+        self._warn()
         lifetime.spawn("reloads", self._apply_edits())
         for source, path, content, apply in (
             ("config", self._options.config, config, self._reload_settings),
@@ -137,6 +146,9 @@ class Reloader:
             informer.relist()
         for informer in self.maps.informers:
             await informer.synced.wait()
+        await self.settled()
+
+    async def settled(self) -> None:
         with suppress(TimeoutError):
             await asyncio.wait_for(self._edits.join(), _CATCH_UP_SECONDS)
 
@@ -154,6 +166,19 @@ class Reloader:
             self._report_deleted(config_map)
         elif not same_content(maps, before):
             self._edits.put_nowait(_Edit("configmap", config_map, partial(self._reload_maps, maps)))
+
+    def _object_changed(self, obj: Object, refusal: InputError | None) -> None:
+        if refusal is not None:
+            self._report("objects", obj, refusal)
+        elif not self._objects_unread:
+            self._objects_unread = True
+            self._edits.put_nowait(_Edit("objects", obj, self._reload_objects))
+
+    async def _reload_objects(self) -> None:
+        before = str(self._objects.disagreement)
+        await self._configure(None, self._sources)
+        if (disagreement := self._objects.disagreement) and str(disagreement) != before:
+            raise disagreement
 
     def _report_deleted(self, config_map: ConfigMap) -> None:
         note = (
@@ -192,7 +217,8 @@ class Reloader:
             problem = f"it could not be applied: {error!r}"
         for observer in self.after_edit:
             observer(source, problem)
-        what = f"ConfigMap {about.key}" if source == "configmap" else f"--{source}"
+        what = f"--{source}" if source in ("config", "queues") else f"{about.KIND} {about.key}"
+        what = "the queues" if source == "objects" and about is self._own_pod else what
         if problem:
             note = f"The edit of {what} was refused, and nothing changed: {problem}"
             level, type_, reason = logging.ERROR, "Warning", "ConfigurationRefused"
@@ -218,6 +244,8 @@ class Reloader:
         maps = self.maps.filled_in(found)
         merged = await in_thread(partial(self._merge, maps))
         await self._configure(None, replace(self._sources, maps=merged))
+        if self._objects.disagreement and self._objects.in_force != DOCUMENT:
+            raise self._objects.disagreement
         self.maps.accept(maps)
 
     async def _reload_queues(self, path: Path, content: bytes) -> None:
@@ -237,20 +265,32 @@ class Reloader:
         async with self._plugin_sets.replacement(settings, BUILD_SECONDS) as profiles:
             await self._configure(profiles, self._sources)
 
-    async def _configure(self, profiles: Profiles | None, sources: _QueueSources) -> None:
-        engine, queues = self._driver.engine, sources.config
-        profiles = profiles or self._plugin_sets.current
-        if self._watches.informers:  # the engine must never decide without a list that it needs
-            try:
-                async with asyncio.timeout(BUILD_SECONDS):
-                    await self._watches.add(kinds_needed(engine.kinds, profiles, queues))
-            except TimeoutError:
-                raise MoorageError("the objects that it needs could not be listed") from None
-        await self._driver.ask(partial(engine.configure, profiles, queues))
-        known = self.queues.warnings if self.queues is not None else ()
-        self._sources = sources
+    async def _configure(
+        self, profiles: Profiles | None, sources: _QueueSources, first_run: bool = False
+    ) -> None:
+        self._objects_unread = False
+        reading = await self._objects.read(sources.document, first_run=first_run)
+        engine, queues, old = self._driver.engine, reading.config, self.queues
+        if profiles is not None or sources is not self._sources or queues != old:
+            profiles = profiles or self._plugin_sets.current
+            if Pod in self._watches.informers:  # it must never decide without a list that it needs
+                try:
+                    async with asyncio.timeout(BUILD_SECONDS):
+                        await self._watches.add(kinds_needed(engine.kinds, profiles, queues))
+                except TimeoutError:
+                    raise MoorageError("the objects that it needs could not be listed") from None
+            await self._driver.ask(partial(engine.configure, profiles, queues))
+        self._sources, self.queues = sources, queues
+        self._objects.accept(reading)
         level = queues.extra.get("log.level", "").strip().lower() if queues is not None else ""
         logging.getLogger("moorage").setLevel(_LOG_LEVELS.get(level, self._usual_log_level))
-        for warning in queues.warnings if queues is not None else ():
+        if queues is not None and queues.source != (old and old.source):
+            log.info("the queues in force are from %s", queues.source)
+        self._warn()
+
+    def _warn(self) -> None:
+        written = self.queues.warnings if self.queues is not None else ()
+        known, self._warnings = self._warnings, [*written, *self._driver.engine.view.idle_quotas()]
+        for warning in self._warnings:
             if warning not in known:
                 log.warning("%s", warning)

@@ -98,6 +98,7 @@ class Scheduler:
                 # The old leader's last binds may not have reached our watches yet.
                 await self.reloader.catch_up()
                 await self.watches.catch_up()
+                await self.reloader.settled()
         if self.shadow is not None:
             log.info("shadowing: writing nothing, and reporting at /shadow")
         else:

@@ -15,13 +15,15 @@ from moorage.objects.kinds import Job, PriorityClass
 from moorage.objects.meta import Object
 from moorage.objects.pod import Pod
 from moorage.queues import QueueConfig
+from moorage.queues.sources import QUEUE_KINDS
 
 T = TypeVar("T", bound=Object)
+_Told = Callable[[Object], None]
 log = logging.getLogger(__name__)
 
 # Every server has these. Any other group or version may be absent, and appear later.
 _ALWAYS_SERVED = frozenset(("v1", "apps/v1", "policy/v1", "scheduling.k8s.io/v1", "batch/v1"))
-DISPENSABLE = frozenset((PriorityClass, Job, *DISPENSABLE_KINDS))
+DISPENSABLE = frozenset((PriorityClass, Job, *DISPENSABLE_KINDS, *QUEUE_KINDS))
 """kube-scheduler's role may list none of these, and is enough to run under."""
 
 
@@ -35,12 +37,16 @@ class Watches:
         faults: Faults,
     ) -> None:
         self.informers: dict[type[Object], Informer[Object]] = {}
-        """The kinds that the engine is told about."""
         self._lifetime = lifetime
         self._client = client
-        self._pass_on, self._on_delete = on_apply, on_delete
+        self._usual = on_apply, on_delete
+        self._diverted: dict[type[Object], tuple[_Told, _Told]] = {}
         self._faults = faults
         self._starting: list[Informer[Object]] = []
+
+    def divert(self, kinds: Iterable[type[Object]], on_apply: _Told, on_delete: _Told) -> None:
+        """These kinds are not for the engine."""
+        self._diverted |= dict.fromkeys(kinds, (on_apply, on_delete))
 
     async def add(self, kinds: Iterable[type[Object]], *, bound_early: bool = False) -> None:
         """List these kinds, pass on all that was found, and from then on each change.
@@ -124,7 +130,10 @@ class Watches:
                 log.error("%s", note)
                 self._faults.unreadable(obj, note)
                 obj = filling_its_node(obj)
-        self._pass_on(obj)
+        self._diverted.get(type(obj), self._usual)[0](obj)
+
+    def _on_delete(self, obj: Object) -> None:
+        self._diverted.get(type(obj), self._usual)[1](obj)
 
 
 def is_optional(kind: type[Object]) -> bool:

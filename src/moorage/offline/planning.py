@@ -50,6 +50,7 @@ class Outcome:
     warnings: list[str] = field(default_factory=list)
     queues: dict[str, QueueUse] = field(default_factory=dict)
     """By path, parents first."""
+    queue_source: str = field(default="", kw_only=True)
     gaps: list[Gap] = field(default_factory=list)
     """What the plan could not judge. Each is among the warnings too."""
     causes: dict[str, Cause] = field(default_factory=dict)
@@ -66,6 +67,7 @@ class Plan:
         self._waiting = dump.pending_pods()
         queues = policy.queues_for(dump)
         ours = _our_scheduler_names(dump, self._waiting, policy)
+        ours |= {queues.directory.SCHEDULER_NAME} if queues and queues.directory else set()
         self.engine = Engine(
             profiles, queues, seed=policy.seed, take_all=True, also_ours=ours, planning=planning
         )
@@ -155,7 +157,16 @@ class Plan:
             dict(self._placed),
             {key: each.summary for key, each in self.evictions.items()},
         )
-        return Outcome(placed, pending, evicted, self.warnings, queues, list(self._gaps), causes)
+        return Outcome(
+            placed,
+            pending,
+            evicted,
+            self.warnings,
+            queues,
+            list(self._gaps),
+            causes,
+            queue_source=tree.config.source if tree else "",
+        )
 
     def _stored_memory(self) -> Memory | None:
         """If several schedulers have stored one, the latest."""

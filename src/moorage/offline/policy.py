@@ -21,6 +21,7 @@ from moorage.queues import (
     with_queues,
 )
 from moorage.queues.files import config_map_named, read_queue_file
+from moorage.queues.sources import Catalog
 
 
 @dataclass(frozen=True)
@@ -32,12 +33,21 @@ class Setup:
     seed: int = 0
     config: Path | None = None
     """The file of `settings`, for messages."""
+    queue_source: str = ""
+    """The one source of queues to read, if the input has several."""
 
     @classmethod
     def read(
-        cls, config: Path | None, queues: Path | None, plugins: Sequence[Path], seed: int = 0
+        cls,
+        config: Path | None,
+        queues: Path | None,
+        plugins: Sequence[Path],
+        seed: int = 0,
+        queue_source: str = "",
     ) -> "Setup":
-        return cls(Registry(BUILT_IN, plugins), seed=seed).with_files(config, queues)
+        return cls(Registry(BUILT_IN, plugins), seed=seed, queue_source=queue_source).with_files(
+            config, queues
+        )
 
     def with_files(self, config: Path | None, queues: Path | None) -> "Setup":
         return replace(
@@ -54,6 +64,13 @@ class Setup:
 
     def queues_for(self, dump: Dump) -> QueueConfig | None:
         """The queue configuration in force, or None for kube-scheduler's single queue."""
+        if self.queues is not None and self.queues.directory is not None:
+            return self.queues  # as a remedy has edited them
+        catalog = Catalog.of({kind: dump.of(kind) for kind in dump.kinds})
+        document, is_file = self._document_for(dump), self.queues is not None
+        return catalog.read(document, only=self.queue_source, is_file=is_file).config
+
+    def _document_for(self, dump: Dump) -> QueueConfig | None:
         defaults, configs = (
             config_map_named(dump.of(ConfigMap).values(), name) for name in CONFIG_MAP_NAMES
         )

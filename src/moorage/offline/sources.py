@@ -19,16 +19,21 @@ from moorage.offline.progress import Progress
 from moorage.offline.reading.files import list_files, source_name
 from moorage.offline.reading.kinds import Gap, Snapshot
 from moorage.offline.reading.reader import MAPS_READ, Reader
+from moorage.queues.sources import QUEUE_KINDS
+from moorage.queues.sources.volcano import CONFIG_MAP, CONFIG_NAMESPACE
 
 _FIELD_SELECTORS: dict[type[Object], Iterable[str]] = {
     Pod: ["status.phase!=Succeeded,status.phase!=Failed"],
-    ConfigMap: [f"metadata.name={name}" for name in MAPS_READ],
+    ConfigMap: [
+        f"metadata.name={name}" + f",metadata.namespace={CONFIG_NAMESPACE}" * (name == CONFIG_MAP)
+        for name in MAPS_READ
+    ],
 }
 
 
 def kinds_for(profiles: Profiles) -> list[type[Object]]:
     """What the engine wants, besides the kinds that are always read."""
-    return [*profiles.kinds, *GROUP_KINDS]
+    return [*profiles.kinds, *GROUP_KINDS, *QUEUE_KINDS]
 
 
 async def read_sources(

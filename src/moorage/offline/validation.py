@@ -23,6 +23,7 @@ from moorage.plugins import BUILT_IN
 from moorage.queues import CONFIG_MAP_NAMES, read_queues
 from moorage.queues.document import is_queue_document
 from moorage.queues.files import QUEUES_KEY, holds_keys, read_queue_map
+from moorage.queues.sources import Catalog
 
 _SCHEDULER = "KubeSchedulerConfiguration"
 _PICKER = "EndpointPickerConfig"
@@ -99,6 +100,10 @@ class _Validator:
         if self._reader.read:
             self.findings.warnings += create_all(self._reader, whole_cluster=False).warnings
             self.findings.warnings += [gap.note for gap in self._reader.dump.gaps if not gap.kind]
+        catalog = Catalog.of({kind: self._reader.dump.of(kind) for kind in self._reader.kinds})
+        self.findings.errors += [f"{obj.KIND} {obj.key}: {said}" for obj, said in catalog.faults()]
+        if not catalog.faults() and (queues := catalog.read(None).config):
+            self.findings.warnings += queues.warnings
         if not self.findings.checked and not self.findings.errors:
             raise InputError(
                 f"{sources}: holds nothing that Moorage reads; give a {_SCHEDULER}, a {_QUEUES}, "

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from moorage.explain.effects import JobEffect
+from moorage.explain.held import held_warning
+from moorage.jobs.conventions.kueue_workloads import KueueWorkload
 from moorage.lifetime import Lifetime
 from moorage.objects.errors import InputError
 from moorage.objects.meta import Object
@@ -129,6 +131,7 @@ async def answer(lifetime: Lifetime, question: Question, progress: Progress) -> 
     outcome = result.outcome
     starts = outcome.placed if question.list_starts and baseline is None else ()
     result.jobs = effects(plan, outcome, starts, outcome.pending, outcome.evicted, (), drained.pods)
+    result.outcome.warnings += held_warning(plan.dump.of(KueueWorkload).values())
     if baseline is not None:
         result.difference = _compare(plan, baseline, outcome, drained)
     if sample:

@@ -9,6 +9,7 @@ from moorage.framework.settings import NodeSort
 from moorage.jobs.model import JobSettings
 from moorage.objects.resources import Resources
 from moorage.queues.access import Acl, Filter
+from moorage.queues.directory import Directory
 from moorage.queues.flavors import DEFAULT_MODEL_LABEL, Group
 
 ROOT = "root"
@@ -124,6 +125,10 @@ class QueueConfig:
     service: ServiceSettings = ServiceSettings()
     extra: Mapping[str, str] = field(default_factory=dict)
     """Every key of the ConfigMaps that is not a queue document."""
+    source: str = ""
+    """Where the queues come from, for people."""
+    directory: Directory | None = None
+    """In place of placement rules, if they are API objects."""
 
     @property
     def partition(self) -> Partition:

@@ -100,7 +100,7 @@ def read_queues(data: bytes | str, source: str) -> QueueConfig:
         raise InputError(*problems.listed(problems.errors))
     checksum = hashlib.sha256(_CHECKSUM_ENTRY.sub("", text).encode()).hexdigest().upper()
     warnings = tuple(problems.listed(problems.warnings))
-    return QueueConfig(tuple(partitions.values()), text, checksum, warnings)
+    return QueueConfig(tuple(partitions.values()), text, checksum, warnings, source=source)
 
 
 def _read_partition(entry: Field) -> Partition:

@@ -6,10 +6,14 @@ from itertools import chain, count, pairwise
 
 from moorage.objects.errors import InputError
 from moorage.queues.config import RECOVERY, ROOT, Partition, QueueSpec, Quota, Template
+from moorage.queues.directory import ADMITTED
 from moorage.queues.model import Queue
 from moorage.queues.namespaces import NamespaceQuota
 from moorage.queues.properties import inherit, parse_properties
 from moorage.queues.resources import to_kubernetes
+
+_KUEUES = Template(properties={"preemption.policy": "disabled"})
+"""Eviction among the jobs that Kueue admits is left to Kueue."""
 
 
 class Hierarchy:
@@ -102,7 +106,7 @@ class Hierarchy:
 
 def _follow_template(queue: Queue) -> None:
     if queue.is_leaf and queue.path != RECOVERY:
-        template = queue.template or Template()
+        template = _KUEUES if queue.path == ADMITTED else queue.template or Template()
         queue.written_properties = template.properties
         queue.properties = parse_properties(template.properties)
         queue.template_quota = _renamed(template.quota)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from moorage.objects.errors import printable
 from moorage.queues.access import User
 from moorage.queues.config import MAX_QUEUE_DEPTH, QUEUE_NAME, QUEUE_NAME_RULE, RECOVERY, ROOT, Rule
+from moorage.queues.directory import ADMITTED
 from moorage.queues.model import Queue
 
 _WITHOUT_RULES = (Rule("provided"),)
@@ -101,8 +102,9 @@ def _candidate(rule: Rule, submission: Submission) -> str:
 
 
 def _check_destination(path: str, user: User, queues: Mapping[str, Queue]) -> None:
-    if f"{path}.".startswith(f"{RECOVERY}."):
-        raise _NoResult(f"queue {RECOVERY} takes no submissions")
+    for reserved in (RECOVERY, ADMITTED):
+        if f"{path}.".startswith(f"{reserved}."):
+            raise _NoResult(f"queue {reserved} takes no submissions")
     nearest = path
     while nearest not in queues:
         nearest = nearest.rpartition(".")[0]

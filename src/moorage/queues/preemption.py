@@ -144,6 +144,8 @@ def _stays_within(queue: Queue, names: Sequence[str], demand: Resources) -> bool
 
 def _reach_into(claim: Claim, queue: Queue, priority: float, guards: tuple[Queue, ...]) -> None:
     properties = queue.properties
+    if not properties.reclaimable:
+        return
     if not properties.priority_fence:
         priority -= properties.priority_offset
     elif properties.priority_offset > priority:

@@ -41,7 +41,9 @@ class Properties:
     min_run_time: float = 0.0
     priority_preemption: bool = False
     interruptible: bool = False
-    # Other projects' queue objects set these four.
+    # Other projects' queue objects set these five.
+    reclaimable: bool = True
+    """Whether other queues may evict its pods. Unlike `disabled`, it leaves its own alone."""
     reclaims_up_to: float = 0.0
     """How far above the asker's priority that of a pod in another queue may be."""
     outranks_all: bool = False

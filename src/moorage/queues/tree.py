@@ -6,17 +6,19 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from itertools import count
 
+from moorage.jobs.terms import NO_TERMS, Terms
 from moorage.jobs.yunikorn_labels import application_id, is_placeholder
 from moorage.objects.errors import printable
 from moorage.objects.kinds import Namespace, PriorityClass
 from moorage.objects.pod import Pod
 from moorage.objects.resources import Resources, total_of
 from moorage.objects.size import Size
-from moorage.queues import accounts, billing, metadata, ordering, preemption
+from moorage.queues import accounts, billing, metadata, naming, ordering, preemption
 from moorage.queues.access import User
 from moorage.queues.accounts import Blocked
 from moorage.queues.applications import Applications, distinct_id
 from moorage.queues.config import RECOVERY, QueueConfig, Quota
+from moorage.queues.directory import ADMITTED, Destination
 from moorage.queues.flavors import Group, model_groups
 from moorage.queues.hierarchy import Hierarchy, annotated_quota, kept_names, quota_names, set_quota
 from moorage.queues.memory import Memory
@@ -68,7 +70,9 @@ class QueueTree:
         """The latest applications to complete or fail."""
         self.capacity: Resources = {}
         self._serials = count()
-        self._sizes: dict[Size, Resources] = {}
+        self._sizes: dict[Size, dict[str, int]] = {}
+        self._beyond_admission: set[Application] = set()
+        """Those that were refused a pod for having as many as Kueue admitted."""
         self._completing: OrderedDict[Application, None] = OrderedDict()  # the oldest first
         self._overdue: Ranking[Queue] = Ranking()
         self._shares_stale = False
@@ -94,6 +98,7 @@ class QueueTree:
         self.check(config)
         self.config = config
         self._partition = partition = config.partition
+        self._sizes.clear()
         for reshaped in self._hierarchy.reshaped(partition):
             for idle in [a for queue in reshaped.walk() for a in queue.applications.values()]:
                 self._finish(idle, State.COMPLETED, now)
@@ -200,16 +205,24 @@ class QueueTree:
         priority_class: PriorityClass | None,
         now: float,
         owner: Ask | None = None,
+        terms: Terms = NO_TERMS,
     ) -> Ask:
         """Raises Rejected. A bound pod is never rejected, and comes back charged and committed.
 
         `owner` is the pod that owns this one, if any.
         """
         resources = self._resources_of(pod)
-        application = self._application_for(pod, namespace, owner, now)
+        named = terms.admission or self.config.directory
+        if found := named and naming.destination_of(self.config, pod, terms, namespace):
+            application = self._application_at(found, pod, terms, now)
+        else:
+            application = self._application_for(pod, namespace, owner, now)
         if application.state is State.FAILING and not pod.spec.node_name:
             raise Rejected(f"application {printable(application.name)} has failed")
         ask = Ask(pod, application, resources, next(self._serials))
+        if found:
+            ask.admitted, ask.classes = found.admitted, found.classes
+            billing.bill(ask, resources, ())
         annotations = pod.metadata.annotations
         if annotations or priority_class:
             ask.preemptible = metadata.allows_preemption(annotations, priority_class)
@@ -250,6 +263,10 @@ class QueueTree:
             if len(self._sizes) >= _MAX_REMEMBERED:
                 self._sizes.clear()
             resources = self._sizes[size] = {**size.requests, "pods": 1}
+            directory = self.config.directory
+            for name, other in directory.COUNTS_AS.items() if directory else ():
+                if name in resources:
+                    resources[other] = resources.get(other, 0) + resources[name]
         return resources
 
     def _application_for(
@@ -268,6 +285,23 @@ class QueueTree:
         except Rejected as reason:
             message = f"application {printable(name)} was rejected: {reason}"
             raise Rejected(message, reason.denied) from None
+        return self._application(pod, name, user, path, now)
+
+    def _application_at(
+        self, found: Destination, pod: Pod, terms: Terms, now: float
+    ) -> Application:
+        pending, admission = not pod.spec.node_name, terms.admission
+        if found.refusal and pending:
+            raise Rejected(found.refusal)
+        name, user = naming.job_name(pod, terms), metadata.user_of(pod)
+        application = self._application(pod, name, user, found.path or RECOVERY, now)
+        if admission and pending and naming.beyond_admission(application, admission):
+            self._beyond_admission.add(application)
+            pods = f"{admission.pods} pod(s)" + (admission.pod_set and f" of {admission.pod_set}")
+            raise Rejected(f"Kueue admitted its Workload {name} with {pods}, and it has those")
+        return application
+
+    def _application(self, pod: Pod, name: str, user: User, path: str, now: float) -> Application:
         application = self._applications.get(pod.namespace, name, user, path)
         if application is None:
             leaf = self._leaf(path, pod.namespace)
@@ -302,7 +336,7 @@ class QueueTree:
             self._queues_changed()
             for queue in leaf.lineage:
                 ordering.find_denominators(queue, self.capacity)
-        if leaf.spec is not None or path == RECOVERY:
+        if leaf.spec is not None or path in (RECOVERY, ADMITTED) or self.config.directory:
             return leaf
         # A guest from another namespace must not replace the quota of the queue that it visits.
         annotated, own_name = self._namespaces.get(namespace), path.rpartition(".")[2]
@@ -345,6 +379,9 @@ class QueueTree:
         if ask.charged:
             accounts.uncharge(ask)
         del ask.application.asks[ask]
+        if ask.admitted and ask.application in self._beyond_admission:
+            self._beyond_admission.remove(ask.application)
+            self._queues_changed()
         self._settle(ask, False, now)
 
     def commit(self, ask: Ask, now: float) -> None:

@@ -7,8 +7,10 @@ from moorage.engine.actions import Evict
 from moorage.engine.view import View
 from moorage.explain.answers import Explanation
 from moorage.explain.explaining import Explainer, Steps
+from moorage.explain.held import held_jobs
 from moorage.explain.remedies import Why
 from moorage.explain.selecting import fellows_of, select_live
+from moorage.jobs.conventions.kueue_workloads import KueueWorkload
 from moorage.web.pacing import Work
 
 T = TypeVar("T")
@@ -24,11 +26,14 @@ def explain(
     """With no names, all our pending pods. Raises InputError for a name that nothing has."""
     evicted = {each.pod.uid: each for each in evictions}
     explainer = Explainer(view, MOST_JOBS_REMEDIED, evicted)
-    chosen = yield from select_live(view, [each.pod for each in evicted.values()], pods, jobs)
+    held = held_jobs(view.cluster.all(KueueWorkload), pods, jobs)
+    gone = [each.pod for each in evicted.values()]
+    chosen = [] if held.is_all else (yield from select_live(view, gone, pods, held.other_jobs))
     present = [pod for pod in chosen[:MOST_PODS] if pod.uid not in evicted]
     most = max(_MOST_NODES_JUDGED // max(len(view.nodes), 1), 1)
     judgements = yield from _pausing(explainer.judge(present[:most]))
     found = yield from _pausing(explainer.explain(chosen[:MOST_PODS], judgements))
+    found.fates = held.fates | found.fates
     if len(chosen) > MOST_PODS:
         found.warnings.append(
             f"only {MOST_PODS:,} of {len(chosen):,} pods are explained; choose with --pod or --job"

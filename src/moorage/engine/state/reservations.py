@@ -22,6 +22,7 @@ from moorage.engine.state.ledger import Ledger
 from moorage.engine.state.tasks import Gang, Job, Task, Want, may_preempt, priority_of
 from moorage.jobs.dependents import depends_on
 from moorage.jobs.wants import Wanted
+from moorage.objects.node import HOSTNAME
 from moorage.objects.resources import Resources, total_of
 from moorage.queues import Queue
 from moorage.queues.accounts import demand_of
@@ -85,7 +86,8 @@ class Standing(NamedTuple):
             max(task.lasts for task in tasks),
             all(task.interruptible for task in tasks),
             may_preempt(tasks),
-            job.incomplete if isinstance(job, Gang) else bool(lead.ask and lead.ask.pinned),
+            bool(lead.ask and lead.ask.admitted and HOSTNAME in lead.pod.spec.node_selector)
+            or (job.incomplete if isinstance(job, Gang) else bool(lead.ask and lead.ask.pinned)),
             not lead.placeholder and bool(depends_on(lead.pod)),
             owner_of(lead),
         )

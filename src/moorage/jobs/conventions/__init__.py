@@ -13,6 +13,7 @@ from moorage.jobs.conventions import (
     kubeflow,
     kubernetes,
     kueue,
+    kueue_workloads,
     leader_worker_set,
     owners,
     ray,
@@ -53,6 +54,7 @@ CONVENTIONS: tuple[Convention[Any], ...] = (
     Derived(VolcanoJob),
     kueue.PlainPods(),
     *map(owners.Owners, (*owners.KINDS.values(), None)),
+    kueue_workloads.Admitted(),
 )
 BY_KIND = {each.kind: each for each in CONVENTIONS if each.kind is not None}
 RELATED_KINDS = tuple(dict.fromkeys(kind for each in CONVENTIONS for kind in each.related))
@@ -67,7 +69,13 @@ WORKLOAD_KINDS: tuple[type[Workload], ...] = (
 """Those that `plan` makes pods for. It also reads TEMPLATE_KINDS, which they refer to."""
 TEMPLATE_KINDS = trainer.TrainingRuntime, trainer.ClusterTrainingRuntime
 OWNER_KINDS = tuple(owners.KINDS.values())
-DISPENSABLE_KINDS = *WORKLOAD_KINDS, HyperNode, koordinator.KoordinatorPodGroup
+DISPENSABLE_KINDS = (
+    *WORKLOAD_KINDS,
+    kueue_workloads.KueueWorkload,
+    kueue_workloads.WorkloadPriorityClass,
+    HyperNode,
+    koordinator.KoordinatorPodGroup,
+)
 """Without these, a gang goes by the pods that exist, or waits and says why."""
 LABELS_NODES = {each.describes_nodes: each for each in CONVENTIONS if each.describes_nodes}
 JOINED_BY = frozenset(key for each in CONVENTIONS for key in each.joined_by)
@@ -139,6 +147,7 @@ def terms_of(pod: Pod, objects: Lookup) -> Terms:
     # One member may differ from its fellows in whether it can be evicted, as a master does.
     said += [Terms(preemptible=first_said(of_pod).preemptible), *marks, *of_pod]
     terms = first_said(said)
+    terms = first_said((*(each.looked_up(terms, pod, objects) for each in _MARKING), terms))
     if class_ := terms.priority_class and objects.get(PriorityClass, terms.priority_class):
         of_class = Terms(priority=class_.value, preemption_policy=class_.preemption_policy)
         return first_said((terms, of_class))

@@ -22,11 +22,13 @@ from moorage.objects.documents import read_file
 from moorage.objects.errors import InputError
 from moorage.objects.kinds import Namespace
 from moorage.objects.meta import Object
+from moorage.objects.node import Node
 from moorage.objects.pod import Pod
 from moorage.objects.resource_claims import DeviceClass, ResourceClaim, ResourceSlice
 from moorage.plugins import BUILT_IN
+from moorage.queues.sources import QUEUE_KINDS
 
-_LOOKED_AT = Pod, Namespace, DeviceClass, ResourceClaim, ResourceSlice, *GROUP_KINDS
+_LOOKED_AT = Pod, Node, Namespace, DeviceClass, ResourceClaim, ResourceSlice, *GROUP_KINDS
 _UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
 
 
@@ -46,6 +48,7 @@ async def check(lifetime: Lifetime, options: Options, account: str) -> list[Find
     found = [await kinds.check_version(client)]
     config, of_queues = await queues.find_queues(lifetime, client, options, namespace, names)
     watched = kinds_needed(Engine(profiles).kinds, profiles, config)
+    watched += QUEUE_KINDS
     served = await kinds.discover(client, watched)
     present = [kind for kind in watched if kinds.version_read(kind, served)]
     needed = list(rights.needed(present, namespace, names, settings.leader_election))
@@ -58,7 +61,8 @@ async def check(lifetime: Lifetime, options: Options, account: str) -> list[Find
     found += of_queues
     if config is not None:
         ours = [pod for pod in objects[Pod].values() if pod.spec.scheduler_name in names]
-        found += queues.check_admission(config, ours, objects.get(Namespace, {}))
+        found += queues.check_admission(config, ours, objects)
+        found += queues.check_names(config, objects)
     return found + pods.check_pods(objects) + unread
 
 

@@ -2,11 +2,15 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
+from typing import Any
 
 from msgspec.structs import replace
 
+from moorage.jobs.convention import Listed
+from moorage.jobs.conventions import terms_of
+from moorage.jobs.conventions.kueue_workloads import KueueWorkload
 from moorage.kube.client import Client
-from moorage.kube.errors import Forbidden
+from moorage.kube.errors import Forbidden, NotFound
 from moorage.kube.queue_maps import COPY_NAME, NO_MAPS, QueueMaps, Unclear
 from moorage.lifetime import Lifetime
 from moorage.live.checking.findings import Finding, Level, some_of
@@ -14,7 +18,10 @@ from moorage.live.options import Options
 from moorage.objects.documents import read_file
 from moorage.objects.errors import InputError
 from moorage.objects.kinds import SYSTEM_NAMESPACE, ConfigMap, Namespace
+from moorage.objects.meta import Object
+from moorage.objects.node import Node
 from moorage.objects.pod import Pod
+from moorage.objects.resource_claims import DeviceClass
 from moorage.queues import (
     CONFIG_MAP_NAMES,
     QueueConfig,
@@ -23,9 +30,13 @@ from moorage.queues import (
     merge_config_maps,
     with_queues,
 )
+from moorage.queues.doubts import idle_quotas
 from moorage.queues.files import read_queue_file
+from moorage.queues.sources import QUEUE_KINDS, Catalog, Disagreement
+from moorage.queues.sources.volcano import CONFIG_MAP, CONFIG_NAMESPACE
 
 _TOPIC = "queues"
+_Objects = Mapping[type[Object], Mapping[str, Any]]
 
 
 async def find_queues(
@@ -58,6 +69,14 @@ async def find_queues(
         return from_file, [Finding(_TOPIC, Level.PROBLEM, each, fix) for each in error.problems]
     config = with_queues(config, from_file) if config and from_file else from_file or config
     source = str(options.queues or " and ".join(each.key for each in used if each))
+    catalog = Catalog.of(await _queue_objects(client))
+    try:
+        reading = catalog.read(config, only=options.queue_source, is_file=from_file is not None)
+    except Disagreement as error:
+        fix = "keep one source of queues"
+        return config, [Finding(_TOPIC, Level.PROBLEM, each, fix) for each in error.problems]
+    if (config := reading.config) and config.directory:
+        return config, [*found, *_describe(config, config.source)]
     found += _describe(config, source)
     if options.namespace or options.queues:
         return config, found + await _elsewhere(client, namespace)
@@ -66,6 +85,24 @@ async def find_queues(
         fix = f"install with --namespace {maps.namespace}, or with --set-file queues=queues.yaml"
         found.append(Finding(_TOPIC, Level.WARNING, message, fix))
     return config, found
+
+
+async def _queue_objects(client: Client) -> _Objects:
+    objects: dict[type[Object], dict[str, Any]] = {}
+    kinds: list[type[Object]] = [*QUEUE_KINDS, KueueWorkload]
+    for kind in kinds:
+        with suppress(NotFound, Forbidden):  # the check of rights reports the second
+            objects[kind] = {each.key: each for each in await client.list(kind)}
+    with suppress(NotFound, Forbidden):
+        found = await client.list(ConfigMap, CONFIG_NAMESPACE, fields=f"metadata.name={CONFIG_MAP}")
+        objects[ConfigMap] = {each.key: each for each in found}
+    return objects
+
+
+def check_names(config: QueueConfig, objects: _Objects) -> Iterator[Finding]:
+    nodes, classes = (objects.get(kind, {}).values() for kind in (Node, DeviceClass))
+    for warning in idle_quotas(QueueTree(config), nodes, classes):
+        yield Finding(_TOPIC, Level.WARNING, warning, "edit the queues, unless that is meant")
 
 
 def _describe(config: QueueConfig | None, source: str) -> Iterator[Finding]:
@@ -91,17 +128,19 @@ async def _elsewhere(client: Client, namespace: str) -> list[Finding]:
 
 
 def check_admission(
-    config: QueueConfig, pods: Collection[Pod], namespaces: Mapping[str, Namespace]
+    config: QueueConfig, pods: Collection[Pod], objects: _Objects
 ) -> Iterator[Finding]:
     """Running pods are judged as their successors would be."""
     tree, refused = QueueTree(config), dict[str, Rejected]()
+    lookup = Listed(objects)
     for pod in pods:
         if pod.critical and pod.namespace == SYSTEM_NAMESPACE:
             continue
-        new = Pod(pod.metadata, replace(pod.spec, node_name=""))
+        terms, namespace = terms_of(pod, lookup), lookup.get(Namespace, pod.namespace)
+        new = terms.amended(Pod(pod.metadata, replace(pod.spec, node_name="")))
         try:
             with suppress(ValueError):  # a quantity, which is for the scheduler to report
-                tree.add_pod(new, namespaces.get(pod.namespace), None, 0)
+                tree.add_pod(new, namespace, None, 0, terms=terms)
         except Rejected as reason:
             refused[pod.key] = reason
     if refused:

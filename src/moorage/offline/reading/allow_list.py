@@ -23,6 +23,7 @@ from moorage.objects.conversion import FieldError, convert
 from moorage.objects.kinds import ConfigMap
 from moorage.objects.meta import ObjectMeta
 from moorage.offline.reading.kinds import ClaimTemplate
+from moorage.queues import sources
 from moorage.queues.configmaps import CONFIG_MAP_NAMES, SERVICE_KEYS
 
 T = TypeVar("T")
@@ -36,6 +37,7 @@ KEYS = frozenset(
         "spark-app-selector",
         *JOB_KEYS,
         KUEUE_MAXIMUM,
+        *sources.ANNOTATIONS,
         # CPUs
         *qos.ANNOTATIONS,
         qos.KOORDINATOR_CLASS,
@@ -149,6 +151,8 @@ class AllowList:
         read: set[str] = set()
         if owner.name in CONFIG_MAP_NAMES:
             read = {*SERVICE_KEYS, *(f"{each}.yaml" for each in ("queues", *self.policy_groups))}
+        elif owner.name in sources.CONFIG_MAPS:
+            read = {sources.CONFIG_MAPS[owner.name]}
         elif owner.name in self.keys and not any(map(self._is_added, data)):
             return data  # a plugin that names the map and no key goes through all of them
         return {

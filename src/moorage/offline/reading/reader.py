@@ -38,8 +38,9 @@ from moorage.offline.reading.typos import find_typos
 from moorage.offline.reading.unread import may_make_pods
 from moorage.queues import CONFIG_MAP_NAMES
 from moorage.queues.memory import USAGE_MAP
+from moorage.queues.sources import CONFIG_MAPS
 
-MAPS_READ = (*CONFIG_MAP_NAMES, USAGE_MAP)
+MAPS_READ = (*CONFIG_MAP_NAMES, USAGE_MAP, *CONFIG_MAPS)
 
 _OWN_KINDS: tuple[type[Object], ...] = (
     Snapshot,
