@@ -131,3 +131,12 @@ def test_hyper_nodes_that_come_or_change_later_count():
     assert "needs a HyperNode" in world.why("a")
     assert not world.add(switch("n0")).run(5).placed
     assert set(world.add(switch("n2", "n3")).run(5).placed.values()) == {"n2", "n3"}
+
+
+def test_a_derived_gang_does_not_wait_for_pods_that_are_another_schedulers():
+    master = member("master", on="n0", schedulerName="other")
+    world = World(
+        *nodes(2), pytorch_job(2), master, member("worker0"), also_ours=["default-scheduler"]
+    ).run(60)
+    assert world.placed.keys() == {"master"}
+    assert len(world.add(member("worker1")).run().placed) == 3

@@ -375,3 +375,9 @@ def test_a_projects_own_example_starts_whole_or_not_at_all(plan, shared_data, na
         outcome = plan(*nodes, *given)
         assert len(outcome["placed"]) == slots // unit * unit, outcome
         assert len(outcome["placed"]) + len(outcome["pending"]) == size
+
+
+@pytest.mark.parametrize("kind", ["RayCluster", "SparkApplication", "LeaderWorkerSet"])
+def test_a_pod_whose_name_is_taken_gets_another(plan, kind):
+    taken = [pod(name, nodeName="n0") for name in ("job-head", "job-driver", "job-0")]
+    assert len(plan(*gpu_nodes(2), node("spare"), *taken, *BUILDERS[kind](2))["placed"]) == 3

@@ -115,6 +115,8 @@ class Intake(EnginePart):
         if task.placed is not None:
             self._refresh(task, task.placed)
             ledger.changed(task)
+        if task.profile is None:
+            self._memberships.note(pod, False)
         if task.profile is None or task.leaving:
             return
         if task.placed is None:

@@ -1,15 +1,12 @@
 """The changes that a remedy is made of. Each is also the JSON that scripts get."""
 
-import json
 from collections.abc import Iterable
 from typing import Literal
 
 import msgspec
 from msgspec.structs import replace
 
-from moorage.jobs.conventions.yunikorn import read_task_groups
-from moorage.jobs.conventions.yunikorn_placeholders import TASK_GROUPS, TaskGroup
-from moorage.jobs.model import JobError
+from moorage.jobs.conventions import membership_of
 from moorage.jobs.yunikorn_labels import QUEUE
 from moorage.objects.affinity import Toleration
 from moorage.objects.container import Container, ResourceRequirements
@@ -79,7 +76,7 @@ class Request(PodChange, frozen=True, tag="request"):
         spec = replace(
             spec, containers=cap(spec.containers), init_containers=cap(spec.init_containers)
         )
-        return Pod(_with_smaller_task_groups(pod, name, most), spec, pod.status)
+        return Pod(_as_declared_smaller(pod, name, most), spec, pod.status)
 
 
 class Tolerate(PodChange, frozen=True, tag="tolerate"):
@@ -216,18 +213,7 @@ def _capped(resources: ResourceRequirements, name: str, most: int) -> ResourceRe
     )
 
 
-def _with_smaller_task_groups(pod: Pod, name: str, most: int) -> ObjectMeta:
-    """Placeholders are as large as the annotation says, whatever the members ask for."""
-    try:
-        spec = read_task_groups(pod)
-    except JobError:
-        spec = None
-    if spec is None:
-        return pod.metadata
-    entries = json.loads(pod.annotations[TASK_GROUPS])
-    groups = [each for each in spec.placeholders.values() if isinstance(each, TaskGroup)]
-    for entry, group in zip(entries, groups, strict=True):
-        if group.resources.get(name, 0) > most:
-            key = next(each for each in entry if each.lower() == "minresource")
-            entry[key] = {**group.quantities, name: format_amount(name, most)}
-    return replace(pod.metadata, annotations=pod.annotations | {TASK_GROUPS: json.dumps(entries)})
+def _as_declared_smaller(pod: Pod, name: str, most: int) -> ObjectMeta:
+    gang = membership_of(pod)
+    edits = gang.convention.with_smaller_members(pod, name, most) if gang else {}
+    return replace(pod.metadata, annotations={**pod.annotations, **edits})

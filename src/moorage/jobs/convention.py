@@ -147,9 +147,12 @@ class Convention(ABC, Generic[T]):
         return ()
 
     def with_minimum(self, group: T, members: int) -> T:
-        """The object as a person would edit it, for trying a remedy."""
-        declared: Any = group
-        return replace(group, spec=replace(declared.spec, min_member=members))
+        """The object as a person would edit it for a remedy, if a lower minimum can be one."""
+        return group
+
+    def with_smaller_members(self, pod: Pod, resource: str, most: int) -> Mapping[str, str]:
+        """The annotations that must change along with a member's request, for trying a remedy."""
+        return {}
 
     def copy_of_group(self, group: T, suffix: str) -> T:
         """The object of another job like it, for counting how many would fit."""
@@ -177,3 +180,11 @@ class Convention(ABC, Generic[T]):
             pod.metadata, labels=labels, annotations=annotations, owner_references=owners
         )
         return replace(pod, metadata=meta)
+
+
+class WithMinMember(Convention[T]):
+    """For a kind that has `spec.minMember`."""
+
+    def with_minimum(self, group: T, members: int) -> T:
+        declared: Any = group
+        return replace(group, spec=replace(declared.spec, min_member=members))

@@ -190,9 +190,6 @@ class Derived(Convention[Workload]):
     def without_object(self, pods: Sequence[Pod]) -> JobSpec:
         return of_those_present(pods, self.kind.DISRUPTION)
 
-    def with_minimum(self, group: Workload, members: int) -> Workload:
-        return group  # its processes would wait for the missing ones
-
 
 ALL = -1
 
@@ -249,7 +246,11 @@ def _gang_of(
         least = {role: count * (fits and role in leaders) for role, count in least.items()}
     spec = job_spec(size, [Group(*each) for each in least.items() if each[0]])
     to_come = any(each.needs_room and bound[each.role] < each.count for each in sets)
-    return replace(spec, total=_total(sets) if to_come else {}, by_presence=bool(lowered))
+    return replace(
+        spec,
+        total=_total(each for each in sets if each.needs_room or not each.after) if to_come else {},
+        by_presence=bool(lowered),
+    )
 
 
 def _least(replicas: Replicas) -> int:

@@ -393,6 +393,15 @@ class Gang(Job):
                 return own
         return list(done.values())
 
+    @property
+    def counted(self) -> list[Ended]:
+        """Those that count towards the minimum without being members.
+
+        A workload may leave some of its pods, such as a launcher, to another scheduler.
+        """
+        theirs = self.foreign.values() if self.ref.convention.derived else ()
+        return [*self.succeeded, *(each for each in theirs if each.phase != "Failed")]
+
     def earlier_run(self, spec: JobSpec) -> set[str]:
         """The UIDs of a whole gang that succeeded, older than its members and of other owners."""
         if len(self.finished) < spec.min_members or not self.members:
@@ -421,13 +430,13 @@ class Gang(Job):
         pods = [
             task.pod for task in (self.members if members is None else members) if not task.leaving
         ]
-        have = total_of(pod.requests for pod in [*pods, *(each.pod for each in self.succeeded)])
+        have = total_of(pod.requests for pod in [*pods, *(each.pod for each in self.counted)])
         rest = ((name, total - have.get(name, 0)) for name, total in self.spec.total.items())
         return {name: amount for name, amount in rest if amount > 0 and name != "pods"}
 
     def roster(self, spec: JobSpec, pending: Sequence[Task]) -> Roster[Task]:
         live = [(t.role, t.placed.node) for t in self.members if t.placed and not t.leaving]
-        return Roster(spec, live + [(each.role, "") for each in self.succeeded], pending)
+        return Roster(spec, live + [(each.role, "") for each in self.counted], pending)
 
     def stands_with(self, members: Iterable[Task]) -> bool:
         """Whether these members would be enough for it to go on."""
@@ -444,7 +453,7 @@ class Gang(Job):
         return [t for t in members if any(each.name in fallen for each in paths.get(t.role, ()))]
 
     def _roles(self, members: Iterable[Task]) -> list[str]:
-        return [task.role for task in members] + [each.role for each in self.succeeded]
+        return [task.role for task in members] + [each.role for each in self.counted]
 
 
 BY_SERIAL = attrgetter("serial")

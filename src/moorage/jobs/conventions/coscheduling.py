@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from moorage.jobs.convention import Convention, Lookup, MemberCounts, Membership
+from moorage.jobs.convention import Lookup, MemberCounts, Membership, WithMinMember
 from moorage.jobs.conventions._phases import PhaseStatus
 from moorage.jobs.model import JobSettings, JobSpec, job_spec
 from moorage.objects.meta import Int32, Object, Part
@@ -27,7 +27,7 @@ class CoschedulingPodGroup(Object, frozen=True):
     status: PhaseStatus = PhaseStatus()
 
 
-class PodGroups(Convention[CoschedulingPodGroup]):
+class PodGroups(WithMinMember[CoschedulingPodGroup]):
     kind: type[CoschedulingPodGroup] = CoschedulingPodGroup
     joined_by: tuple[str, ...] = (POD_GROUP_LABEL,)
 

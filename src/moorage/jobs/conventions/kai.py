@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from moorage.jobs.convention import Convention, Lookup, Membership
+from moorage.jobs.convention import Lookup, Membership, WithMinMember
 from moorage.jobs.model import Group, JobError, JobSettings, JobSpec, job_spec
 from moorage.jobs.terms import Terms
 from moorage.jobs.topology import NO_LEVELS, Levels, Slice, count_in
@@ -84,7 +84,7 @@ class KaiTopology(Object, frozen=True):
     spec: KaiTopologySpec = KaiTopologySpec()
 
 
-class PodGroups(Convention[KaiPodGroup]):
+class PodGroups(WithMinMember[KaiPodGroup]):
     kind = KaiPodGroup
     joined_by = ("pod-group-name",)
     marked_by = (

@@ -204,9 +204,6 @@ class Workloads(Convention[Workload]):
                 return job_spec(each.policy.gang.min_count) if each.policy.gang else None
         raise JobError(f"it has no pod group named {gang.part[0][:80]!r}")
 
-    def with_minimum(self, group: Workload, members: int) -> Workload:
-        return group  # which of its groups is meant cannot be told
-
     def copy_of_member(self, pod: Pod, gang: Membership, suffix: str) -> Pod:
         reference = WorkloadRef(gang.name + suffix, *gang.part)
         return replace(pod, spec=replace(pod.spec, workload_ref=reference))

@@ -114,9 +114,6 @@ class Composites(Convention[CompositePodGroup]):
             if status := each.status.changes(each.condition_type, stands, now, message):
                 yield each, status
 
-    def with_minimum(self, group: CompositePodGroup, members: int) -> CompositePodGroup:
-        return group  # it counts groups, not members
-
     def copy_of_group(self, group: CompositePodGroup, suffix: str) -> CompositePodGroup:
         meta = super().copy_of_group(group, suffix).metadata
         return CompositePodGroup(meta, group.spec.under_copy(suffix), group.status)

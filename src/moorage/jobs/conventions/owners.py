@@ -74,6 +74,3 @@ class Owners(Convention[Any]):
 
     def carriers(self, group: Any, objects: Lookup) -> Sequence[Object]:
         return ()  # its pods have inherited what it says
-
-    def with_minimum(self, group: Any, members: int) -> Any:
-        return group

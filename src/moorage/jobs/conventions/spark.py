@@ -32,7 +32,7 @@ class Gpu(Part, frozen=True):
 
 class SparkPod(Part, frozen=True):
     instances: Int32 | None = None
-    cores: Int32 | None = None
+    cores: Int32 | float | None = None
     core_request: str = ""
     memory: str = ""
     memory_overhead: str = ""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from moorage.jobs.convention import Convention, Lookup, MemberCounts, Membership
+from moorage.jobs.convention import Lookup, MemberCounts, Membership, WithMinMember
 from moorage.jobs.conventions._phases import PhaseStatus
 from moorage.jobs.conventions.volcano_topology import HyperNode, NetworkTopology, labeller
 from moorage.jobs.model import REQUIRED_TOPOLOGY, Group, JobError, JobSettings, JobSpec, job_spec
@@ -55,7 +55,7 @@ class VolcanoPodGroup(Object, frozen=True):
     status: PhaseStatus = PhaseStatus()
 
 
-class PodGroups(Convention[VolcanoPodGroup]):
+class PodGroups(WithMinMember[VolcanoPodGroup]):
     kind = VolcanoPodGroup
     joined_by = ("scheduling.k8s.io/group-name", "scheduling.volcano.sh/group-name")
     marked_by = (ROLE, *_QUEUES, _PREEMPTABLE, NUMA_POLICY, MODE, TIER)

@@ -61,6 +61,22 @@ class TaskGroups(Convention[Pod]):
             raise problem
         return None
 
+    def with_smaller_members(self, pod: Pod, resource: str, most: int) -> dict[str, str]:
+        """Placeholders are as large as the annotation says, whatever the members ask for."""
+        try:
+            spec = read_task_groups(pod)
+        except JobError:
+            spec = None
+        if spec is None:
+            return {}
+        entries = json.loads(pod.annotations[TASK_GROUPS])
+        groups = [each for each in spec.placeholders.values() if isinstance(each, TaskGroup)]
+        for entry, group in zip(entries, groups, strict=True):
+            if group.resources.get(resource, 0) > most:
+                key = next(each for each in entry if each.lower() == "minresource")
+                entry[key] = {**group.quantities, resource: format_amount(resource, most)}
+        return {TASK_GROUPS: json.dumps(entries)}
+
 
 def read_task_groups(pod: Pod) -> JobSpec | None:
     """The gang that the pod's annotations declare, if they do. Raises JobError."""

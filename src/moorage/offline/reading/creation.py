@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 
 from msgspec.structs import force_setattr, replace
 
+from moorage.jobs.conventions import WORKLOAD_KINDS
 from moorage.jobs.model import NOT_MADE, JobError
 from moorage.jobs.workload import Workload
 from moorage.objects.conversion import FieldError
@@ -107,14 +108,21 @@ class _Creator:
     def _with_inner(self, workloads: list[tuple[str, Workload]]) -> list[tuple[str, Workload]]:
         """In place of each that makes another workload, that one, unless the input has it."""
         dump, found = self._dump, []
-        owners = {(w.namespace, ref.kind, ref.name) for _, w in workloads if (ref := w.controller)}
+        made = {
+            (each.namespace, ref.kind, ref.name): each
+            for kind in WORKLOAD_KINDS
+            for each in dump.of(kind).values()
+            if (ref := each.controller)
+        }
         for source, each in workloads:
+            old = made.get((each.namespace, each.KIND, each.name))
             if not is_outer(type(each)):
                 found.append((source, each))
-            elif (each.namespace, each.KIND, each.name) not in owners:
+            elif old is None or self._applied_to is not None:
                 with self._making(source, each):
                     gone = each.ended or each.suspended or each.metadata.deletion_timestamp
                     if inner := None if gone else each.inner(dump.lookup):
+                        force_setattr(inner.metadata, "name", (old or inner).name)
                         self._complete(inner)
                         dump.put(inner)
                         found.append((source, inner))

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from moorage.jobs.conventions import WORKLOAD_KINDS
 from moorage.jobs.model import JobError
-from moorage.jobs.workload import PodTemplate, Replicas, Workload
+from moorage.jobs.workload import PodTemplate, Replica, Replicas, Workload
 from moorage.objects.affinity import Affinity, NodeAffinity, Toleration
 from moorage.objects.conversion import FieldError
 from moorage.objects.defaults import default_pod_spec
@@ -197,7 +197,10 @@ class Controllers:
             ids = {"job-name": workload.name, "controller-uid": workload.uid}
             labels = ids | {f"batch.kubernetes.io/{k}": v for k, v in ids.items()} | labels
         owners, annotations, taken = (owner,), template.metadata.annotations, self._dump.of(Pod)
+        free: Iterator[Replica]
         free = (n for n in map(role.nth, count()) if f"{workload.namespace}/{n.name}" not in taken)
+        if not isinstance(workload, Controller):
+            free = self._in_own_places(workload, role)
         for name, own_labels, own_annotations, own_spec in islice(free, number):
             spec = default_pod_spec(own_spec) if own_spec else template.spec
             if isinstance(workload, StatefulSetWorkload):
@@ -211,6 +214,22 @@ class Controllers:
                 owner_references=owners,
             )
             yield Pod(meta, spec)
+
+    def _in_own_places(self, workload: Workload, role: Replicas) -> Iterator[Replica]:
+        """An operator's pod keeps its index, though a finished or another's pod has its name."""
+        pods = self._dump.of(Pod)
+        for replica in map(role.nth, range(role.count)):
+            name, prefix = replica.name, f"{workload.namespace}/"
+            old = pods.get(prefix + name)
+            if (
+                old
+                and not (old.finished or old.terminating)
+                and workload.named_by(old) == workload.name
+            ):
+                continue
+            while prefix + name in pods:
+                name += "-new"
+            yield replica._replace(name=name)
 
     def _claims(self, workload: StatefulSetWorkload, pod_name: str) -> Iterator[Object]:
         for each in workload.spec.volume_claim_templates:
