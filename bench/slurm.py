@@ -51,6 +51,10 @@ class Slurm:
         self._folder = folder
         self.environment = os.environ | {"SLURM_CONF": str(folder / "slurm.conf")}
 
+    @property
+    def pid(self) -> int:
+        return int((self._folder / "pid").read_text())
+
     def ask(self, *command: str) -> str:
         done = subprocess.run(
             command,

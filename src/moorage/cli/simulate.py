@@ -76,7 +76,7 @@ def command(
         from moorage.offline.simulation.placement import Placement
 
         experiment = Placement(
-            nodes, pods, queues, inflate, timed, speed, warnings.append, forecast
+            nodes, pods, queues, inflate, timed, speed, warnings.append, int(forecast)
         )
         if jobs_out and not experiment.timed:
             raise InputError(

@@ -52,7 +52,7 @@ class Placement:
         timed: bool,
         speed: float,
         warn: Warn,
-        forecast: bool = False,
+        forecast_every: int = 0,
     ) -> None:
         if inflate and (timed or speed != 1):
             raise InputError(
@@ -62,7 +62,8 @@ class Placement:
         self._workload = read_jobs(pods, warn, False if inflate else timed or speed != 1 or None)
         self._mix, self.timed = self._workload.mix, self._workload.timed
         self._queues, self._inflate, self._speed, self._warn = queues, inflate, speed, warn
-        self._forecast = forecast
+        self._forecast_every = forecast_every
+        """One in so many arrivals gets a forecast. With 0, none does."""
         wanted = {model for shape in self._mix for model in shape.models}
         if missing := sorted(wanted - {each.model for each in self._machines}):
             warn(f"{pods}: no node has the GPU model {', '.join(missing)[:300]}")
@@ -87,7 +88,7 @@ class Placement:
         engine = Engine(profiles, policy.queues, seed=seed, take_all=True, planning=untimed)
         replay, occupancy = Replay(engine, machines, progress), Occupancy(machines, self._mix)
         if self._workload.timed:
-            await replay.run(jobs, self._speed, set(jobs) if self._forecast else ())
+            await replay.run(jobs, self._speed, self._forecast_every)
             measured = measure_timed(replay, occupancy, self._speed)
         else:
             await replay.fill(jobs)

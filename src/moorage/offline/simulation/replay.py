@@ -3,7 +3,7 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import count, groupby
 from random import Random
@@ -100,15 +100,14 @@ class Replay:
             self._progress(f"offered {len(self.attempts):,} of {len(jobs):,} jobs")
         self._raise_defects()
 
-    async def run(
-        self, jobs: Sequence[TraceJob], speed: float, forecast: Container[TraceJob] = ()
-    ) -> None:
+    async def run(self, jobs: Sequence[TraceJob], speed: float, forecast_every: int = 0) -> None:
         """Submit each job when it arrives, and go on until no more can start.
 
-        The jobs in `forecast` get their `expected_starts`.
+        With `forecast_every`, one in so many gets its entry in `expected_starts`.
         """
         self._timed = True
         jobs = sorted(jobs, key=lambda job: job.arrival)
+        forecast = set(jobs[::forecast_every] if forecast_every else ())
         self._driver.on_slice = lambda: self._progress(
             f"{len(self.attempts):,} of {len(jobs):,} jobs after {self._now:,.0f} virtual s"
         )
