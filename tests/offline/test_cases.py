@@ -11,7 +11,7 @@ OUTCOMES = {f"reports/{name}": outcome for name, outcome in REPORTS.items()} | {
     f"{path.parent.name}/{path.name.partition('.')[0]}": json.loads(path.read_text())
     for path in sorted(CASES.glob("*/*.expect.json"))
 }
-BY_CLAIMS = "dynamic-mig-partitions"  # remedies know nothing of claims for devices
+BY_CLAIMS = "dynamic-mig-partitions"
 
 
 @pytest.mark.parametrize("number", range(1, 13))
@@ -50,9 +50,7 @@ def test_plan_settles_a_reported_situation_rightly(moorage, name):
     assert plan["warnings"] == []
 
 
-@pytest.mark.parametrize(
-    "name", [name for name in REPORTS if REPORTS[name]["pending"] and name != BY_CLAIMS]
-)
+@pytest.mark.parametrize("name", [name for name in REPORTS if REPORTS[name]["pending"]])
 def test_each_pod_that_waits_in_a_report_has_a_remedy_that_works(moorage, check_remedies, name):
     path = CASES / f"reports/{name}.yaml"
     why = moorage("explain", path, "-o", "json").json["why"]

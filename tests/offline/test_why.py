@@ -8,6 +8,7 @@ from moorage.offline import explaining
 from moorage.offline.planning import plan_anew
 from moorage.offline.policy import Setup
 from tests.support.manifests import gang, manifest, node, pod, pod_spec, queues, workload, write
+from tests.support.remedies import key_of
 from tests.support.world import why
 
 TAINTED = {"taints": [{"key": "team", "value": "a", "effect": "NoSchedule"}]}
@@ -65,7 +66,7 @@ SITUATIONS = {
     "gang": (
         [node("n"), *gang("p", 6, cpu=2)],
         "gang",
-        ["request at most 666m cpu", "add 2 nodes like n"],
+        ["add 2 nodes like n"],
     ),
     "gang across racks": (
         [
@@ -74,7 +75,7 @@ SITUATIONS = {
             *in_one_rack(gang("p", 2, cpu=4)),
         ],
         "gang",
-        ["add 1 node like m"],
+        ["only prefer one rack", "request at most 2 cpu"],
     ),
     "quota": (
         [node("n"), queues(limited(1)), pod("p", cpu=2, labels=in_queue("a"))],
@@ -133,9 +134,14 @@ SITUATIONS = {
 # Trials on one state can neither queue a pod anew, nor see what others would take first.
 ONLY_IN_PLANS = {
     "others first": (
-        [node("n"), *(pod(f"first-{n}", cpu=4) for n in range(6)), pod("p", cpu=4)],
-        "order",
-        ["add 6 nodes like n"],
+        [node("n"), *(pod(f"first-{n}", cpu=4) for n in range(3)), pod("p", cpu=4)],
+        "nodes",
+        ["add 3 nodes like n"],
+    ),
+    "too many others first": (
+        [node("n"), *(pod(f"first-{n}", cpu=4) for n in range(63)), pod("p", cpu=4)],
+        "nodes",
+        [],
     ),
     "others first in the quota": (
         [
@@ -173,7 +179,11 @@ def subject(keys):
 @pytest.mark.parametrize("name", SITUATIONS | ONLY_IN_PLANS)
 def test_the_cause_and_the_smallest_remedies(moorage, check_remedies, tmp_path, name):
     manifests, kind, remedies = (SITUATIONS | ONLY_IN_PLANS)[name]
-    found = moorage("explain", write(tmp_path / "in.yaml", *manifests), "-o", "json").json["why"]
+    pods = [key_of(each) for each in manifests if each["kind"] == "Pod"]
+    flags = [f"--pod={key}" for key in pods if key.startswith("default/p")]
+    found = moorage("explain", write(tmp_path / "in.yaml", *manifests), *flags, "-o", "json").json[
+        "why"
+    ]
     fate = found[subject(found)]
     assert fate["cause"]["kind"] == kind
     assert [each["description"] for each in fate["remedies"]] == remedies
@@ -228,7 +238,7 @@ def test_a_job_is_explained_as_a_whole(moorage, tmp_path):
     web = workload("Deployment", "web", replicas=7, template=pod_spec(cpu=2))
     path = write(tmp_path / "in.yaml", node("n"), web, pod("unrelated", cpu=0))
     text = moorage("explain", path, "--job", "default/web").out
-    assert "default/web-2 and 4 more pods wait" in text
+    assert "default/web waits (5 pods): not yet" in text
     assert "add 3 nodes like n" in text
     assert "unrelated" not in text
 

@@ -8,6 +8,7 @@ import yaml
 from moorage.objects.quantity import format_amount, parse_amount
 
 HOST = "kubernetes.io/hostname"
+REQUIRED = "moorage.dev/required-topology"
 TASK_GROUPS = "yunikorn.apache.org/task-groups"
 
 
@@ -76,6 +77,8 @@ def add_nodes(manifests, change):
         new = copy.deepcopy(find(manifests, "Node", change["like"]))
         name = f"{change['like']}-new-{number + 1}"
         new["metadata"] = {"name": name, "labels": new["metadata"]["labels"] | {HOST: name}}
+        if key := change.get("in_new"):
+            new["metadata"]["labels"][key] += "-new"
         new["status"].pop("images", None)
         slices = [each for each in manifests if each["kind"] == "ResourceSlice"]
         for each in copy.deepcopy([s for s in slices if s["spec"]["nodeName"] == change["like"]]):
@@ -128,7 +131,54 @@ def raise_limit(manifests, change):
         meta["annotations"]["yunikorn.apache.org/namespace.quota"] = quota
 
 
+def raise_guarantee(manifests, change):
+    def edit(queue):
+        name = "vcore" if change["resource"] == "cpu" else change["resource"]
+        queue.setdefault("resources", {}).setdefault("guaranteed", {})[name] = change["to"]
+
+    edit_queue(manifests, change["queue"], edit)
+
+
+def limit_applications(manifests, change):
+    edit_queue(manifests, change["queue"], lambda queue: queue.update(maxapplications=change["to"]))
+    names = {job.partition("/")[2] for job in change["resubmit"]}
+    manifests[:] = [
+        each
+        for each in manifests
+        if each["metadata"].get("labels", {}).get("spark-app-selector") not in names
+    ]
+
+
+def relax_topology(manifests, change):
+    for each in manifests:
+        said = each["metadata"].get("annotations", {})
+        if key_of(each) == change["job"] and said.get(REQUIRED) == change["topology"]:
+            said |= {REQUIRED: change["to"], "moorage.dev/preferred-topology": change["topology"]}
+
+
+def select(pod, change):
+    spec = pod["spec"]
+    if spec.get("nodeSelector", {}).pop(change["replaces"], None) is not None:
+        spec["nodeSelector"][change["key"]] = change["value"]
+    affinity = spec.get("affinity", {}).get("nodeAffinity", {})
+    required = affinity.get("requiredDuringSchedulingIgnoredDuringExecution", {})
+    for term in required.get("nodeSelectorTerms", []):
+        for each in term.get("matchExpressions", []):
+            if (each["key"], each["operator"]) == (change["replaces"], "In"):
+                each.update(key=change["key"], values=[change["value"]])
+
+
+def marking(where, key, value):
+    return lambda pod, c: pod["metadata"].setdefault(where, {}).update({c.get(key, key): c[value]})
+
+
 POD_EDITS = {
+    "select": select,
+    "annotate": marking("annotations", "key", "value"),
+    "own_application": marking("labels", "yunikorn.apache.org/app-id", "id"),
+    "use_priority": lambda pod, c: pod["spec"].update(
+        priorityClassName=c["priority_class"], priority=c["priority"]
+    ),
     "request": request,
     "remove": remove,
     "tolerate": lambda pod, c: pod["spec"].setdefault("tolerations", []).append(c["toleration"]),
@@ -138,6 +188,9 @@ POD_EDITS = {
 }
 CLUSTER_EDITS = {
     "add_nodes": add_nodes,
+    "raise_guarantee": raise_guarantee,
+    "limit_applications": limit_applications,
+    "relax_topology": relax_topology,
     "move_pods": move_pods,
     "uncordon": uncordon,
     "raise_limit": raise_limit,

@@ -131,4 +131,4 @@ class World:
 def why(engine, uid, remedies=True):
     """Why one pod waits on a running engine, without a pause."""
     tasks = [task for task in [engine.view.tasks.get(uid)] if task]
-    return at_once(Explainer(engine.view, 1).why(tasks, remedies=remedies))
+    return at_once(Explainer(engine.view, 1).why(tasks, remedies))

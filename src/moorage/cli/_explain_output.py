@@ -1,19 +1,20 @@
 """Prints the result of `explain`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
-from moorage.cli._tables import counted, heading, table
+from moorage.cli._tables import counted, heading, listed, main_request, table
 from moorage.explain.answers import Explanation, Fate, Scores
 from moorage.explain.remedies import Why
 from moorage.explain.summary import OUTLOOKS
 
 _ANSWERS = 20
 _NODES = 5
+_HOLDERS = 4
 _STATES = {
-    "starts": ("would start on {}", "green"),
-    "running": ("runs on {}", "green"),
-    "evicted": ("is evicted from {}", "red"),
-    "ended": ("has ended, or is terminating", None),
+    "starts": ("would start on {}", "Would start", "green"),
+    "running": ("runs on {}", "Running", "green"),
+    "evicted": ("is evicted from {}", "Evicted", "red"),
+    "ended": ("has ended, or is terminating", "Ended", None),
 }
 
 
@@ -22,51 +23,95 @@ def print_text(found: Explanation, *, named: bool, everything: bool) -> None:
     limit = None if everything else _ANSWERS
     whys = list({id(f.why): f.why for f in found.fates.values() if f.why is not None}.values())
     others = {key: fate for key, fate in found.fates.items() if fate.why is None}
-    if named or everything or len(found.fates) == 1:
+    if named or len(found.fates) == 1:
         for key, fate in list(others.items())[:limit]:
-            _print_fate(key, fate, found.judgements.get(key, Scores([], {}, "")), everything)
+            _print_fate(key, fate, found, everything)
             del others[key]
-    if others:
-        heading("Would start" if all(f.state == "starts" for f in others.values()) else "Others")
-        rows = ((key, fate.message or fate.node) for key, fate in others.items())
-        table(rows, len(others), limit)
-        print()
+    _print_others(others, found, everything)
+    whys.sort(key=lambda why: why.cause.outlook != "never")  # somebody has to act on those
     for why in whys[:limit]:
-        print_why(why)
+        _print_why(why, everything)
     if limit is not None and len(whys) > limit:
         print(f"And {counted(len(whys) - limit, 'more waiting job')}; --all or -o json shows them.")
     if not found.fates:
         print("No pod is pending.")
 
 
-def print_why(why: Why) -> None:
-    more = f" and {counted(len(why.pods) - 1, 'more pod')} wait" if why.pods[1:] else " waits"
-    heading(f"{why.pods[0]}{more} ({OUTLOOKS[why.cause.outlook]})", "yellow")
-    table(_why_rows(why))
+def _print_others(fates: Mapping[str, Fate], found: Explanation, everything: bool) -> None:
+    """A line for each job."""
+    for state, (_, title, colour) in _STATES.items():
+        jobs: dict[str, list[Fate]] = {}
+        for key, fate in fates.items():
+            if fate.state == state:
+                jobs.setdefault(fate.job_name or key, []).append(fate)
+        if jobs:
+            heading(title, colour)
+            rows = (_job_row(*job, found, everything) for job in jobs.items())
+            table(rows, len(jobs), None if everything else _ANSWERS)
+            print()
+
+
+def _job_row(job: str, fates: list[Fate], found: Explanation, everything: bool) -> tuple[str, ...]:
+    nodes = list(dict.fromkeys(fate.node for fate in fates if fate.node))
+    said = fates[0].message or listed(nodes, everything)
+    if fates[0].state == "starts" and job in found.evicts:
+        said += f"; evicts {listed(found.evicts[job], everything)}"
+    return job, counted(len(fates), "pod"), said
+
+
+def _print_why(why: Why, everything: bool) -> None:
+    job, pods = why.job_name or why.pods[0], counted(len(why.pods), "pod")
+    if len(why.pods) == 1 and why.pods[0] != job:
+        pods = f"pod {why.pods[0].partition('/')[2]}"
+    queue = f" in {why.queue}" if why.queue else ""
+    outlook = why.cause.outlook
+    heading(
+        f"{job} waits ({pods}{queue}): {OUTLOOKS[outlook]}",
+        "red" if outlook == "never" else "yellow",
+    )
+    table(_why_rows(why, everything))
     print()
 
 
-def _why_rows(why: Why) -> Iterator[tuple[str, str]]:
-    yield "Cause", why.cause.message
+def _why_rows(why: Why, everything: bool) -> Iterator[tuple[str, str]]:
+    yield "Cause", why.cause.message.removeprefix(f"gang {why.job_name} ")
+    if why.in_use:
+        yield "In use", why.in_use
+    holders = (
+        why.holders if everything or len(why.holders) <= _HOLDERS + 1 else why.holders[:_HOLDERS]
+    )
+    for number, each in enumerate(holders):
+        queue = f" in {each.queue}" if each.queue else ""
+        nodes = f" on {listed(each.nodes, everything)}" if each.nodes else ""
+        said = f"{each.job}{queue}, {main_request(each.requests)}{nodes}"
+        yield "" if number else "Held by", f"{said}: {each.why}" if each.why else said
+    if more := len(why.holders) - len(holders):
+        yield "", f"and {counted(more, 'more job')}"
     if why.nearest_miss is not None:
         yield "Nearest", f"{why.nearest_miss.node}: {'; '.join(why.nearest_miss.reasons)}"
+    for number, step in enumerate(why.first_steps):
+        yield "or" if number else "To fix", f"{step.description} (it may still have to wait)"
     for number, remedy in enumerate(why.remedies):
-        cost = " (if it is next in the queue)" if remedy.verified_by == "trial" else ""
-        if remedy.displaces:
-            rest = len(remedy.displaces) - 1
-            cost = f" (displaces {remedy.displaces[0]}{f' and {rest:,} more' if rest else ''})"
-        yield "or" if number else "To start", remedy.description + cost
+        displaced = remedy.displaces_jobs or remedy.displaces
+        notes = [f"displaces {listed(displaced, everything)}"] if displaced else []
+        notes += ["jobs ahead of it take some"] if remedy.serves_others else []
+        notes += ["if it is next in the queue"] if remedy.verified_by == "trial" else []
+        said = f"{remedy.description} ({', '.join(notes)})" if notes else remedy.description
+        yield "or" if number else "To start", said
 
 
-def _print_fate(key: str, fate: Fate, judgement: Scores, everything: bool) -> None:
-    phrase, colour = _STATES[fate.state]
+def _print_fate(key: str, fate: Fate, found: Explanation, everything: bool) -> None:
+    phrase, _, colour = _STATES[fate.state]
+    judgement = found.judgements.get(key, Scores([], {}, ""))
     heading(f"{key} {phrase.format(fate.node or 'its node')}", colour)
-    if fate.message:
+    if victims := fate.state == "starts" and found.evicts.get(fate.job_name):
+        table([(f"It evicts {listed(victims, everything)}.",)])
+    elif fate.message:
         table([(fate.message,)])
     elif fate.state != "ended" and judgement.feasible:
         _print_scores(judgement, fate.node, everything)
     elif fate.state == "starts" and judgement.message:
-        table([(f"Only once others have started or left. Now: {judgement.message}",)])
+        table([("Only once others have started or left.",)])
     print()
 
 

@@ -155,7 +155,7 @@ class Unsupported(Cause):
     """A hard constraint on the pod that we do not model."""
 
     problem: str
-    kind, reason = "gate", "Unsupported"
+    kind, outlook, reason = "gate", "never", "Unsupported"
 
     def __str__(self) -> str:
         return self.problem

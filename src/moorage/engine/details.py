@@ -257,6 +257,19 @@ class Outranked(Shield):
 
 
 @dataclass(frozen=True)
+class Marked(Shield):
+    code = "not_preemptible"
+
+    @property
+    def why(self) -> str:
+        return "the room is held by pods that their jobs mark as not preemptible"
+
+    @property
+    def of_one(self) -> str:
+        return "marked as not preemptible"
+
+
+@dataclass(frozen=True)
 class OwnQueue(Shield):
     queue: str
     code = "own_queue"
@@ -351,6 +364,8 @@ class OtherQueue(Detail):
     queue: str
     why: str
     code = "other_queue"
+    MISSING = "there is no such queue"
+    BY_APPLICATION = "its application's first pod decides the queue"
 
     def __str__(self) -> str:
         return f"It names queue {printable(self.named)}, but is in {self.queue}: {self.why}."

@@ -24,6 +24,7 @@ from moorage.engine.objects import Objects
 from moorage.engine.placing.assessment import Assessor
 from moorage.engine.placing.flavors import capacity_of
 from moorage.engine.placing.placer import Placer
+from moorage.engine.retelling import Retelling
 from moorage.engine.state import topics
 from moorage.engine.state.shared import SharedState
 from moorage.engine.state.tasks import Stage, Task
@@ -56,7 +57,8 @@ class Engine:
 
     `take_all` schedules pending pods whatever their scheduler name. Bound pods then count as
     ours, and so use quota, if `also_ours` is None or has their scheduler name. `planning` gives
-    it a plan's clock. Without `cached`, every answer is computed afresh.
+    it a plan's clock. Without `cached`, every answer is computed afresh. `retells` keeps
+    the conditions of parked jobs up to date, for a driver that writes them.
     """
 
     def __init__(
@@ -69,6 +71,7 @@ class Engine:
         also_ours: Collection[str] | None = None,
         planning: bool = False,
         cached: bool = True,
+        retells: bool = False,
     ) -> None:
         state = self._state = SharedState(profiles.settings, planning)
         self._clock, self._ledger = state.clock, state.ledger
@@ -95,6 +98,7 @@ class Engine:
         self.view = View(
             state, self._intake, self._objects, assessor, placer, making_room, attempts, diagnoser
         )
+        self._retelling = Retelling(state, self.view, retells)
         self._objects.listeners.attach(profiles)
         self.configure(profiles, queues)
 
@@ -208,6 +212,7 @@ class Engine:
         What is under way succeeds, extenders agree, and users' Reserve hooks are not called.
         """
         self._isolated, self._state.past.learning = True, False
+        self._retelling.enabled = False
         for profile in self.profiles.by_name.values():
             profile.reserve = [step for step in profile.reserve if step.trusted]
         self._consulting.reset()
@@ -226,6 +231,7 @@ class Engine:
         """Make up to `limit` decisions, and return every action not yet handed over."""
         self._memberships.deciding = True
         self._catch_up()
+        self._retelling.look()
         if any(type(action) is CreatePod for action in self._outbox.actions):
             return self._outbox.take()  # so that the gang need not miss its turn
         consults = self.profiles.settings.extenders and not self._isolated
@@ -275,6 +281,7 @@ class Engine:
             self._attempts.next_time(),
             self._retries.next_time(),
             self._scale_ups.next_time(),
+            self._retelling.next_time(),
             self._state.windows.next_time(),
             self._ledger.tree.next_time() if self._ledger.tree else math.inf,
         )

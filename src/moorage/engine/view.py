@@ -6,13 +6,13 @@ it, and copy what they keep. Questions run between steps, never inside a trial.
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from moorage.cluster.columns import Ints
+from moorage.cluster.columns import Ints, Mask
 from moorage.cluster.nodes import Nodes
 from moorage.cluster.placed import Placed
 from moorage.cluster.usage import NodeUsage
@@ -30,6 +30,7 @@ from moorage.engine.causes import (
     Untried,
 )
 from moorage.engine.diagnosing.completing import Diagnoser
+from moorage.engine.diagnosing.holders import Held
 from moorage.engine.intake import Intake
 from moorage.engine.making_room.move import Move
 from moorage.engine.making_room.preempt import PreemptByPriority, ask_post_filter, post_filter
@@ -37,6 +38,7 @@ from moorage.engine.making_room.strategies import MakingRoom
 from moorage.engine.making_room.victims.rules import Moving
 from moorage.engine.objects import Objects
 from moorage.engine.placing.assessment import Assessment, Assessor
+from moorage.engine.placing.demand import Demand
 from moorage.engine.placing.diagnosis import Diagnosis, Rejection
 from moorage.engine.placing.placer import Placer
 from moorage.engine.state.past import ExpectedRun
@@ -56,7 +58,7 @@ from moorage.objects.pod import Pod
 from moorage.objects.resource_claims import DeviceClass
 from moorage.objects.resources import Resources, total_of
 from moorage.objects.windows import Window
-from moorage.queues import Ask, QueueConfig, QueueTree
+from moorage.queues import Ask, Queue, QueueConfig, QueueTree
 from moorage.queues.billing import bill
 from moorage.queues.doubts import idle_quotas
 from moorage.queues.model import Account
@@ -95,8 +97,8 @@ class Probe(NamedTuple):
     """The cluster with a job's pods placed one by one, as far as the first that found no node."""
 
     stuck: Task
-    fitting: int
-    """How many found one."""
+    rows: Sequence[int]
+    """The node of each that found one."""
     needs: Mapping[str, int]
     """What `stuck` needs free on a node."""
     objections: Sequence[Rejection]
@@ -104,6 +106,8 @@ class Probe(NamedTuple):
     nodes: Nodes
     free_before: Mapping[str, Ints]
     """What each node had of `needs` before any was placed."""
+    domain: Mask | None
+    """Where they were placed, if they must stay in one rack or the like."""
 
 
 class View(EnginePart):
@@ -139,6 +143,7 @@ class View(EnginePart):
         """By result (scheduled, unschedulable or error) and profile."""
         self.node = self.cluster.node
         self.get = self.cluster.get
+        self.all_of = self.cluster.all
         self.holds = state.holds.all
         self.expected_run = state.past.expected_run
         self.expected_end = state.past.expected_end
@@ -265,14 +270,23 @@ class View(EnginePart):
     def assess(self, want: Want, lifted: Sequence[Task] = ()) -> Cause | None:
         """What a decision would have against these pods now, without the holds of `lifted`."""
         try:
-            with self._question(want, lifted) as job:
-                found = self._assessor.assess(job, want, keep=False)
-                if not isinstance(found, Assessment):
-                    return None
-                ask_post_filter(found)
-                return self._diagnoser.complete(found)
+            with self._assessing(want, lifted) as found:
+                return found.cause if found else None
         except (PluginError, ValueError) as error:
             return Failure(str(error))
+
+    def held(self, want: Want) -> Held:
+        """Who has what these pods wait for."""
+        with suppress(PluginError, ValueError), self._assessing(want, want.tasks) as found:
+            if found is not None and found.cause.outlook != "never":
+                return self._diagnoser.held(found)
+        return Held({}, [])
+
+    def victims(self, want: Want, lifted: Sequence[Task] = ()) -> list[Task] | None:
+        """Whom these pods would evict to start. None if they could not."""
+        with suppress(PluginError, ValueError), self._assessing(want, lifted) as found:
+            return self._diagnoser.victims(found) if found else []
+        return None
 
     def present_causes(self) -> Callable[[Task], Cause]:
         """Tells why a pending pod waits now. It is good until the engine goes on."""
@@ -294,13 +308,12 @@ class View(EnginePart):
 
         return present
 
-    def moves(self, want: Want, lifted: Sequence[Task] = ()) -> dict[Task, str]:
+    def moves(self, want: Want) -> dict[Task, str]:
         """The fewest running pods, marked or not, that could go to these nodes and let it start."""
-        with self._question(want, [*want.tasks, *lifted]) as job:
-            assessment = self._assessor.assess(job, want, keep=False)
-            room, move = None, self._making_room.strategy(Move)
-            if isinstance(assessment, Assessment) and isinstance(assessment.cause, NoRoom):
-                room = move.plan(assessment, Moving(any_pod=True))
+        room = None
+        with suppress(PluginError, ValueError), self._assessing(want, want.tasks) as found:
+            if found is not None and isinstance(found.cause, NoRoom):
+                room = self._making_room.strategy(Move).plan(found, Moving(any_pod=True))
         return (
             {each.job.pending[0]: next(iter(each.held)) for each in room.reservations}
             if room
@@ -311,23 +324,38 @@ class View(EnginePart):
     def probe(self, want: Want, lifted: Sequence[Task] = ()) -> Iterator[Probe]:
         """For a closer look at pods that `assess` found no room for."""
         placer, nodes = self._placer, self.nodes
-        with self._question(want, [*want.tasks, *lifted]):
+        with self._assessing(want, [*want.tasks, *lifted]):  # which chooses its flavours
             names = {name for t in want.tasks for name in placer.pipeline(t).needs(t.pod)}
             free = {name: np.maximum(nodes.free(name), 0) for name in names}
-            stuck, fitting = want.tasks[0], 0
+            stuck, rows, domain = want.tasks[0], list[int](), self._roomiest(want)
             for task in want.tasks[: want.count]:
-                if (row := placer.find(task)) is None:
+                if (row := placer.find(task, domain)) is None:
                     stuck = task
                     break
                 placer.put(task, row)
-                fitting += 1
+                rows.append(row)
             pipeline, pod = placer.pipeline(stuck), stuck.pod
-            yield Probe(stuck, fitting, pipeline.needs(pod), pipeline.objections(pod), nodes, free)
+            needs, objections = pipeline.needs(pod), pipeline.objections(pod)
+            yield Probe(stuck, rows, needs, objections, nodes, free, domain)
+
+    def _roomiest(self, want: Want) -> Mask | None:
+        """Of the domains in which the pods must stay."""
+        demand = Demand(self.cluster, self._placer.pipeline, want)
+        if (
+            not want.required
+            or not (domains := demand.domains(want.required, None, want.anchors)).any()
+        ):
+            return None
+        kind, free = demand.kinds[0], demand.free()
+        # Where no pod fits, the nodes that would take one if they had room break the tie.
+        slots = np.bincount(domains, kind.slots(free) + kind.nodes() / (len(domains) + 1))
+        slots[np.bincount(domains) == 0] = -1
+        return np.asarray(domains == slots[1:].argmax() + 1)
 
     def stand_in(self, task: Task, edited: Pod) -> Task:
         """A pending pod as it would be after an edit, for a question."""
         other = Task(edited, task.profile, task.seen_at, task.serial)
-        other.gang, other.role = task.gang, task.role
+        other.gang, other.role, other.terms = task.gang, task.role, task.terms
         if task.ask is not None:
             other.ask = Ask(edited, task.ask.application, {**edited.requests, "pods": 1}, 0)
             other.ask.admitted, other.ask.classes = task.ask.admitted, task.ask.classes
@@ -336,9 +364,12 @@ class View(EnginePart):
 
     @contextmanager
     def supposing(
-        self, objects: Iterable[Node | Pod], bounds: Mapping[Account, tuple[Resources, int]]
+        self,
+        objects: Iterable[Node | Pod],
+        bounds: Mapping[Account, tuple[Resources, int]],
+        guarantees: Mapping[Queue, Resources],
     ) -> Iterator[None]:
-        """Questions asked in here see these nodes, these running pods, and these maximums."""
+        """Questions asked in here see these nodes, running pods, maximums and guarantees."""
         with ExitStack() as restore:
             for obj in objects:
                 if isinstance(obj, Node):
@@ -354,7 +385,20 @@ class View(EnginePart):
                 restore.callback(setattr, account, "max", account.max)
                 restore.callback(setattr, account, "max_applications", account.max_applications)
                 account.max, account.max_applications = most, applications
+            for queue, guaranteed in guarantees.items():
+                restore.callback(setattr, queue, "guaranteed", queue.guaranteed)
+                queue.guaranteed = guaranteed
             yield
+
+    @contextmanager
+    def _assessing(self, want: Want, lifted: Sequence[Task]) -> Iterator[Assessment | None]:
+        """None if the pods could start."""
+        with self._question(want, lifted) as job:
+            found = self._assessor.assess(job, want, keep=False)
+            if isinstance(found, Assessment):
+                ask_post_filter(found)
+                found.cause = self._diagnoser.complete(found)
+            yield found if isinstance(found, Assessment) else None
 
     @contextmanager
     def _question(

@@ -19,6 +19,7 @@ class Fate:
     message: str = ""
     """For an evicted pod, who displaced it."""
     why: Why | None = None
+    job_name: str = ""
 
 
 class Scores(msgspec.Struct, frozen=True):
@@ -35,18 +36,28 @@ class Explanation:
     judgements: dict[str, Scores] = field(default_factory=dict)
     fates: dict[str, Fate] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    evicts: dict[str, list[str]] = field(default_factory=dict)
+    """By job that would start, the jobs that it would evict."""
 
     def as_json(self) -> dict[str, Any]:
         return {
             "pods": {key: msgspec.structs.asdict(each) for key, each in self.judgements.items()},
             "why": {key: _fate_as_json(fate) for key, fate in self.fates.items()},
+            "holders": {f.why.pods[0]: f.why.holders for f in self.fates.values() if f.why},
+            "evicts": self.evicts,
             "warnings": self.warnings,
         }
 
 
 def _fate_as_json(fate: Fate) -> dict[str, Any]:
     if fate.why is None:
-        return {"state": fate.state, "node": fate.node, "message": fate.message}
+        return {
+            "state": fate.state,
+            "node": fate.node,
+            "message": fate.message,
+            "job_name": fate.job_name,
+        }
     # A job's pods share one answer. Naming the job by its first pod keeps the output linear.
     answer = msgspec.structs.asdict(fate.why)
-    return {"state": fate.state, "job": answer.pop("pods")[0], **answer}
+    del answer["holders"]
+    return {"state": fate.state, "job": answer.pop("pods")[0], **answer, "job_name": fate.job_name}

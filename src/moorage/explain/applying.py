@@ -13,24 +13,31 @@ from moorage.explain.changes import (
     AddNodes,
     Change,
     GrantAccess,
+    LimitApplications,
     MovePods,
+    RaiseGuarantee,
     RaiseLimit,
+    RelaxTopology,
     SetMinMember,
     Uncordon,
 )
 from moorage.explain.new_nodes import NAMED_AFTER_NODES, new_node, uncordoned
+from moorage.explain.selecting import job_name
 from moorage.objects.kinds import Namespace
 from moorage.objects.meta import Object
 from moorage.objects.node import Node
 from moorage.objects.pod import Pod
-from moorage.objects.quantity import format_amount
+from moorage.objects.quantity import format_amount, parse_amount
+from moorage.objects.resource_claims import ResourceSlice
 from moorage.objects.resources import Resources
 from moorage.queues import Queue, QueueConfig
 from moorage.queues.access import EVERYONE
 from moorage.queues.accounts import APPLICATIONS
 from moorage.queues.config import Limit, QueueSpec
+from moorage.queues.flavors import plain
 from moorage.queues.metadata import NAMESPACE_PREFIX
 from moorage.queues.model import Account
+from moorage.queues.resources import in_document
 
 
 class Edit(NamedTuple):
@@ -39,19 +46,29 @@ class Edit(NamedTuple):
     queues: QueueConfig | None
     bounds: dict[Account, tuple[Resources, int]]
     """The raised maximums, as they would stand in the running tree."""
+    guarantees: dict[Queue, Resources]
+    gone: list[Pod]
 
 
 def edit_for(view: View, tasks: Sequence[Task], remedy: Sequence[Change]) -> Edit:
     objects: list[Object] = []
     config = view.queues
     bounds: dict[Account, tuple[Resources, int]] = {}
+    guarantees: dict[Queue, Resources] = {}
+    gone: list[Pod] = []
     for change in remedy:
         match change:
             case AddNodes() if model := view.node(change.like):
                 daemons = [t.pod for t, _ in view.on(model.name) if t.live]
                 names = (f"{model.name}-new-{number}" for number in count(1))
+                own = companions(view, model)
+                if change.in_new:
+                    labels = model.labels | {change.in_new: f"{model.labels[change.in_new]}-new"}
+                    model = replace_fields(
+                        model, metadata=replace_fields(model.metadata, labels=labels)
+                    )
                 for name in islice(filterfalse(view.node, names), change.count):
-                    objects += new_node(model, name, daemons, companions(view, model))
+                    objects += new_node(model, name, daemons, own)
             case MovePods():
                 nodes, pods = dict(change.moves), (t.pod for t in view.tasks.values() if t.live)
                 objects += [_on_node(pod, nodes[pod.key]) for pod in pods if pod.key in nodes]
@@ -60,6 +77,21 @@ def edit_for(view: View, tasks: Sequence[Task], remedy: Sequence[Change]) -> Edi
             case SetMinMember() if (gang := tasks[0].gang) and (kind := gang.ref.convention.kind):
                 group = view.get(kind, gang.ref.name, gang.ref.namespace)
                 objects += [gang.ref.convention.with_minimum(group, change.to)] if group else []
+            case RelaxTopology() if (gang := tasks[0].gang) and (kind := gang.ref.convention.kind):
+                group = view.get(kind, gang.ref.name, gang.ref.namespace)
+                objects += [change.relaxed(group)] if group else []
+            case RaiseGuarantee() if config and view.tree:
+                own_queue, amount = (
+                    view.tree.queues[change.queue],
+                    parse_amount(plain(change.resource), change.to),
+                )
+                guarantees[own_queue] = {**own_queue.guaranteed, change.resource: amount}
+                config = _with_queue(config, change.queue, _guaranteeing(change.resource, amount))
+            case LimitApplications() if config:
+                stopped = set(change.resubmit)
+                gone += [t.pod for t in view.tasks.values() if job_name(t.pod, t) in stopped]
+                most = RaiseLimit(change.queue, "queue", change.queue, APPLICATIONS, str(change.to))
+                config = _with_queue(config, change.queue, _raising(most))
             case GrantAccess() if config:
                 config = _with_queue(config, change.queue, _granting(change.user))
             case RaiseLimit() if config and view.tree:
@@ -69,7 +101,7 @@ def edit_for(view: View, tasks: Sequence[Task], remedy: Sequence[Change]) -> Edi
                     objects += _annotated_namespace(view, queue, remedy)
                 else:
                     config = _with_queue(config, change.queue, _raising(change))
-    return Edit(objects, config, bounds)
+    return Edit(objects, config, bounds, guarantees, gone)
 
 
 def _on_node(pod: Pod, node: str) -> Pod:
@@ -78,7 +110,8 @@ def _on_node(pod: Pod, node: str) -> Pod:
 
 def companions(view: View, node: Node) -> list[Object]:
     kinds = (kind for kind in view.profiles.kinds if kind.KIND in NAMED_AFTER_NODES)
-    return [obj for kind in kinds if (obj := view.get(kind, node.name))]
+    slices = [each for each in view.all_of(ResourceSlice) if each.spec.node_name == node.name]
+    return [*(obj for kind in kinds if (obj := view.get(kind, node.name))), *slices]
 
 
 def _raise_bounds(
@@ -118,8 +151,16 @@ def _granting(user: str) -> Callable[[QueueSpec], QueueSpec]:
     return edit
 
 
+def _guaranteeing(resource: str, amount: int) -> Callable[[QueueSpec], QueueSpec]:
+    def edit(spec: QueueSpec) -> QueueSpec:
+        guaranteed = {**spec.quota.guaranteed, in_document(resource): amount}
+        return replace(spec, quota=replace(spec.quota, guaranteed=guaranteed))
+
+    return edit
+
+
 def _raising(change: RaiseLimit) -> Callable[[QueueSpec], QueueSpec]:
-    raised = {"vcore" if change.resource == "cpu" else change.resource: change.amount}
+    raised = {in_document(change.resource): change.amount}
 
     def edit_limit(limit: Limit) -> Limit:
         if change.resource == APPLICATIONS:

@@ -1,21 +1,25 @@
 """The changes that a remedy is made of. Each is also the JSON that scripts get."""
 
 from collections.abc import Iterable
-from typing import Literal
+from typing import Literal, TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
 from moorage.jobs.conventions import membership_of
-from moorage.jobs.yunikorn_labels import QUEUE
+from moorage.jobs.model import PREFERRED_TOPOLOGY, REQUIRED_TOPOLOGY
+from moorage.jobs.yunikorn_labels import APP_ID, QUEUE
 from moorage.objects.affinity import Toleration
 from moorage.objects.container import Container, ResourceRequirements
-from moorage.objects.meta import ObjectMeta
+from moorage.objects.meta import Object, ObjectMeta
 from moorage.objects.node import Taint
 from moorage.objects.pod import Pod
 from moorage.objects.pod_parts import PodSpec
 from moorage.objects.quantity import format_amount, parse_amount
+from moorage.objects.selectors import NodeSelectorTerm
+from moorage.objects.size import accelerator_unit
 
+T = TypeVar("T", bound=Object)
 Removable = Literal[
     "spec.schedulingGates",
     "spec.nodeSelector",
@@ -43,11 +47,13 @@ class Request(PodChange, frozen=True, tag="request"):
     at_most: str
 
     @classmethod
-    def if_useful(cls, resource: str, asked: int, available: int) -> list["Request"]:
-        """Nothing if it would take less than a tenth of what is asked for, which helps nobody."""
-        if available >= 2**24 and resource != "cpu":
-            available -= available % 2**20  # bytes read better in whole MiB
-        useful = 0 < available < asked <= 10 * available
+    def if_useful(cls, resource: str, asked: int, available: int, pods: int) -> list["Request"]:
+        """Nothing if the job would be another job. A rank cannot do with fewer accelerators."""
+        if accelerator_unit(resource) and available > 0:
+            available = 2 ** (available.bit_length() - 1) if pods == 1 else 0
+        steps = (500,) if resource == "cpu" else (2**30, 2**20)
+        available -= next((available % step for step in steps if available >= 4 * step), 0)
+        useful = 0 < available < asked <= 2 * available
         return [cls(resource, format_amount(resource, available))] if useful else []
 
     def __str__(self) -> str:
@@ -123,6 +129,92 @@ class Remove(PodChange, frozen=True, tag="remove", omit_defaults=True):
         return replace(spec, affinity=affinity)
 
 
+class Select(PodChange, frozen=True, tag="select"):
+    """In the node selector and the required node affinity."""
+
+    key: str
+    value: str
+    replaces: str
+    """The key that the pod has now."""
+
+    def __str__(self) -> str:
+        return f"select nodes by the label {self.key}={self.value}"
+
+    def edit(self, pod: Pod) -> Pod:
+        spec, affinity = pod.spec, pod.node_affinity
+        if self.replaces in spec.node_selector:
+            kept = {key: value for key, value in spec.node_selector.items() if key != self.replaces}
+            spec = replace(spec, node_selector=kept | {self.key: self.value})
+        if spec.affinity and affinity and affinity.required:
+            terms = tuple(map(self._in_term, affinity.required.node_selector_terms))
+            affinity = replace(
+                affinity, required=replace(affinity.required, node_selector_terms=terms)
+            )
+            spec = replace(spec, affinity=replace(spec.affinity, node_affinity=affinity))
+        return replace(pod, spec=spec)
+
+    def _in_term(self, term: NodeSelectorTerm) -> NodeSelectorTerm:
+        expressions = tuple(
+            replace(each, key=self.key, values=(self.value,))
+            if (each.key, each.operator) == (self.replaces, "In")
+            else each
+            for each in term.match_expressions
+        )
+        return replace(term, match_expressions=expressions)
+
+
+class Annotate(PodChange, frozen=True, tag="annotate"):
+    key: str
+    value: str
+
+    def __str__(self) -> str:
+        return f'annotate its pods with {self.key}: "{self.value}"'
+
+    def edit(self, pod: Pod) -> Pod:
+        annotations = pod.annotations | {self.key: self.value}
+        return replace(pod, metadata=replace(pod.metadata, annotations=annotations))
+
+
+class RelaxTopology(PodChange, frozen=True, tag="relax_topology"):
+    job: str
+    topology: str
+    to: str
+    """The node label to require instead, if any."""
+
+    def __str__(self) -> str:
+        instead = f", and require one {self.to}" if self.to else ""
+        return f"only prefer one {self.topology}{instead}"
+
+    def edit(self, pod: Pod) -> Pod:
+        return self.relaxed(pod) if REQUIRED_TOPOLOGY in pod.annotations else pod
+
+    def relaxed(self, obj: T) -> T:
+        levels = {REQUIRED_TOPOLOGY: self.to, PREFERRED_TOPOLOGY: self.topology}
+        return replace(obj, metadata=replace(obj.metadata, annotations=obj.annotations | levels))
+
+
+class UsePriority(PodChange, frozen=True, tag="use_priority"):
+    priority_class: str
+    priority: int
+
+    def __str__(self) -> str:
+        return f"use the priority class {self.priority_class}"
+
+    def edit(self, pod: Pod) -> Pod:
+        spec = replace(pod.spec, priority_class_name=self.priority_class, priority=self.priority)
+        return replace(pod, spec=spec)
+
+
+class OwnApplication(PodChange, frozen=True, tag="own_application"):
+    id: str
+
+    def __str__(self) -> str:
+        return f"give it an application of its own, with the label {APP_ID}: {self.id}"
+
+    def edit(self, pod: Pod) -> Pod:
+        return replace(pod, metadata=replace(pod.metadata, labels=pod.labels | {APP_ID: self.id}))
+
+
 class UseQueue(PodChange, frozen=True, tag="use_queue"):
     queue: str
 
@@ -133,12 +225,15 @@ class UseQueue(PodChange, frozen=True, tag="use_queue"):
         return replace(pod, metadata=replace(pod.metadata, labels=pod.labels | {QUEUE: self.queue}))
 
 
-class AddNodes(Change, frozen=True, tag="add_nodes"):
+class AddNodes(Change, frozen=True, tag="add_nodes", omit_defaults=True):
     like: str
     count: int
+    in_new: str = ""
+    """A node label, such as that of racks, of which they share a new value."""
 
     def __str__(self) -> str:
-        return f"add {self.count} node{'s' * (self.count != 1)} like {self.like}"
+        where = f", in a new {self.in_new}" if self.in_new else ""
+        return f"add {self.count} node{'s' * (self.count != 1)} like {self.like}{where}"
 
 
 class MovePods(Change, frozen=True, tag="move_pods"):
@@ -172,6 +267,28 @@ class RaiseLimit(Change, frozen=True, tag="raise_limit"):
     @property
     def amount(self) -> int:
         return parse_amount(self.resource, self.to)
+
+
+class RaiseGuarantee(Change, frozen=True, tag="raise_guarantee"):
+    queue: str
+    resource: str
+    to: str
+
+    def __str__(self) -> str:
+        return f"raise the guarantee of queue {self.queue} to {self.to} {self.resource}"
+
+
+class LimitApplications(Change, frozen=True, tag="limit_applications"):
+    queue: str
+    to: int
+    resubmit: tuple[str, ...]
+    """The jobs to stop, and to submit again."""
+
+    def __str__(self) -> str:
+        jobs = ", ".join(self.resubmit[:3]) + (
+            f" and {len(self.resubmit) - 3} more" if self.resubmit[3:] else ""
+        )
+        return f"set maxapplications of queue {self.queue} to {self.to}, and resubmit {jobs}"
 
 
 class GrantAccess(Change, frozen=True, tag="grant_access"):

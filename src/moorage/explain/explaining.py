@@ -4,7 +4,8 @@ The work is a generator. It yields None wherever a running engine may go on, so 
 holds up scheduling. It yields a `Replan` only to a caller that has offered whole plans.
 """
 
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+import dataclasses
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,14 +14,16 @@ from msgspec.structs import replace
 from moorage.engine.actions import Evict
 from moorage.engine.view import Task, View
 from moorage.explain.answers import Explanation, Fate, Scores
-from moorage.explain.obstacles import find_obstacle
-from moorage.explain.remedies import Changes, Why, search
-from moorage.explain.selecting import waiting_jobs, with_gang
+from moorage.explain.holders import Holder, find_holders
+from moorage.explain.obstacles import find_obstacle, is_offered, want_of
+from moorage.explain.remedies import Changes, Tried, Why, search
+from moorage.explain.selecting import job_name, queue_name, waiting_jobs, with_gang
 from moorage.explain.summary import Summary
 from moorage.explain.trying import try_changes
 from moorage.objects.pod import Pod
 
 T = TypeVar("T")
+_PLANS_PER_JOB = 6
 
 
 class Replan(NamedTuple):
@@ -42,8 +45,10 @@ class Explainer:
     """By UID, those that the caller knows of."""
     planned: Mapping[str, str] = field(default_factory=dict)
     """By key, the nodes of the pods that a plan has placed."""
-    may_replan: Callable[[], bool] = lambda: False
-    """Asked before each job. A whole plan can try any change, and shows whom it displaces."""
+    plans_left: int = 0
+    """A whole plan can try any change, and shows whom it displaces. A trial costs far less."""
+    victims: Mapping[str, list[str]] = field(default_factory=dict)
+    """By job, those that a plan has evicted for it."""
 
     def judge(self, pods: Iterable[Pod]) -> Steps[dict[str, Scores]]:
         found = {}
@@ -64,53 +69,76 @@ class Explainer:
         tasks = (view.tasks.get(pod.uid) for pod in pods if pod.uid not in self.evictions)
         jobs = waiting_jobs(task for task in tasks if task and view.waits(task))
         whys: dict[str, Why] = {}
+        by_plans = self.plans_left >= _PLANS_PER_JOB * min(len(jobs), self.most_remedied)
         for number, job in enumerate(jobs):
             yield None
-            if why := (yield from self.why(job, remedies=number < self.most_remedied)):
-                whys |= dict.fromkeys(why.pods, self._in_context(why, judgements))
+            if why := (yield from self.why(job, number < self.most_remedied, by_plans)):
+                whys |= dict.fromkeys(why.pods, why)
         if len(jobs) > self.most_remedied:
             found.warnings.append(
-                f"remedies were tried for the first {self.most_remedied} of {len(jobs):,} waiting "
-                "jobs; choose others with --pod or --job"
+                f"holders and remedies are given for the first {self.most_remedied} of "
+                f"{len(jobs):,} waiting jobs; choose others with --pod or --job"
             )
         earlier = {each.pod.key: each for each in self.evictions.values()}
         for pod in pods:
-            found.fates[pod.key] = self._fate(pod, whys.get(pod.key))
+            fate, task = self._fate(pod, whys.get(pod.key)), view.tasks.get(pod.uid)
+            name = fate.why.job_name if fate.why and fate.why.job_name else job_name(pod, task)
+            found.fates[pod.key] = dataclasses.replace(fate, job_name=name)
+            if fate.state == "starts" and name in self.victims:
+                found.evicts[name] = self.victims[name]
             if pod.uid not in self.evictions and (eviction := earlier.get(pod.key)):
                 found.warnings.append(f"an earlier pod {pod.key} was evicted. {eviction.summary}")
             yield None
         return found
 
-    def why(self, tasks: Sequence[Task], *, remedies: bool = True) -> Steps[Why | None]:
+    def why(
+        self, tasks: Sequence[Task], remedies: bool = True, by_plans: bool = False
+    ) -> Steps[Why | None]:
         """Why these pods of one job wait, with the rest of their gang. None if none still does."""
         view = self.view
         if not (tasks := list(filter(view.waits, tasks))):
             return None
         tasks = with_gang(tasks)
-        obstacle, whole = find_obstacle(view, tasks), self.may_replan()
-        searching, found = search(obstacle), []
+        lead, obstacle = tasks[0], find_obstacle(view, tasks, closely=remedies)
+        why = Why(
+            [each.pod.key for each in tasks],
+            obstacle.cause,
+            obstacle.nearest,
+            job_name=job_name(lead.pod, lead),
+            queue=queue_name(lead),
+            in_use=obstacle.in_use,
+        )
+        if remedies and is_offered(lead):
+            yield None
+            if not all(map(view.waits, tasks)):
+                return why
+            why = replace(why, holders=self._holders(lead))
+        searching = search(obstacle)
         try:
-            changes = next(searching) if remedies else ()
-            while changes:
-                result = yield Replan(tasks, changes) if whole else None
+            changes = next(searching)
+            while True:
+                yield None
                 if not all(map(view.waits, tasks)):
-                    break
-                changes = searching.send(result or try_changes(view, tasks, changes))
+                    return why
+                changes = searching.send((yield from self._try(tasks, changes, by_plans)))
         except StopIteration as done:
-            found = done.value
-        return Why([each.pod.key for each in tasks], obstacle.cause, obstacle.nearest, found)
+            return replace(why, remedies=done.value[0], first_steps=done.value[1])
 
-    def _in_context(self, why: Why, judgements: Mapping[str, Scores]) -> Why:
-        """A pod that fitted the cluster before a plan, and yet waits, lost its room to others."""
-        alone = judgements.get(why.pods[0]) if len(why.pods) == 1 else None
-        if why.cause.kind != "nodes" or why.nearest_miss is None or alone is None:
-            return why
-        feasible = set(alone.feasible)
-        if not feasible or not (ahead := [k for k, n in self.planned.items() if n in feasible]):
-            return why
-        others = f" and {len(ahead) - 1:,} more" if len(ahead) > 1 else ""
-        message = f"it fits now, but {ahead[0]}{others} will go first; then {why.cause.message}"
-        return replace(why, cause=Summary("order", message))
+    def _try(self, tasks: Sequence[Task], changes: Changes, by_plans: bool) -> Steps[Tried]:
+        result = None if by_plans and self.plans_left else try_changes(self.view, tasks, changes)
+        if result is None and self.plans_left:
+            self.plans_left -= 1
+            result = yield Replan(tasks, changes)
+        return result
+
+    def _holders(self, task: Task) -> list[Holder]:
+        holders = find_holders(self.view, want_of([task]))
+        return [
+            replace(each, why="; ".join(filter(None, ("goes first, in this plan", each.why))))
+            if each.pods and each.pods[0] in self.planned
+            else each
+            for each in holders
+        ]
 
     def _fate(self, pod: Pod, why: Why | None) -> Fate:
         if eviction := self.evictions.get(pod.uid):
@@ -123,14 +151,14 @@ class Explainer:
             return _shown_by(task.pod, gone=task.leaving)
         if task.placed is not None:
             return Fate("running" if task.bound else "starts", task.placed.node)
-        cause = Summary("order", "it has only just come back to the queue")
+        cause = Summary("order", "it has only just come back to the queue", "not_its_turn")
         if task.profile is None:
             ours = ", ".join(self.view.profiles.by_name)
             message = (
                 f"its schedulerName is {pod.spec.scheduler_name}, and this Moorage serves {ours}"
             )
-            cause = Summary("placement", message)
-        return Fate("waits", why=why or Why([pod.key], cause, None, []))
+            cause = Summary("placement", message, "never")
+        return Fate("waits", why=why or Why([pod.key], cause))
 
 
 def _shown_by(pod: Pod, gone: bool) -> Fate:

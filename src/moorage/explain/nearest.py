@@ -8,7 +8,7 @@ import numpy as np
 
 from moorage.cluster.columns import Mask
 from moorage.cluster.state import Cluster
-from moorage.engine.view import Probe, Rejection, View
+from moorage.engine.view import Probe, Rejection, View, Want
 from moorage.explain.changes import (
     AddNodes,
     Change,
@@ -22,14 +22,22 @@ from moorage.explain.new_nodes import CORDON, runs_on_every_node
 from moorage.framework.profile import FIT
 from moorage.objects.affinity import Toleration
 from moorage.objects.kinds import Namespace
-from moorage.objects.node import HOSTNAME, Node, Taint
+from moorage.objects.node import HOSTNAME, ZONE, Node, Taint
 from moorage.objects.pod import Pod
 from moorage.objects.quantity import format_amount
 from moorage.plugins.inter_pod_affinity import REPELLED, TOO_NEAR
 
 _KINDS_OF_NODE_TRIED = 3
 # What a new node does not inherit from its model. Anti-affinity may be by zone; a trial tells.
-_GONE_ON_A_NEW_NODE = (FIT, "NodePorts", "NodeUnschedulable", "NodeResourceTopology")
+_GONE_ON_A_NEW_NODE = (
+    FIT,
+    "NodePorts",
+    "NodeUnschedulable",
+    "NodeResourceTopology",
+    "DynamicResources",
+)
+_GROWING = (ZONE, "topology.kubernetes.io/region")
+_FAR = 1000.0
 
 
 class NearMiss(msgspec.Struct, frozen=True):
@@ -39,37 +47,25 @@ class NearMiss(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Survey:
-    fitting: int
-    """How many of the pods found a node before one did not."""
     nearest: NearMiss | None = None
-    plugins: Sequence[str] = ()
-    """Those that object to the nearest node."""
     proposals: Sequence[tuple[Change, ...]] = ()
 
 
-def survey(view: View, probe: Probe, count: int) -> Survey:
-    """`count` pods must start together."""
-    fitting, nodes = probe.fitting, probe.nodes
-    if not len(nodes):
-        return Survey(fitting)
-    search = _Search(view.cluster, probe, count)
-    rows = search.closest_rows()
-    proposals = [each for row in rows if (each := search.changes_for(row))]
-    proposals[1:1] = list(search.new_nodes())
-    proposals = proposals or list(search.cut_to_a_node())
-    if fitting >= count:  # each pod has a node, and it is the group that does not fit
-        return Survey(fitting, proposals=proposals)
-    against = search.against(rows[0])
-    nearest = NearMiss(nodes.names[rows[0]], search.reasons(rows[0]))
-    return Survey(fitting, nearest, [each.step.name for each in against], proposals)
+def survey(view: View, probe: Probe, want: Want) -> Survey:
+    if not len(probe.nodes):
+        return Survey()
+    search = _Search(view.cluster, probe, want)
+    proposals = [each for row in search.closest_rows() if (each := search.changes_for(row))]
+    proposals += search.new_nodes()
+    return Survey(search.near_miss(), [*search.cut_to_a_node(), *proposals])
 
 
 class _Search:
-    def __init__(self, cluster: Cluster, probe: Probe, count: int) -> None:
-        self._cluster = cluster
+    def __init__(self, cluster: Cluster, probe: Probe, want: Want) -> None:
+        self._cluster, self._probe, self._want = cluster, probe, want
         self._nodes = nodes = probe.nodes
         self._pod = probe.stuck.pod
-        self._count, self._missing = count, max(count - probe.fitting, 1)
+        self._count, self._missing = want.count, max(want.count - len(probe.rows), 1)
         self._needs, self._free_before = probe.needs, probe.free_before
         self._objections: list[tuple[Rejection, Mask]] = []
         # Distance: 1 for each rule broken, and for each resource the share that is lacking.
@@ -82,8 +78,29 @@ class _Search:
         for name, amount in self._needs.items():
             self._distance += np.clip(1 - nodes.free(name) / amount, 0, 1)
             self._distance += 1.5 * (nodes.allocatable(name) == 0)
+        if probe.domain is not None:
+            self._distance += ~probe.domain * _FAR
         repelled = any(rejection.reason == REPELLED for rejection, _ in self._objections)
         self._repellers = _repellers(cluster, self._pod) if repelled else {}
+
+    def near_miss(self) -> NearMiss | None:
+        probe, names = self._probe, self._nodes.names
+        if not probe.rows:
+            row = int(self._distance.argmin())
+            return NearMiss(names[row], reasons) if (reasons := self.reasons(row)) else None
+        if (fitting := len(probe.rows)) >= self._count:
+            return None  # each pod has a node, and it is the group that does not fit
+        key, last = self._want.required, probe.rows[-1]
+        noun = "members" if probe.stuck.gang else "pods"
+        fit = f"{fitting} of its {self._count} {noun} fit{'s' * (fitting == 1)}"
+        fit += f" in {key} {self._node(last).labels[key]}" if probe.domain is not None else ""
+        # What is left of a node that its own pods have filled says nothing.
+        distance = self._distance.copy()
+        distance[list(probe.rows)] = _FAR
+        row = int(distance.argmin())
+        if distance[row] >= _FAR or any(not each.evictable.all() for each in self.against(row)):
+            return NearMiss(names[last], [fit])
+        return NearMiss(names[row], [*self.reasons(row), fit])
 
     def against(self, row: int) -> list[Rejection]:
         return [rejection for rejection, mask in self._objections if mask[row]]
@@ -131,7 +148,11 @@ class _Search:
             return ()
         for name, free in self._short(row).items():
             most = free if self._count == 1 else self._most_for_all(name, row)
-            smaller = [] if name == "pods" else Request.if_useful(name, self._needs[name], most)
+            smaller = (
+                []
+                if name == "pods"
+                else Request.if_useful(name, self._needs[name], most, self._count)
+            )
             if not smaller:
                 return ()
             changes += smaller
@@ -140,7 +161,7 @@ class _Search:
     def new_nodes(self) -> Iterator[tuple[Change, ...]]:
         """More nodes like one that could hold the pod if it were empty."""
         nodes = self._nodes
-        distance = self._distance / 100
+        distance = self._distance / _FAR / 100
         for rejection, mask in self._objections:
             if rejection.step.name not in _GONE_ON_A_NEW_NODE:
                 distance = distance + mask * (0.5 if rejection.evictable.all() else 1)
@@ -150,16 +171,32 @@ class _Search:
         row = int(distance.argmin())
         changes = self._concessions(row, on_new_node=True) if distance[row] < np.inf else None
         if changes is not None and (each := self._slots_when_new(row)):
-            yield (*changes, AddNodes(nodes.names[row], -(-self._missing // each)))
+            yield from ((*changes, more) for more in self._nodes_like(row, each))
+
+    def _nodes_like(self, row: int, slots: int) -> Iterator[AddNodes]:
+        """A zone can grow. A rack cannot, but there can be another that is no larger."""
+        name, key = self._nodes.names[row], self._want.required
+        if key in ("", *_GROWING):
+            yield AddNodes(name, -(-self._missing // slots))
+        elif key in self._node(row).labels and not self._want.anchors:
+            largest = self._nodes.sum_by_label(key, np.ones(len(self._nodes), np.int64)).max()
+            if (count := -(-self._count // slots)) <= largest:
+                yield AddNodes(name, count, "" if key == HOSTNAME else key)
 
     def cut_to_a_node(self) -> Iterator[tuple[Change, ...]]:
         """For a pod that is larger than any node, the size of the one that comes nearest."""
-        lacking = self._distance / 100 + self._closed_to_new_nodes()
+        if np.all(
+            [self._nodes.allocatable(name) >= n for name, n in self._needs.items()], axis=0
+        ).any():
+            return
+        lacking = self._distance / _FAR / 100 + self._closed_to_new_nodes()
         for name, amount in self._needs.items():
             lacking = lacking + np.clip(1 - self._nodes.allocatable(name) / amount, 0, 1)
         room = self._room_when_new(int(lacking.argmin()))
         cuts = [
-            Request.if_useful(name, amount, room[name])
+            [Request(name, format_amount(name, room[name]))]
+            if 0 < amount <= 10 * room[name]
+            else []
             for name, amount in self._needs.items()
             if room[name] < amount
         ]

@@ -4,9 +4,10 @@ from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
-from moorage.objects.meta import Object
+from moorage.objects.meta import Object, ObjectMeta
 from moorage.objects.node import HOSTNAME, Node, NodeSpec, NodeStatus
 from moorage.objects.pod import Pod
+from moorage.objects.resource_claims import ResourceSlice
 
 CORDON = "node.kubernetes.io/unschedulable"
 _CONDITION_TAINTS = ("node.kubernetes.io/", "ToBeDeletedByClusterAutoscaler")
@@ -30,7 +31,12 @@ def new_node(
         NodeStatus(like.status.capacity, like.status.allocatable),
     )
     for obj in companions:
-        yield replace(obj, metadata=replace(obj.metadata, name=name))
+        if isinstance(obj, ResourceSlice):
+            pool = replace(obj.spec.pool, name=f"{obj.spec.pool.name}-{name}")
+            meta = ObjectMeta(f"{obj.name}-{name}", uid=f"{obj.uid}-{name}")
+            yield ResourceSlice(meta, replace(obj.spec, node_name=name, pool=pool))
+        else:
+            yield replace(obj, metadata=replace(obj.metadata, name=name))
     for pod in filter(runs_on_every_node, its_pods):
         meta = replace(pod.metadata, name=f"{pod.name}-{name}", uid=f"{pod.uid}-{name}")
         yield Pod(meta, replace(pod.spec, node_name=name), pod.status)

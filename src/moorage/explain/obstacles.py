@@ -4,39 +4,35 @@ The cause is the one that a decision would give. `remedies` verifies the proposa
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from moorage.engine.causes import (
     Cause,
-    Failure,
     Gated,
-    InLine,
-    MakingWay,
     NoQueue,
     NoRoom,
     OverQuota,
-    Refusal,
     TooFewMembers,
     Unsupported,
 )
+from moorage.engine.details import GangTooLarge
 from moorage.engine.view import Task, View, Want
 from moorage.explain.changes import (
     Change,
     GrantAccess,
     MovePods,
-    RaiseLimit,
     Remove,
-    Request,
+    Select,
     SetMinMember,
     UseQueue,
 )
-from moorage.explain.nearest import NearMiss, Survey, survey
+from moorage.explain.nearest import NearMiss, survey
+from moorage.explain.proposals import corrections, has_minimum, ways_past_others, within_quota
 from moorage.explain.summary import Summary
-from moorage.framework.extenders.plugin import Extenders
 from moorage.jobs.wants import Wanted
 from moorage.objects.quantity import format_amount
-from moorage.queues.accounts import APPLICATIONS
 from moorage.queues.config import RECOVERY
+from moorage.queues.flavors import plain
 from moorage.queues.metadata import user_of
 
 _MAX_PODS_TRIED = 2000
@@ -46,23 +42,35 @@ _MAX_PODS_TRIED = 2000
 class Obstacle:
     cause: Summary
     nearest: NearMiss | None = None
-    proposals: Sequence[tuple[Change, ...]] = field(default=())
+    proposals: Sequence[tuple[Change, ...]] = ()
     """Guesses at what would remove it, the smallest first. None has been tried."""
+    long_shots: Sequence[Change] = ()
+    """More guesses, which are not worth combining with others."""
+    in_use: str = ""
+    """How much of its quota is."""
 
 
-def find_obstacle(view: View, tasks: Sequence[Task]) -> Obstacle:
+def find_obstacle(view: View, tasks: Sequence[Task], closely: bool = True) -> Obstacle:
     """`tasks` are pending pods of one job. The first of them that is held back sets the cause."""
     task = tasks[0]
-    last = view.cause(task)
-    if held := _before_any_attempt(view, task, last):
-        return held
+    cause = view.present_causes()(task)
+    if not closely:
+        return Obstacle(Summary.of(cause))
+    if not is_offered(task):
+        return _before_any_attempt(view, task, cause)
     want = want_of(tasks)
-    if found := try_to_start(view, want, moving=True):
-        return found
-    # A question runs neither Reserve nor Permit, and asks no extender.
-    if isinstance(last, Refusal) or Extenders.name in last.plugins:
-        return Obstacle(Summary.of(last))
-    return Obstacle(Summary.of(InLine()))
+    found = try_to_start(view, want) or Obstacle(Summary.of(cause))
+    shots = list(ways_past_others(view, want, cause))
+    if isinstance(cause, NoRoom) and cause.outlook != "never" and (moves := view.moves(want)):
+        shots.insert(0, MovePods(tuple(sorted((t.pod.key, node) for t, node in moves.items()))))
+    return replace(found, cause=Summary.of(cause), long_shots=shots)
+
+
+def is_offered(task: Task) -> bool:
+    """Whether only quota and nodes stand between the pod and a start."""
+    job = task if task.stage else task.job
+    passed = not (task.barred or task.nominated or isinstance(task.cause, Gated | Unsupported))
+    return passed and bool(job.pending)
 
 
 def want_of(tasks: Sequence[Task]) -> Want:
@@ -75,41 +83,46 @@ def want_of(tasks: Sequence[Task]) -> Want:
     return Wanted(tasks[:_MAX_PODS_TRIED], min(len(tasks), _MAX_PODS_TRIED))
 
 
-def try_to_start(
-    view: View, want: Want, lifted: Sequence[Task] = (), moving: bool = False
-) -> Obstacle | None:
+def try_to_start(view: View, want: Want, lifted: Sequence[Task] = ()) -> Obstacle | None:
     """What stands against starting now. Room held for `lifted` counts as free."""
-    match cause := view.assess(want, lifted):
-        case None:
-            return None
-        case OverQuota():
-            return _over_quota(cause, want.count)
-        case NoRoom():
-            with view.probe(want, lifted) as probe:
-                found = _no_room(cause, survey(view, probe, want.count))
-            if moving and (moves := view.moves(want, lifted)):
-                change = MovePods(tuple(sorted((t.pod.key, node) for t, node in moves.items())))
-                return replace(found, proposals=[(change,), *found.proposals])
-            return found
-    return Obstacle(Summary.of(cause))
+    if (cause := view.assess(want, lifted)) is None:
+        return None
+    found = _of_quota(cause, want.count)
+    if isinstance(cause, NoRoom):
+        with view.probe(want, lifted) as probe:
+            seen = survey(view, probe, want)
+        too_large = not probe.rows and any(isinstance(d, GangTooLarge) for d in cause.details)
+        nearest = None if cause.reserved_for or cause.total or too_large else seen.nearest
+        found = Obstacle(Summary.of(cause), nearest, seen.proposals)
+    first = list(corrections(view, want, cause))
+    # Nobody wants to run anywhere at all because of a typing mistake.
+    drops = {
+        Remove("spec.nodeSelector", each.replaces) for each in first if isinstance(each, Select)
+    }
+    drops |= {Remove("spec.affinity.nodeAffinity")} if drops else set()
+    rest = [each for each in found.proposals if drops.isdisjoint(each)]
+    return replace(found, proposals=[*((each,) for each in first), *rest])
 
 
-def _before_any_attempt(view: View, task: Task, cause: Cause) -> Obstacle | None:
+def _of_quota(cause: Cause, pods: int) -> Obstacle:
+    if not isinstance(cause, OverQuota) or (blocked := cause.blocked).kind == "order":
+        return Obstacle(Summary.of(cause))
+    used, limit = (format_amount(plain(blocked.resource), n) for n in (blocked.used, blocked.limit))
+    proposals = [(each,) for each in within_quota(blocked, pods)]
+    return Obstacle(Summary.of(cause), None, proposals, (), f"{used} of {limit} {blocked.resource}")
+
+
+def _before_any_attempt(view: View, task: Task, cause: Cause) -> Obstacle:
     gang, changes = task.gang, list[Change]()
-    gathering = gang is not None and not gang.pending
     match cause:
         case Gated() if task.pod.spec.scheduling_gates and cause.plugins:
             changes = [Remove("spec.schedulingGates")]
         case NoQueue():
             changes = list(_ways_in(view, task, cause.rejected.denied))
-        case TooFewMembers() if gang and gang.ref.convention.kind:
+        case TooFewMembers() if gang and has_minimum(gang):
             changes = [SetMinMember(f"{gang.ref.namespace}/{gang.ref.name}", cause.present)]
-        case OverQuota() if gang and gathering and not gang.under_way:
-            return _over_quota(cause, gang.spec.min_members if gang.spec else 1)
-        case Gated() | Failure() | MakingWay() | Unsupported():
-            pass
-        case _ if isinstance(cause, NoRoom) or not (gathering and cause.kind == "gang"):
-            return None
+        case OverQuota():
+            return _of_quota(cause, gang.spec.min_members if gang and gang.spec else 1)
     return Obstacle(Summary.of(cause), None, [(change,) for change in changes])
 
 
@@ -120,23 +133,3 @@ def _ways_in(view: View, task: Task, denied: str) -> Iterator[Change]:
     for queue in view.tree.root.walk() if view.tree else ():
         if queue.is_leaf and not queue.draining and queue.path != RECOVERY and queue.admits(user):
             yield UseQueue(queue.path)
-
-
-def _over_quota(cause: OverQuota, pods: int) -> Obstacle:
-    if (blocked := cause.blocked).kind == "order":
-        return Obstacle(Summary.of(cause))
-    name = blocked.resource
-    enough = format_amount(name, blocked.used + blocked.needed)
-    proposals: list[tuple[Change, ...]] = []
-    if name not in (APPLICATIONS, "pods"):
-        each = (blocked.limit - blocked.used) // pods
-        proposals += [
-            (smaller,) for smaller in Request.if_useful(name, blocked.needed // pods, each)
-        ]
-    proposals.append((RaiseLimit(blocked.queue.path, blocked.kind, blocked.name, name, enough),))
-    return Obstacle(Summary.of(cause), None, proposals)
-
-
-def _no_room(cause: NoRoom, found: Survey) -> Obstacle:
-    nearest = None if cause.reserved_for or cause.total else found.nearest
-    return Obstacle(Summary.of(cause), nearest, found.proposals)

@@ -4,22 +4,32 @@ The search does no trying itself. It yields changes, and is sent what came of th
 be driven by trials on a running engine (`trying`) or by whole plans on a dump.
 """
 
-from collections.abc import Generator, Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Generator, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
 import msgspec
 from msgspec.structs import replace
 
-from moorage.explain.changes import AddNodes, Change, RaiseLimit, Request
+from moorage.explain.changes import (
+    AddNodes,
+    Change,
+    MovePods,
+    RaiseGuarantee,
+    RaiseLimit,
+    Request,
+    Uncordon,
+)
+from moorage.explain.holders import Holder
 from moorage.explain.nearest import NearMiss
 from moorage.explain.obstacles import Obstacle
 from moorage.explain.summary import Summary
 from moorage.objects.quantity import format_amount
 
-_MAX_PROPOSALS = 4
+_MAX_PROPOSALS = 5
 _MAX_STEPS = 10
-_MAX_NEW_NODES = 2000
+# The smallest first: what the job's owner can do, then what the queues' can, then buying nodes.
+_EFFORT: tuple[type[Change], ...] = (MovePods, Uncordon, RaiseLimit, RaiseGuarantee, AddNodes)
 
 Changes = tuple[Change, ...]
 Verifier = Literal["plan", "trial"]
@@ -30,7 +40,8 @@ class Started:
     """With the changes, all the pods started."""
 
     verified_by: Verifier
-    displaces: Sequence[str] = ()
+    displaces: Mapping[str, str] = field(default_factory=dict)
+    """By pod, its job."""
 
 
 class Remedy(msgspec.Struct, frozen=True):
@@ -40,6 +51,16 @@ class Remedy(msgspec.Struct, frozen=True):
     """`plan`: they started in a whole plan. `trial`: they would if they were next in the queue."""
     displaces: Sequence[str]
     """Pods that wait or are evicted with this remedy, and not without."""
+    displaces_jobs: Sequence[str] = ()
+    serves_others: bool = False
+    """It is larger than this job needs, because jobs ahead of it would take their part first."""
+
+
+class FirstStep(msgspec.Struct, frozen=True):
+    """For a job that could never start: changes after which it could."""
+
+    description: str
+    changes: Changes
 
 
 class Why(msgspec.Struct, frozen=True):
@@ -47,37 +68,83 @@ class Why(msgspec.Struct, frozen=True):
 
     pods: list[str]
     cause: Summary
-    nearest_miss: NearMiss | None
-    remedies: list[Remedy]
+    nearest_miss: NearMiss | None = None
+    remedies: list[Remedy] = []
+    first_steps: list[FirstStep] = []
+    job_name: str = ""
+    queue: str = ""
+    in_use: str = ""
+    """How much of the quota that it waits for."""
+    holders: list[Holder] = []
 
 
-Search = Generator[Changes, Started | Obstacle, list[Remedy]]
-_Attempt = Generator[Changes, Started | Obstacle, tuple[Changes, Started] | None]
+Tried = Started | Obstacle | None
+"""None if it could not be tried."""
+Search = Generator[Changes, Tried, tuple[list[Remedy], list[FirstStep]]]
+_Attempt = Generator[Changes, Tried, tuple[Changes, Started] | None]
 
 
 def search(obstacle: Obstacle) -> Search:
-    found: dict[frozenset[Change], Remedy] = {}
+    found: dict[Changes, Started] = {}
+    first_steps = []
+    for change in obstacle.long_shots:  # of those that are alike, the first that works
+        if any(type(other) is type(change) for (other,) in found):
+            continue
+        if isinstance(result := (yield (change,)), Started):
+            found[change,] = result
     for proposal in list(dict.fromkeys(obstacle.proposals))[:_MAX_PROPOSALS]:
-        enough = {_subject(change) for own in found if len(own) == 1 for change in own}
-        if result := (yield from _pursue(proposal, enough)):
-            changes, started = result
-            description = ", and ".join(map(str, changes))
-            remedy = Remedy(description, changes, started.verified_by, started.displaces)
-            found[frozenset(changes)] = remedy
-    smallest = [remedy for own, remedy in found.items() if not any(other < own for other in found)]
-    return sorted(smallest, key=lambda remedy: (bool(remedy.displaces), len(remedy.changes)))
+        result = yield proposal
+        possible = isinstance(result, Obstacle) and result.cause.outlook != "never"
+        if possible and obstacle.cause.outlook == "never":
+            first_steps.append(FirstStep(_described(proposal), proposal))
+        enough = {_subject(own[0]) for own in found if len(own) == 1}
+        if pursued := (yield from _pursue(proposal, result, enough)):
+            found[pursued[0]] = pursued[1]
+    own_need = {
+        c.like: c.count for own in obstacle.proposals for c in own if isinstance(c, AddNodes)
+    }
+    subjects = {changes: set(map(_subject, changes)) for changes in found}
+    remedies = [
+        Remedy(
+            _described(changes),
+            changes,
+            started.verified_by,
+            list(started.displaces),
+            list(dict.fromkeys(started.displaces.values())),
+            any(
+                isinstance(c, AddNodes) and c.count > own_need.get(c.like, c.count) for c in changes
+            ),
+        )
+        for changes, started in found.items()
+        if not any(other < subjects[changes] for other in subjects.values())
+    ]
+    remedies.sort(key=_size)
+    # Two proposals can lead to the same changes, in another order.
+    return list({frozenset(each.changes): each for each in remedies}.values()), first_steps
 
 
-def _pursue(changes: Changes, enough: set[Hashable]) -> _Attempt:
+def _described(changes: Changes) -> str:
+    return ", and ".join(map(str, changes))
+
+
+def _size(remedy: Remedy) -> tuple[int, int, int]:
+    """Whatever displaces others comes last."""
+    efforts = [
+        _EFFORT.index(type(each)) + 1 if type(each) in _EFFORT else 0 for each in remedy.changes
+    ]
+    return len(remedy.displaces_jobs), max(efforts), len(efforts)
+
+
+def _pursue(changes: Changes, result: Tried, enough: set[Hashable]) -> _Attempt:
     """Add to the changes until the pods start: one obstacle may hide another.
 
-    `enough` are the subjects of changes that are remedies by themselves, and so a last resort.
+    `enough` are the subjects of changes that are remedies by themselves.
     """
     too_little: dict[Hashable, tuple[int, int]] = {}  # by subject: a size that failed, and a step
+    most_nodes = 0
     for tries in range(_MAX_STEPS):
-        if any(isinstance(each, AddNodes) and each.count > _MAX_NEW_NODES for each in changes):
+        if result is None:
             break
-        result = yield changes
         if isinstance(result, Started):
             return (yield from _shrink(changes, result, too_little))
         known = {_subject(each): each for each in changes}
@@ -88,16 +155,19 @@ def _pursue(changes: Changes, enough: set[Hashable]) -> _Attempt:
             subject = _subject(change)
             old = known.get(subject)
             if isinstance(old, AddNodes) and isinstance(change, AddNodes):
+                # Jobs ahead of it take new nodes first, but nobody buys them for a whole backlog.
+                most_nodes = most_nodes or (old.count if old.in_new else 2 * old.count + 2)
                 too_little[subject] = old.count, 1
-                change = _resized(old, old.count + max(old.count, change.count))
+                change = _resized(old, min(old.count + max(old.count, change.count), most_nodes))
             elif isinstance(old, RaiseLimit) and isinstance(change, RaiseLimit):
                 step = max(change.amount - old.amount, 1)
                 too_little[subject] = old.amount, step
                 change = _resized(old, old.amount + step * 2**tries)
             known[subject] = change
-        if tuple(known.values()) == changes:
+        if tuple(known.values()) == changes or enough & novel.get(more, set()):
             return None
         changes = tuple(known.values())
+        result = yield changes
     return None
 
 
@@ -112,7 +182,7 @@ def _shrink(
             changes, started = fewer, result
     for index, change in enumerate(changes):
         if isinstance(change, AddNodes):
-            size, default = change.count, (0, 1)
+            size, default = change.count, (change.count if change.in_new else 0, 1)
         elif isinstance(change, RaiseLimit):
             size, default = change.amount, (change.amount, 1)
         else:

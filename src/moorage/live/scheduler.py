@@ -165,7 +165,12 @@ class Scheduler:
     def _build_engine(self, watching: Lifetime, reader: Client) -> None:
         options = self.options
         watch_all = options.shadow and not (options.scheduler_name or self.settings.scheduler_names)
-        engine = Engine(self.plugin_sets.current, seed=options.seed, take_all=watch_all)
+        engine = Engine(
+            self.plugin_sets.current,
+            seed=options.seed,
+            take_all=watch_all,
+            retells=not options.shadow,
+        )
         driver = self.driver = Driver(engine, self.faults)
         if options.shadow:
             self.shadow = Shadow(engine, self.metrics.registry)

@@ -27,14 +27,13 @@ from moorage.offline.reading.dump import Dump
 
 T = TypeVar("T")
 MAX_JOBS_REMEDIED = 50
-REPLAN_BUDGET = 40_000
+REPLAN_BUDGET = 25_000
 """What all the plans that try remedies may cost together, where loading a node or a pod is 1."""
 _SMALL_COST, _SMALL_BUDGET = 2_000, 200_000  # a small cluster can afford a plan for every remedy
 
 _LEAST_COST = 200  # building an engine is not free
 _ATTEMPT_COST = 10
 _PREEMPTION_COST = 50
-_PLANS_PER_JOB = 8
 
 
 def select_pods(dump: Dump, pods: Sequence[str], jobs: Sequence[str]) -> list[Pod]:
@@ -60,7 +59,7 @@ async def explain(
 
 
 class PlanExplainer:
-    """Explains the end of a plan. Remedies are tried in whole plans while the budget lasts."""
+    """Explains the end of a plan. Remedies are tried in whole plans if all can be."""
 
     def __init__(self, lifetime: Lifetime, plan: Plan, policy: Setup, progress: Progress) -> None:
         self._lifetime = lifetime
@@ -73,14 +72,15 @@ class PlanExplainer:
         self._outcome = outcome = plan.outcome()
         cost = _LEAST_COST + len(plan.dump.of(Node)) + len(plan.dump.of(Pod))
         cost += _ATTEMPT_COST * view.attempts.total() + _PREEMPTION_COST * view.preemption_attempts
-        self._plans_left = (_SMALL_BUDGET if cost <= _SMALL_COST else REPLAN_BUDGET) // cost
+        plans = (_SMALL_BUDGET if cost <= _SMALL_COST else REPLAN_BUDGET) // cost
         evictions = {each.pod.uid: each for each in plan.evictions.values()}
         explainer = Explainer(
             view,
             MAX_JOBS_REMEDIED,
             evictions,
             outcome.placed,
-            lambda: self._plans_left >= _PLANS_PER_JOB,
+            plans,
+            plan.victims_by_job(),
         )
         found = await self.run(explainer.explain(pods, judgements), "explaining")
         found.warnings[:0] = outcome.warnings
@@ -100,11 +100,12 @@ class PlanExplainer:
         return result
 
     async def _replan(self, own: Sequence[Task], changes: Changes) -> Started | Obstacle:
-        self._plans_left -= 1
         dump, edit = self._plan.dump.copy(), edit_for(self._plan.view, own, changes)
         pods = [edited(dump.of(Pod)[task.pod.key], changes) for task in own]
         for obj in (*pods, *edit.objects):
             dump.put(obj)
+        for pod in edit.gone:
+            dump.of(Pod).pop(pod.key, None)
         policy = replace(self._policy, queues=edit.queues)
         async with self._lifetime.child("a remedy's plan") as lifetime:
             plan = await plan_anew(lifetime, dump, policy)
@@ -116,4 +117,8 @@ class PlanExplainer:
                 return find_obstacle(plan.view, with_gang(list(filter(None, waiting))))
             after, before = plan.outcome(), self._outcome
         lost = [key for key in after.pending if key in before.placed]
-        return Started("plan", lost + [key for key in after.evicted if key not in before.evicted])
+        lost += [key for key in after.evicted if key not in before.evicted]
+        known = dump.of(Pod)
+        return Started(
+            "plan", {key: plan.job_of(known[key]) if key in known else key for key in lost}
+        )

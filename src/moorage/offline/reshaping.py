@@ -13,7 +13,6 @@ from moorage.explain.new_nodes import NAMED_AFTER_NODES, new_node, runs_on_every
 from moorage.jobs.yunikorn_labels import is_placeholder
 from moorage.objects.errors import InputError
 from moorage.objects.kinds import PodDisruptionBudget
-from moorage.objects.meta import ObjectMeta
 from moorage.objects.node import Node
 from moorage.objects.pod import Pod
 from moorage.objects.pod_parts import PodStatus
@@ -125,9 +124,5 @@ def add_nodes(dump: Dump, like: Node, number: int) -> None:
     slices = [each for each in dump.of(ResourceSlice).values() if each.spec.node_name == like.name]
     names = (f"{like.name}-new-{n}" for n in count(1))
     for name in islice((each for each in names if each not in dump.of(Node)), number):
-        for obj in new_node(like, name, daemons, companions):
+        for obj in new_node(like, name, daemons, [*companions, *slices]):
             dump.put(obj)
-        for slice_ in slices:
-            meta = ObjectMeta(f"{slice_.name}-{name}", uid=dump.new_uid())
-            pool = replace(slice_.spec.pool, name=f"{slice_.spec.pool.name}-{name}")
-            dump.put(ResourceSlice(meta, replace(slice_.spec, node_name=name, pool=pool)))

@@ -10,8 +10,9 @@ from yarl import URL
 
 from moorage.explain.answers import Explanation, Fate, Scores, State
 from moorage.explain.forecast.model import Forecast
+from moorage.explain.holders import Holder
 from moorage.explain.nearest import NearMiss
-from moorage.explain.remedies import Remedy, Verifier, Why
+from moorage.explain.remedies import FirstStep, Remedy, Verifier, Why
 from moorage.explain.summary import Summary
 from moorage.objects.documents import read_file
 from moorage.objects.errors import InputError, MoorageError
@@ -29,6 +30,12 @@ class _Remedy(msgspec.Struct):
     description: str
     verified_by: Verifier
     displaces: list[str]
+    displaces_jobs: list[str] = []
+    serves_others: bool = False
+
+
+class _FirstStep(msgspec.Struct):
+    description: str
 
 
 class _Fate(msgspec.Struct):
@@ -39,12 +46,17 @@ class _Fate(msgspec.Struct):
     cause: Summary | None = None
     nearest_miss: NearMiss | None = None
     remedies: list[_Remedy] = []
+    first_steps: list[_FirstStep] = []
+    job_name: str = ""
+    queue: str = ""
+    in_use: str = ""
 
 
 class _Answer(msgspec.Struct):
     pods: dict[str, Scores]
     why: dict[str, _Fate]
     warnings: list[str]
+    holders: dict[str, list[Holder]] = {}
 
 
 async def ask(
@@ -122,10 +134,25 @@ def read_explanation(answer: dict[str, Any], server: str) -> Explanation:
     whys: dict[str, Why] = {}
     for key, fate in read.why.items():
         if fate.cause is None:
-            found.fates[key] = Fate(fate.state, fate.node, fate.message)
+            found.fates[key] = Fate(fate.state, fate.node, fate.message, job_name=fate.job_name)
             continue
-        remedies = [Remedy(r.description, (), r.verified_by, r.displaces) for r in fate.remedies]
-        why = whys.setdefault(fate.job, Why([], fate.cause, fate.nearest_miss, remedies))
+        why = whys.get(fate.job) or Why(
+            [],
+            fate.cause,
+            fate.nearest_miss,
+            [
+                Remedy(
+                    r.description, (), r.verified_by, r.displaces, r.displaces_jobs, r.serves_others
+                )
+                for r in fate.remedies
+            ],
+            [FirstStep(each.description, ()) for each in fate.first_steps],
+            fate.job_name,
+            fate.queue,
+            fate.in_use,
+            read.holders.get(fate.job, []),
+        )
+        whys[fate.job] = why
         why.pods.append(key)
-        found.fates[key] = Fate(fate.state, why=why)
+        found.fates[key] = Fate(fate.state, why=why, job_name=fate.job_name)
     return found

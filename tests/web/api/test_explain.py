@@ -160,7 +160,10 @@ def test_idle_room_that_is_kept_for_a_gang_is_not_called_full():
     world.add(pod_group("g", 2), *members("g", 2, cpu=4)).run(5).add(pod("p", at=15)).run()
     found = why(world.engine, "uid-p")
     assert found.cause.kind == "order" and "reserved for gang default/g" in found.cause.message
-    assert remedies_for(world, "p") == ["add 1 node like a"]
+    assert remedies_for(world, "p") == [
+        'annotate its pods with moorage.dev/interruptible: "true"',
+        "add 1 node like a",
+    ]
     assert why(world.engine, "uid-g-0").cause.kind == "gang"
 
 

@@ -4,10 +4,12 @@ import math
 from dataclasses import replace
 
 from moorage.cluster.nodes import Nodes
-from moorage.engine.causes import Assessed, Cause, NoRoom, OverQuota
+from moorage.engine.causes import Assessed, Cause, NoRoom, OverQuota, QuotaReserved
 from moorage.engine.details import ClosedByWindow, Detail, MaySplit, Misfit, OnlyDrivers, Services
+from moorage.engine.diagnosing.holders import Held, Holders
 from moorage.engine.diagnosing.misfits import emptied, misfit
 from moorage.engine.diagnosing.shields import Shields
+from moorage.engine.making_room.preempt import ask_post_filter
 from moorage.engine.making_room.reclaim import Reclaim
 from moorage.engine.making_room.strategies import MakingRoom
 from moorage.engine.placing.arranging import Arranger
@@ -57,7 +59,22 @@ class Diagnoser(EnginePart):
             cause = replace(cause, notes=() if lead.gang else assessment.notes, plain=plain)
         return cause
 
-    def shields(self, assessment: Assessment) -> Shields:
+    def held(self, assessment: Assessment) -> Held:
+        return Holders(self._state, self._reclaim, self._shields(assessment)).find(assessment)
+
+    def victims(self, assessment: Assessment) -> list[Task] | None:
+        """Whom the job would evict to start, once its delay is up. None if it could not."""
+        for each in assessment.each_flavor:
+            self._flavors.take(each.billing)
+            ask_post_filter(each)
+            if each.cause.outlook == "never" or isinstance(each.cause, QuotaReserved):
+                continue
+            for rules in self._shields(each).rights:
+                if room := self._reclaim.hunt(each, rules).run():
+                    return room.victims
+        return None
+
+    def _shields(self, assessment: Assessment) -> Shields:
         self._arranger(assessment)
         return Shields(self._state, self._reclaim, assessment)
 
@@ -124,7 +141,7 @@ class Diagnoser(EnginePart):
             return []  # no pod is in its way
         if not self._ledger.undo.recording:  # a question has done so before its trial
             running.refresh()
-        shields = self.shields(assessment)
+        shields = self._shields(assessment)
         services = (running.facts[pods.STAYS] > 0) & running.in_state(pods.STAYING)
         lasting = services.any() and not shields.would_do(~services)
         return [shields.main(), Services()] if lasting else [shields.main()]

@@ -21,6 +21,7 @@ from moorage.engine.state.backlog import Wake
 from moorage.engine.state.running import Reach
 from moorage.engine.state.shared import EnginePart, SharedState
 from moorage.engine.state.tasks import Task, priority_of
+from moorage.jobs.terms import HIGHEST_PRIORITY
 from moorage.queues import Claim, Queue
 from moorage.queues.accounts import demand_of
 
@@ -53,7 +54,7 @@ class Shields(EnginePart):
             return details.StuckPods()
         ledger, below = self._ledger, self._assessment.below
         if ledger.tree is None and below is not None and below <= ledger.lowest_priority:
-            return self._last_word
+            return self._last_word  # as on most clusters, where nobody has a priority
         for gone, shield in self._stages():
             if self.would_do(gone):
                 return self._dated(gone) if isinstance(shield, details.MinRunTime) else shield
@@ -100,9 +101,18 @@ class Shields(EnginePart):
         if (claim := self._claim) is not None and claim.leaves:
             yield self._of_leaves(claim.leaves), details.Guaranteed()
             reached = self._of_leaves(dict.fromkeys(claim.leaves, np.inf))
-            yield reached, details.Outranked(priority_of(self._want.tasks))
+            yield from self._by_rank(reached)
             own = running.under(self._leaf) & running.in_state(pods.STAYING)
             yield reached | own, details.OwnQueue(self._leaf.path)
+        elif self._ledger.tree is None and self.rights:
+            yield from self._by_rank(running.in_state(pods.STAYING))
+
+    def _by_rank(self, reached: Mask) -> Iterator[_Stage]:
+        """A pod that is marked as not preemptible counts as having a priority of its own."""
+        marked = self._running.facts[pods.PRIORITY] == HIGHEST_PRIORITY + 1
+        yield reached & ~marked, details.Outranked(priority_of(self._want.tasks))
+        if marked.any():
+            yield reached, details.Marked()
 
     @cached_property
     def _last_word(self) -> Shield:

@@ -47,6 +47,8 @@ class Assessment:
     """What those add to the message."""
     below: int | None = None
     """The priority below which a plugin lets it evict, where there are no queues."""
+    reserved_by: Sequence[Job] = ()
+    """If it waits for what is reserved, the jobs that have done that."""
     hopeless: bool = False
     """It would not start however many pods ended."""
     line: Hashable = None
@@ -188,7 +190,9 @@ class Assessor(EnginePart):
                     each for each in asks[0].application.queue.lineage if each.guaranteed
                 ):
                     wake.when(queue, lambda: guarantor(asks) is not None)
-            return Assessment(job, want, QuotaReserved(held.holders[0].title), wake=wake)
+            return Assessment(
+                job, want, QuotaReserved(held.holders[0].title), wake=wake, reserved_by=held.holders
+            )
         return None
 
     def _use_up(self, job: Job, held: Mapping[Task, str], placed: Sequence[Task]) -> None:
@@ -229,7 +233,8 @@ class Assessor(EnginePart):
             cause = replace(cause, total=(name, job.spec.total[name]))
         else:
             cause = replace(cause, reserved_for=holders[0].title)
-        return Assessment(job, want, cause, task, diagnosis, None, wake)
+        reserved_by = holders if cause.reserved_for else ()
+        return Assessment(job, want, cause, task, diagnosis, None, wake, reserved_by=reserved_by)
 
     def _no_room(self, job: Job, want: Want, plan: Plan, arranger: Arranger) -> Assessment:
         demand, free = arranger.demand, arranger.free()
@@ -254,11 +259,12 @@ class Assessor(EnginePart):
         cause = NoRoom(tally, plugins, job.gang_name, want.count, topology)
         if unmet and unmet.pods == want.count > 1 and len(diagnosis.feasible) and demand.plain:
             cause.fitting = min(demand.most(unmet, whole), want.count - 1)
-        if len(diagnosis.feasible) and (holders := self._in_the_way(want, arranger, whole)):
+        if holders := self._in_the_way(want, arranger, whole) if len(diagnosis.feasible) else []:
             others = f" and {len(holders) - 1} more" if holders[1:] else ""
             cause = replace(cause, reserved_for=holders[0].job.title + others)
             wake.topics |= {(Reservations, each.job) for each in holders}
-        return Assessment(job, want, cause, task, diagnosis, arranger, wake)
+        ahead = [each.job for each in holders]
+        return Assessment(job, want, cause, task, diagnosis, arranger, wake, reserved_by=ahead)
 
     def _in_the_way(self, want: Want, arranger: Arranger, whole: Floats) -> list[Reservation]:
         """The reservations but for which there would be slots enough."""

@@ -27,13 +27,13 @@ def _other_queue(ask: Ask) -> OtherQueue | None:
     queue = next((each for each in leaf.lineage[-1].walk() if each.path == path), None)
     first, has_id = application.originator, given_application_id(pod.labels, pod.annotations)
     if queue is None:
-        why = "there is no such queue"
+        why = OtherQueue.MISSING
     elif not queue.is_leaf or queue.draining:
         why = "that one takes no applications"
     elif not queue.admits(application.user):
         why = "its user may not submit there"
     elif requested_queue(first.labels, first.annotations) != named and has_id:
-        why = "its application's first pod decides the queue"
+        why = OtherQueue.BY_APPLICATION
     else:
         why = "the placement rules decide the queue"
     return OtherQueue(named, leaf.path, why)

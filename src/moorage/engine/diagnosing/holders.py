@@ -1,0 +1,98 @@
+"""Who has the room or the quota that a job waits for. This searches, so only questions ask it."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from moorage.cluster.columns import Mask
+from moorage.engine.causes import NoRoom, OverQuota
+from moorage.engine.details import Shield, StuckPods
+from moorage.engine.diagnosing.shields import Shields
+from moorage.engine.making_room.reclaim import Reclaim
+from moorage.engine.making_room.victims.rules import Rules
+from moorage.engine.placing.assessment import Assessment
+from moorage.engine.state import running as pods
+from moorage.engine.state.running import Reach, Running
+from moorage.engine.state.shared import EnginePart, SharedState
+from moorage.engine.state.tasks import BY_SERIAL, Job, Task
+from moorage.queues import Blocked
+from moorage.queues.accounts import APPLICATIONS
+
+
+class Held(NamedTuple):
+    by: dict[Task, Shield | None]
+    """Running pods without which it would have what it lacks, and what protects each."""
+    reserved_by: list[Job]
+
+
+class _Anyone(Rules):
+    """But for the pods that come with their nodes."""
+
+    def vetoed(self, running: Running) -> Mask:
+        vetoed = np.zeros(running.facts.shape[1], bool)
+        for index in np.flatnonzero(running.facts[pods.STAYS]).tolist():
+            owner = running.tasks[index] and running.tasks[index].pod.controller
+            vetoed[index] = bool(owner) and owner.kind in ("DaemonSet", "Node")
+        return vetoed
+
+
+class Holders(EnginePart):
+    def __init__(self, state: SharedState, reclaim: Reclaim, shields: Shields) -> None:
+        super().__init__(state)
+        self._reclaim, self._shields = reclaim, shields
+
+    def find(self, assessment: Assessment) -> Held:
+        cause, shields = assessment.cause, self._shields
+        if assessment.reserved_by:
+            return Held({}, list(assessment.reserved_by))
+        if isinstance(cause, OverQuota) and cause.kind == "quota":
+            return Held(dict.fromkeys(self._of_quota(cause.blocked)), [])
+        tasks = self._of_room(assessment) if isinstance(cause, NoRoom) else []
+        return Held({task: shields.of(task) for task in tasks}, [])
+
+    def _of_room(self, assessment: Assessment) -> list[Task]:
+        running = self._running
+        if StuckPods() in assessment.cause.details and assessment.arranger:
+            usable = assessment.arranger.demand.nodes()[running.rows]
+            return [running.tasks[n] for n in np.flatnonzero(running.in_state(pods.STUCK) & usable)]
+        if awaited := [task for task in assessment.job.awaited or () if task.live]:
+            return sorted(awaited, key=BY_SERIAL)  # those on the nodes that it has reserved
+        # Pods that will end come first. Last, even if their room would go to another job.
+        for reach, in_turn in (
+            (Reach(ending=True), True),
+            (Reach(np.inf), True),
+            (Reach(np.inf), False),
+        ):
+            if not in_turn:
+                self._reservations.respected = ()
+            if room := self._reclaim.hunt(assessment, _Anyone("", reach)).run():
+                return room.victims
+        return []
+
+    def _of_quota(self, blocked: Blocked) -> list[Task]:
+        """The largest jobs under the bound, until they have enough of it."""
+        by_count = blocked.resource == APPLICATIONS
+        jobs: dict[object, list[Task]] = {}
+        for queue in blocked.queue.walk():
+            for application in queue.applications.values():
+                if (
+                    application.charged
+                    and (blocked.account or blocked.queue.account) in application.accounts
+                ):
+                    for ask in application.asks:
+                        if ask.owner.live and (by_count or ask.resources.get(blocked.resource)):
+                            jobs.setdefault(application if by_count else ask.owner.job, []).append(
+                                ask.owner
+                            )
+
+        def amount(tasks: list[Task]) -> int:
+            return by_count or sum(
+                task.ask.resources[blocked.resource] for task in tasks if task.ask
+            )
+
+        own = {ask.owner.job for ask in blocked.asks}
+        owed, found = blocked.used + blocked.needed - blocked.limit, list[Task]()
+        for tasks in sorted(jobs.values(), key=amount, reverse=True):
+            if owed > 0 and tasks[0].job not in own:
+                found, owed = found + tasks, owed - amount(tasks)
+        return found
