@@ -18,11 +18,11 @@ TEAMS = "abcd"
 class Busy(World):
     """GPU nodes in racks of four, and users who keep a backlog of gangs on them."""
 
-    def __init__(self, seed, nodes, backlog, wake_all=False):
+    def __init__(self, seed, nodes, backlog, wake_all=False, **options):
         self.rng, self.wake_all, self.jobs = random.Random(seed), wake_all, 0
         config = queues(*(self.team(name, nodes) for name in TEAMS)) if seed % 2 else None
         cluster = [node(f"n{n}", 32, gpu=8, labels={"rack": f"r{n // 4}"}) for n in range(nodes)]
-        super().__init__(*cluster, queues=config)
+        super().__init__(*cluster, queues=config, **options)
         for _ in range(nodes * 2 + backlog):
             self.submit()
         self.settle(60)
@@ -116,6 +116,35 @@ def test_the_work_for_each_event_does_not_grow_with_the_backlog(seed, attempts):
     assert len(started) >= 20
     assert len(attempts) <= 30 * (30 if seed else 12)  # each time, one job ends and one arrives
     assert len(world.of(actions.SetCondition)) <= 30 * (30 if seed else 20)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_conditions_catch_up_with_causes_and_then_cost_nothing(seed, attempts):
+    world = Busy(seed, 12, 30, retells=True)
+    for _ in range(10):
+        world.churn()
+    view = world.settle(600).settle(600).engine.view
+    present = view.present_causes()
+    for task in filter(view.waits, view.tasks.values()):
+        told, now = view.cause(task), present(task)
+        assert (type(told), told.outlook, told.details) == (type(now), now.outlook, now.details)
+    del attempts[:], world.actions[:]
+    assert world.run(3600).actions == attempts == []
+    assert world.engine.next_time() is None
+
+
+def test_a_parked_pod_is_told_when_the_room_that_it_lacked_is_free_but_reserved():
+    busy = [pod(f"busy-{name}", 4, on=name) for name in "ab"]
+    waiting = pod_group("g", 2), *members("g", 2, cpu=4), pod("small", at=5)
+    world = World(node("a"), node("b"), *busy, *waiting, retells=True).run(30)
+
+    def condition():
+        return [each for each in world.of(actions.SetCondition) if each.pod.name == "small"][-1]
+
+    assert "Insufficient cpu" in condition().message
+    world.finish("busy-a").run(5)
+    assert condition().message == "there is room for it, but that is reserved for gang default/g."
+    assert condition().reason == "Unschedulable"
 
 
 def test_jobs_that_are_alike_share_one_answer_and_keep_their_order(attempts):

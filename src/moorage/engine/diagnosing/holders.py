@@ -6,7 +6,7 @@ import numpy as np
 
 from moorage.cluster.columns import Mask
 from moorage.engine.causes import NoRoom, OverQuota
-from moorage.engine.details import Shield, StuckPods
+from moorage.engine.details import MaySplit, Shield, StuckPods
 from moorage.engine.diagnosing.shields import Shields
 from moorage.engine.making_room.reclaim import Reclaim
 from moorage.engine.making_room.victims.rules import Rules
@@ -15,8 +15,10 @@ from moorage.engine.state import running as pods
 from moorage.engine.state.running import Reach, Running
 from moorage.engine.state.shared import EnginePart, SharedState
 from moorage.engine.state.tasks import BY_SERIAL, Job, Task
+from moorage.objects.resources import MAX_AMOUNT
 from moorage.queues import Blocked
 from moorage.queues.accounts import APPLICATIONS
+from moorage.queues.flavors import plain
 
 
 class Held(NamedTuple):
@@ -46,7 +48,10 @@ class Holders(EnginePart):
         if assessment.reserved_by:
             return Held({}, list(assessment.reserved_by))
         if isinstance(cause, OverQuota) and cause.kind == "quota":
-            return Held(dict.fromkeys(self._of_quota(cause.blocked)), [])
+            blocked = cause.blocked
+            if MaySplit() in cause.details:  # all that have any flavour of it
+                blocked = blocked._replace(resource=plain(blocked.resource), used=MAX_AMOUNT)
+            return Held(dict.fromkeys(self._of_quota(blocked)), [])
         tasks = self._of_room(assessment) if isinstance(cause, NoRoom) else []
         return Held({task: shields.of(task) for task in tasks}, [])
 
