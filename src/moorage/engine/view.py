@@ -30,7 +30,7 @@ from moorage.engine.causes import (
     Untried,
 )
 from moorage.engine.diagnosing.completing import Diagnoser
-from moorage.engine.diagnosing.holders import Held
+from moorage.engine.diagnosing.holders import Holding
 from moorage.engine.intake import Intake
 from moorage.engine.making_room.move import Move
 from moorage.engine.making_room.preempt import PreemptByPriority, ask_post_filter, post_filter
@@ -275,12 +275,12 @@ class View(EnginePart):
         except (PluginError, ValueError) as error:
             return Failure(str(error))
 
-    def held(self, want: Want) -> Held:
+    def holding(self, want: Want) -> Holding:
         """Who has what these pods wait for."""
         with suppress(PluginError, ValueError), self._assessing(want, want.tasks) as found:
             if found is not None and found.cause.outlook != "never":
-                return self._diagnoser.held(found)
-        return Held({}, [])
+                return self._diagnoser.holding(found)
+        return Holding({}, [])
 
     def victims(self, want: Want, lifted: Sequence[Task] = ()) -> list[Task] | None:
         """Whom these pods would evict to start. None if they could not."""

@@ -22,7 +22,7 @@ class Holder(msgspec.Struct, frozen=True):
 
 
 def find_holders(view: View, want: Want) -> list[Holder]:
-    held, found = view.held(want), []
+    held, found = view.holding(want), []
     for job in held.reserved_by:
         tasks, nodes = job.pending or [], list(view.reservations[job].held)
         name = job.gang_name or job_name(tasks[0].pod, tasks[0])

@@ -6,7 +6,7 @@ from dataclasses import replace
 from moorage.cluster.nodes import Nodes
 from moorage.engine.causes import Assessed, Cause, NoRoom, OverQuota, QuotaReserved
 from moorage.engine.details import ClosedByWindow, Detail, MaySplit, Misfit, OnlyDrivers, Services
-from moorage.engine.diagnosing.holders import Held, Holders
+from moorage.engine.diagnosing.holders import Holders, Holding
 from moorage.engine.diagnosing.misfits import emptied, misfit
 from moorage.engine.diagnosing.shields import Shields
 from moorage.engine.making_room.preempt import ask_post_filter
@@ -59,7 +59,7 @@ class Diagnoser(EnginePart):
             cause = replace(cause, notes=() if lead.gang else assessment.notes, plain=plain)
         return cause
 
-    def held(self, assessment: Assessment) -> Held:
+    def holding(self, assessment: Assessment) -> Holding:
         return Holders(self._state, self._reclaim, self._shields(assessment)).find(assessment)
 
     def victims(self, assessment: Assessment) -> list[Task] | None:

@@ -21,7 +21,7 @@ from moorage.queues.accounts import APPLICATIONS
 from moorage.queues.flavors import plain
 
 
-class Held(NamedTuple):
+class Holding(NamedTuple):
     by: dict[Task, Shield | None]
     """Running pods without which it would have what it lacks, and what protects each."""
     reserved_by: list[Job]
@@ -43,17 +43,17 @@ class Holders(EnginePart):
         super().__init__(state)
         self._reclaim, self._shields = reclaim, shields
 
-    def find(self, assessment: Assessment) -> Held:
+    def find(self, assessment: Assessment) -> Holding:
         cause, shields = assessment.cause, self._shields
         if assessment.reserved_by:
-            return Held({}, list(assessment.reserved_by))
+            return Holding({}, list(assessment.reserved_by))
         if isinstance(cause, OverQuota) and cause.kind == "quota":
             blocked = cause.blocked
             if MaySplit() in cause.details:  # all that have any flavour of it
                 blocked = blocked._replace(resource=plain(blocked.resource), used=MAX_AMOUNT)
-            return Held(dict.fromkeys(self._of_quota(blocked)), [])
+            return Holding(dict.fromkeys(self._of_quota(blocked)), [])
         tasks = self._of_room(assessment) if isinstance(cause, NoRoom) else []
-        return Held({task: shields.of(task) for task in tasks}, [])
+        return Holding({task: shields.of(task) for task in tasks}, [])
 
     def _of_room(self, assessment: Assessment) -> list[Task]:
         running = self._running
