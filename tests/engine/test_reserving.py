@@ -1,8 +1,11 @@
 """Room and quota that are kept for a job that waits, and who may use them meanwhile."""
 
+import random
+
 import pytest
 
 from moorage.engine.making_room.reserving.nodes import PLACES
+from moorage.engine.view import Stage
 from moorage.jobs.conventions.volcano import VolcanoPodGroup
 from tests.support.builders import in_queue, make, members, node, pod, pod_group, queues
 from tests.support.world import World
@@ -85,6 +88,47 @@ def test_a_pod_that_was_there_first_may_outrun_the_default():
     there = pod("there", on="a", labels=in_queue("short", "there"))
     asker = gang("g", 1, cpu=4, labels=in_queue("short"))
     assert World(node("a"), there, *asker, queues=queues(short)).run(600).evicted == []
+
+
+def test_jobs_that_differ_only_in_their_limits_wait_untried_behind_a_shorter_one():
+    limits = [3000, 4000, 2000, 5000, 2500, 900, 800]
+    waiting = [
+        pod(f"p{limit}", 4, at=5 + n / 10, activeDeadlineSeconds=limit)
+        for n, limit in enumerate(limits)
+    ]
+    world = World(
+        *map(node, "ab"),
+        pod("long", 4, on="a", activeDeadlineSeconds=1000),
+        pod("short", 4, on="b", activeDeadlineSeconds=10),
+        *gang("g", 2, cpu=4),
+        *waiting,
+    ).run()
+    following = [t.pod.name for t in world.engine.view.tasks.values() if t.stage is Stage.FOLLOWING]
+    assert following == ["p4000", "p5000", "p2500"]
+    assert "p900" in world.finish("short", "p3000").run(10).placed
+    assert "p800" in world.finish("p900").run(10).placed
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_no_job_that_would_end_in_time_sleeps_behind_a_longer_one(seed):
+    rng, jobs = random.Random(seed), []
+    for number in range(40):
+        limit = {"activeDeadlineSeconds": rng.choice([None, 300, rng.randint(50, 3000)])}
+        labels = in_queue(rng.choice("ab"), f"g{number}")
+        size = rng.choice([1, 1, 2, 5])
+        jobs += gang(
+            f"g{number}", size, cpu=rng.choice([2, 4]), at=number / 9, labels=labels, **limit
+        )
+    tree = queues({"name": "a"}, {"name": "b"}) if seed % 2 else None
+    world = World(*(node(f"n{n}") for n in range(8)), *jobs, queues=tree).run(10)
+    view = world.engine.view
+    while running := [task for task in view.tasks.values() if task.placed]:
+        for job in {task.job for task in view.tasks.values() if not task.placed}:
+            assert view.assess(job.want) is not None, job
+        first = min(running, key=lambda task: task.since + min(task.limit, 1000))
+        world.run(max(first.since + min(first.limit, 1000) - view.now, 0))
+        world.finish(*[task.pod.name for task in running if task.job is first.job]).run(10)
+    assert not world.pods
 
 
 def test_an_interruptible_pod_uses_it_and_goes_when_only_it_is_in_the_way():

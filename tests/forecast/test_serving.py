@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from moorage.cli import main
+from moorage.jobs.limits import KUEUE_MAXIMUM
 from moorage.web import forecasts
 from tests.support import manifests, sandbox
 from tests.support.builders import in_queue, pod
@@ -35,6 +36,55 @@ def test_on_files(tmp_path, capfd):
     code, text = on_files(capfd, path)
     assert code == 0 and "default/train  2     2026-01-05 09:00 (in 1h00m)  limits" in text
     assert on_files(capfd)[0] == on_files(capfd, path, "--server", "127.0.0.1:1")[0] == 2
+
+
+def running_job(name, meta=None, **spec):
+    """The Job began at 8, and its pod at half past."""
+    status = {"startTime": "2026-01-05T08:00:00Z"}
+    owner = {"apiVersion": "batch/v1", "kind": "Job", "name": name, "controller": True}
+    running = {"phase": "Running", "startTime": "2026-01-05T08:30:00Z"}
+    return (
+        manifests.workload("Job", name, meta=meta, status=status, **spec),
+        manifests.pod(
+            "busy", cpu=4, nodeName="a", status=running, meta={"ownerReferences": [owner]}
+        ),
+    )
+
+
+@pytest.mark.parametrize(
+    "said",
+    [
+        {"activeDeadlineSeconds": 3600},
+        {"meta": {"labels": {KUEUE_MAXIMUM: "3600"}}},
+        {"meta": {"labels": {KUEUE_MAXIMUM: "3600"}}, "activeDeadlineSeconds": 9999},
+    ],
+)
+def test_a_jobs_limit_runs_from_the_jobs_own_start(tmp_path, capfd, said):
+    hasty = manifests.workload("Job", "hasty", activeDeadlineSeconds=60)
+    patient = manifests.workload("Job", "patient", activeDeadlineSeconds=7200)
+    objects = manifests.node("a"), *running_job("old", **said), hasty, patient
+    found = json.loads(
+        on_files(capfd, manifests.write(tmp_path / "f.yaml", *objects), "-o", "json")[1]
+    )
+    assert [(job["expected_start"], job["expected_end"]) for job in found["jobs"]] == [
+        (None, None),
+        ("2026-01-05T09:00:00Z", "2026-01-05T10:30:00Z"),
+    ]
+    assert "default/hasty-0: the Job's deadline comes before its start" in found["warnings"][-1]
+
+
+@pytest.mark.parametrize(
+    ("labels", "policy"), [({KUEUE_MAXIMUM: "60"}, {}), ({}, {"activeDeadlineSeconds": 60})]
+)
+def test_a_training_jobs_limit_is_that_of_its_pods(tmp_path, capfd, labels, policy):
+    workers = {"Worker": {"replicas": 2, "template": {"spec": manifests.pod_spec()}}}
+    spec = {"pytorchReplicaSpecs": workers, "runPolicy": policy}
+    job = manifests.manifest(
+        "PyTorchJob", "t", "kubeflow.org/v1", meta={"labels": labels}, spec=spec
+    )
+    path = manifests.write(tmp_path / "f.yaml", manifests.node("a"), job)
+    (found,) = json.loads(on_files(capfd, path, "-o", "json")[1])["jobs"]
+    assert (found["pods"], found["expected_end"]) == (2, "2025-01-01T00:01:00Z")
 
 
 async def test_many_viewers_cost_one_forecast_and_nobody_costs_none(monkeypatch):

@@ -225,6 +225,10 @@ class Engine:
             self._attempts.bound(task)
         self._outbox.actions = [each for each in self._outbox.actions if type(each) is not Bind]
 
+    def stop_explaining(self) -> None:
+        """Causes lose their details and are written nowhere. Decisions stay the same."""
+        self._outbox.explaining = False
+
     # Decisions
 
     def step(self, limit: int = 64) -> list[Action]:

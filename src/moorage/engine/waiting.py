@@ -1,6 +1,5 @@
 """Parking a job that cannot start, and telling its pods why."""
 
-from collections.abc import Hashable
 from itertools import islice
 
 from moorage.engine.binding.scale_ups import ScaleUps
@@ -10,7 +9,7 @@ from moorage.engine.placing.assessment import Assessment
 from moorage.engine.placing.likeness import likeness
 from moorage.engine.placing.placer import Placer
 from moorage.engine.state import topics
-from moorage.engine.state.backlog import Alike
+from moorage.engine.state.backlog import Alike, Likeness
 from moorage.engine.state.shared import EnginePart, SharedState
 from moorage.engine.state.tasks import Job, Want
 
@@ -50,7 +49,9 @@ class Waiting(EnginePart):
 
     def for_change(self, assessment: Assessment) -> None:
         job, want, wake = assessment.job, assessment.want, assessment.wake
-        cause = self._diagnoser.complete(assessment)
+        cause = (
+            self._diagnoser.complete(assessment) if self._outbox.explaining else assessment.cause
+        )
         backlog, doubtful = self._backlog, False
         if isinstance(cause, NoRoom) and (diagnosis := assessment.diagnosis):
             self._outbox.count("unschedulable", want.tasks)
@@ -71,12 +72,12 @@ class Waiting(EnginePart):
         if key is not None:
             self._lead(key, Alike(job, cause, doubtful))
 
-    def _likeness(self, job: Job, want: Want) -> Hashable:
+    def _likeness(self, job: Job, want: Want) -> Likeness | None:
         return likeness(job, want, self._placer, self._reservations)
 
-    def _lead(self, key: Hashable, new: Alike) -> None:
+    def _lead(self, key: Likeness, new: Alike) -> None:
         old = self._backlog.lead(key, new)
-        if old is None or not new.followers.ranks:
+        if old is None or not (new.followers.ranks and self._outbox.explaining):
             return
         if type(old.cause) is not type(new.cause) or _own(old.cause).gist != _own(new.cause).gist:
             most = _MAX_RETOLD if old.cause.reason == new.cause.reason else None

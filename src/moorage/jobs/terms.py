@@ -37,6 +37,10 @@ class Terms(NamedTuple):
     node_selector: Mapping[str, str] | None = None
     inherited: Mapping[str, str] | None = None
     """Annotations of its owner, which count as the pod's own."""
+    limit: float | None = None
+    """The seconds that its job may run."""
+    deadline: float | None = None
+    """When its job is stopped, whether or not the pod has started."""
     unsupported: str = ""
     """Names a hard constraint that we do not model."""
     group_unseen: bool = False

@@ -1,5 +1,7 @@
 """The small kinds of object that placement reads besides pods and nodes."""
 
+from msgspec import field
+
 from moorage.objects.meta import Int32, Object, Part, Time
 from moorage.objects.selectors import LabelSelector
 
@@ -78,6 +80,11 @@ class StatefulSet(Object, frozen=True):
 class JobCounts(Part, frozen=True):
     parallelism: Int32 = 1
     completions: Int32 | None = None
+    active_deadline_seconds: int | None = None
+
+
+class JobStart(Part, frozen=True):
+    start_time: Time | None = None
 
 
 class Job(Object, frozen=True):
@@ -86,6 +93,8 @@ class Job(Object, frozen=True):
     PLURAL = "jobs"
 
     spec: JobCounts = JobCounts()
+    start: JobStart = field(default=JobStart(), name="status")
+    """Unlike other objects' statuses, this changes what it says of its pods."""
 
 
 class PodDisruptionBudgetSpec(Part, frozen=True):

@@ -73,7 +73,7 @@ class Gangs(EnginePart):
                 self._alarms.cancel(gang)
 
     def report(self, gang: Gang) -> None:
-        if group := self._memberships.group_of(gang):
+        if self._outbox.explaining and (group := self._memberships.group_of(gang)):
             self._outbox.actions += status_of(gang, group, self._clock.now, self.scheduler_names)
 
     def _keep_total(self, gang: Gang) -> None:

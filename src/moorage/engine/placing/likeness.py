@@ -1,17 +1,18 @@
 """When two jobs would get the same answer, so that only the first need be asked about."""
 
+import math
 from collections import Counter
-from collections.abc import Hashable
 
 from moorage.engine.placing.placer import Placer
 from moorage.engine.placing.slips import slips_of
+from moorage.engine.state.backlog import Likeness
 from moorage.engine.state.reservations import Purpose, Reservations, owner_of
 from moorage.engine.state.tasks import Gang, Job, Want, priority_of
 from moorage.jobs.dependents import depends_on
 from moorage.queues.ordering import peers
 
 
-def likeness(job: Job, want: Want, placer: Placer, reservations: Reservations) -> Hashable:
+def likeness(job: Job, want: Want, placer: Placer, reservations: Reservations) -> Likeness | None:
     """All that a decision reads of the job, but its age. None if it is like no other."""
     tasks, lead = want.tasks, want.tasks[0]
     own = want.parts or want.anchors or job.urgent or job.guests or job in reservations.by_job
@@ -27,19 +28,22 @@ def likeness(job: Job, want: Want, placer: Placer, reservations: Reservations) -
     moved = (each for each in reservations.by_job.values() if each.purpose is Purpose.MOVE)
     if any(each.standing.owner == owner_of(lead) for each in moved):
         return None
+    limits = [task.limit for task in tasks]
+    least = min(limits)
     members = Counter(
         (
             placer.shape(task),
             task.pod.size.key,
             task.role if want.roles else "",
             task.pod.spec.preemption_policy,
-            task.lasts,
+            limit if limit == math.inf else limit - least,
+            limit < math.inf and task.grace,
             task.interruptible,
             task.ask and peers(task.ask, len(tasks)),
         )
-        for task in tasks
+        for task, limit in zip(tasks, limits, strict=True)
     )
-    return (
+    kind = (
         frozenset(members.items()),
         (want.count, frozenset(want.roles.items()), want.required, want.preferred),
         (
@@ -50,6 +54,7 @@ def likeness(job: Job, want: Want, placer: Placer, reservations: Reservations) -
         slips_of(lead),
         frozenset(job.undeclared().items()) if isinstance(job, Gang) else _keeper(lead.gang),
     )
+    return Likeness(frozenset([kind]), least)  # a set keeps its hash
 
 
 def _keeper(gang: Gang | None) -> Gang | None:

@@ -1,11 +1,14 @@
 """The scheduling queue: which job goes next, and when one that failed goes again."""
 
 import math
+from bisect import bisect_right, insort
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, count
+from operator import itemgetter
+from typing import NamedTuple
 
 from moorage.engine.causes import Cause
 from moorage.engine.state.clock import Alarms
@@ -53,14 +56,27 @@ class Wake:
         self.conditions[topic] = (lambda: other() or condition()) if other else condition
 
 
+class Likeness(NamedTuple):
+    """A longer time limit lets a job pass no more reservations or windows than a shorter one."""
+
+    kind: Hashable
+    limit: float
+
+
 @dataclass
 class Alike:
-    """Jobs that would all get one answer. Only the first is tried, and the others follow it."""
+    """Jobs that can start no sooner than the first. Only that is tried, and the others follow it.
+
+    They are of its kind, later in turn, and have its time limit or a longer one.
+    """
 
     first: Job
     cause: Cause
     doubtful: bool
     followers: Ranking[Job] = field(default_factory=Ranking)
+    """By turn. Each one's limit comes last in its rank."""
+    mixed: bool = False
+    """Whether one with a longer limit has followed."""
 
 
 class Backlog:
@@ -85,6 +101,8 @@ class Backlog:
         self._early: OrderedDict[Job, None] = OrderedDict()
         self._listeners: dict[Hashable, dict[Job, Condition | None]] = {}
         self.alike: dict[Hashable, Alike] = {}
+        self._limits: dict[Hashable, list[float]] = {}
+        """For each kind in `alike`, its limits in order."""
         self.resting: dict[Job, None] = {}
         """The jobs that are parked, gated, backing off or following."""
         self.ungated: dict[Job, None] = {}
@@ -296,33 +314,49 @@ class Backlog:
 
     # Jobs that are alike
 
-    def follow(self, job: Job, key: Hashable) -> Alike | None:
+    def follow(self, job: Job, own: Likeness | None) -> Alike | None:
         """Park the job behind one that is alike, if such a one is ahead of it and has failed."""
-        alike = self.alike.get(key)
-        if alike is None or job.alike is not None or alike.first.stage not in _ASLEEP:
+        if own is None or job.alike is not None:
             return None
-        if (turn := _turn(job)) < _turn(alike.first):
+        key = self._ahead_of(own, turn := _turn(job))
+        if key is None or self.alike[key].first.stage not in _ASLEEP:
             return None
-        self._put_behind(job, key, turn)
-        return alike
+        self._put_behind(job, key, turn, own.limit)
+        return self.alike[key]
 
-    def lead(self, key: Hashable, new: Alike) -> Alike | None:
+    def _ahead_of(self, own: Likeness, turn: Rank) -> Likeness | None:
+        """Of those that it may follow, the one whose limit is nearest its own."""
+        limits = self._limits.get(own.kind, ())
+        for index in reversed(range(bisect_right(limits, own.limit))):
+            if not turn < _turn(self.alike[key := Likeness(own.kind, limits[index])].first):
+                return key
+        return None
+
+    def lead(self, key: Likeness, new: Alike) -> Alike | None:
         """The first of `new` has just failed and been parked. Returns what it replaces."""
-        job, old = new.first, self.alike.get(key)
+        job = new.first
         if job.alike != key:
             self._leave_alike(job)
+        old = self.alike.get(key)
+        self._add_alike(key, new)
         if old is not None:
-            new.followers = old.followers
+            new.followers, new.mixed = old.followers, old.mixed
             if old.first is not job:
                 self._unlist(old.first)
                 self._reservations.leave_line(old.first)
                 self._reservations.decided(old.first)
-                self._put_behind(old.first, key, _turn(old.first))
-        self.alike[key], job.alike = new, key
+                self._put_behind(old.first, key, _turn(old.first), key.limit)
         return old
 
-    def _put_behind(self, job: Job, key: Hashable, turn: Rank) -> None:
-        self.alike[key].followers.put(job, turn)
+    def _add_alike(self, key: Likeness, alike: Alike) -> None:
+        if key not in self.alike:
+            insort(self._limits.setdefault(key.kind, []), key.limit)
+        self.alike[key], alike.first.alike = alike, key
+
+    def _put_behind(self, job: Job, key: Likeness, turn: Rank, limit: float) -> None:
+        alike = self.alike[key]
+        alike.followers.put(job, (*turn, limit))
+        alike.mixed = alike.mixed or limit != key.limit
         job.alike, job.stage, self.resting[job] = key, Stage.FOLLOWING, None
 
     def decided(self, job: Job, *, leads: bool = False) -> None:
@@ -333,16 +367,31 @@ class Backlog:
 
     def _leave_alike(self, job: Job) -> None:
         key, job.alike = job.alike, None
-        if key is None:
+        if not isinstance(key, Likeness):
             return
         alike = self.alike[key]
         if alike.first is not job:
             alike.followers.discard(job)
-        elif alike.followers.ranks:
+        elif alike.followers.ranks and not alike.mixed:
             alike.first = alike.followers.pop()
             self.activate(alike.first)
         else:
             del self.alike[key]
+            self._limits[key.kind].remove(key.limit)
+            if not self._limits[key.kind]:
+                del self._limits[key.kind]
+            self._regroup(key.kind, alike)
+
+    def _regroup(self, kind: Hashable, left: Alike) -> None:
+        """Its first has gone. Each follower that now has nobody ahead of it gets its turn."""
+        for job, rank in sorted(left.followers.ranks.items(), key=itemgetter(1)):
+            own, turn, job.alike = Likeness(kind, rank[-1]), rank[:-1], None
+            if key := self._ahead_of(own, turn):
+                self._put_behind(job, key, turn, own.limit)
+                continue
+            if own not in self.alike:
+                self._add_alike(own, Alike(job, left.cause, left.doubtful))
+            self.activate(job)
 
     # Waking
 
@@ -399,7 +448,7 @@ class Backlog:
         for alike in self.alike.values():
             for job in (alike.first, *alike.followers.ranks):
                 job.alike = None
-        self.alike = {}
+        self.alike, self._limits = {}, {}
         for job in jobs:
             job.retry_at = job.retry_at if job.errors else 0.0
             self._wake(job)

@@ -17,6 +17,8 @@ class Outbox:
         self.actions: list[Action] = []
         self.attempts: Counter[tuple[str, str]] = Counter()
         """By result (scheduled, unschedulable or error) and profile."""
+        self.explaining = True
+        """False while a forecast plays, since nobody will read why its jobs wait."""
         self.preemption_attempts = 0
         self.defects: deque[Exception] = deque(maxlen=16)
         """Errors of our own, for the driver to log. A note on each names the object."""
@@ -31,10 +33,11 @@ class Outbox:
 
     def tell(self, tasks: Iterable[Task], cause: Cause) -> None:
         """Note why these pods wait, and write it to those that do not already say so."""
-        gist = cause.gist if cause.reason else ""
+        shown_on_pods = self.explaining and cause.reason
+        gist = cause.gist if shown_on_pods else ""
         for task in tasks:
             task.cause = cause
-            if not cause.reason:
+            if not shown_on_pods:
                 continue
             pod, nominated = task.pod, task.nominated
             if task.told is None and (shown := pod.condition("PodScheduled")):

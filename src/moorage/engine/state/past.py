@@ -102,7 +102,7 @@ class Past:
 
     def expected_end(self, task: Task) -> tuple[float, Literal["limits", "past_runs"] | None]:
         """Of a pod on a node. A limit that it has outlived, grace and all, says nothing more."""
-        for end in (task.since + task.limit, task.since + task.lasts):
+        for end in (task.stops_at, task.stops_at + task.grace):
             if self._ledger.now <= end < math.inf:
                 return end, "limits"
         seconds = self._usual_run(task)

@@ -36,6 +36,11 @@ NODES = "nodes"
 """The line of jobs that want nodes reserved. Those that want quota line up by account."""
 
 
+def places_in(line: Hashable) -> int:
+    """How many of its jobs may have reservations at once."""
+    return 4 if line == NODES else 1
+
+
 class Purpose(Enum):
     WAITING = "its job waits for running pods to end"
     QUOTA = "its job waits for quota"
@@ -406,7 +411,8 @@ class Reservations:
         """The first in each line that has a place free."""
         called = []
         for line in self.vacancies:
-            if line in self._lines and line not in self._called.values():
+            free = line in self._lines and len(self.in_line(line)) < places_in(line)
+            if free and line not in self._called.values():
                 job = self._first(self._lines[line])
                 self.leave_line(job)
                 self._called[job] = line

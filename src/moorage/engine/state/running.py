@@ -172,7 +172,7 @@ class Running:
         self.facts[:, index] = (
             priority,
             task.started,
-            min(task.since + task.lasts, NEVER),
+            min(task.stops_at + task.grace, NEVER),
             ask.protected_until if ask else -math.inf,
             ask is not None and not ask.preemptible,
             task.is_service,

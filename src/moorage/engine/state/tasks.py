@@ -266,26 +266,36 @@ class Task(Job):
 
     @property
     def limit(self) -> float:
-        """The seconds that it may run: its own limit, or its queue's default. Infinite if none."""
-        limit = own_limit(self.pod)
+        """The seconds that it may run: as it or its job says, or else by its queue's default."""
+        limit = self._stated_limit
         if limit < math.inf or self.ask is None:
             return limit
         default = self.ask.application.queue.properties.default_time_limit
         return default if default < math.inf and not self.is_service else math.inf
 
     @property
+    def _stated_limit(self) -> float:
+        own, of_job = own_limit(self.pod), self.terms.limit
+        return own if of_job is None else min(own, max(of_job, 0))
+
+    @property
+    def grace(self) -> float:
+        return min(self.pod.spec.termination_grace_period_seconds, NEVER)
+
+    @property
     def lasts(self) -> float:
         """The longest that it can stay on a node."""
-        return self.limit + min(self.pod.spec.termination_grace_period_seconds, NEVER)
+        return self.limit + self.grace
 
-    def gone_by(self, start: float) -> float:
-        """The latest that it will have left a node that it gets at this time."""
-        return start + self.lasts
+    @property
+    def stops_at(self) -> float:
+        """When its limit is up, now that it is on a node. Its grace period begins then."""
+        return min(self.since + self.limit, self.terms.deadline or math.inf)
 
     @property
     def overdue_at(self) -> float:
         """When it outruns its queue's default limit, at which nothing else would stop it."""
-        return self.since + self.limit if own_limit(self.pod) == math.inf else math.inf
+        return self.stops_at if self._stated_limit == math.inf else math.inf
 
     @property
     def job(self) -> Job:

@@ -102,8 +102,8 @@ class Windows:
 
     def _gone_by(self, task: Task) -> float:
         """If it starts now. A guest goes when it is told to, and needs only time to stop."""
-        now, grace = self._ledger.now, task.pod.spec.termination_grace_period_seconds
-        return max(now + grace if self._is_guest(task) else task.gone_by(now), now + _INSTANT)
+        stay = task.grace if self._is_guest(task) else task.lasts
+        return self._ledger.now + max(stay, _INSTANT)
 
     def _is_guest(self, task: Task) -> bool:
         """A member takes its gang with it, so all of them must be interruptible."""

@@ -57,6 +57,12 @@ class Forecasting:
                 entry.expected_start, entry.basis = _time(start.time), start.basis
                 entry.expected_end, entry.end_basis = _time_if_any(end.time), end.basis
                 entry.nodes = list(start.nodes)
+        if expired := [job.gang_name or job.title for job in self._future.expired]:
+            more = f" and {len(expired) - 3:,} more" if expired[3:] else ""
+            found.warnings.append(
+                f"{', '.join(expired[:3])}{more}: the Job's deadline comes before its start, "
+                "since that counts the wait too; put the deadline on its pod template"
+            )
         if not self._finished:
             found.warnings.append(
                 f"the forecast was cut short at {_time(engine.now):%Y-%m-%dT%H:%M:%SZ}; "

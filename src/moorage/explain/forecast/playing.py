@@ -60,6 +60,8 @@ class Future:
         """Of the pods that are on nodes."""
         self.starts: dict[Job, Start] = {}
         """The first of each job."""
+        self.expired: dict[Job, None] = {}
+        """The jobs that reach their deadlines without having started."""
         self._basis: Basis = "limits"
         self._returning: set[str] = set()
         self._returns: dict[str, int] = {}
@@ -70,13 +72,16 @@ class Future:
         for task in list(self._view.tasks.values()):
             if task.live:
                 self._expect_end(task)
+            elif (deadline := task.terms.deadline) and deadline > engine.now and not task.placed:
+                self._cluster.exit_at(task.pod, deadline)
 
     def play(self, jobs: Collection[Job]) -> Iterator[None]:
         """Go on until these have started, or never will. The caller may stop at any yield."""
         waiting = list(jobs)
+        self._engine.stop_explaining()
         while self._idle_alarms < _MOST_IDLE_ALARMS:
             yield from self.settle()
-            while waiting and waiting[-1] in self.starts:
+            while waiting and (waiting[-1] in self.starts or waiting[-1] in self.expired):
                 waiting.pop()
             if not waiting or (time := self._cluster.next_time()) is None:
                 return
@@ -129,8 +134,10 @@ class Future:
             return
         if self.ends.pop(task, NO_END).basis == "past_runs":
             self._basis = "past_runs"
+        if not (task.placed or task.leaving or task.job in self.starts):
+            self.expired[task.job] = None
         gang = task.gang
-        if gang and not task.leaving and any(each.placed is None for each in gang.members):
+        if gang and task.live and any(each.placed is None for each in gang.members):
             # It then counts towards the minimum of the members that have still to run.
             self._engine.apply(replace(task.pod, status=PodStatus("Succeeded")))
         else:

@@ -27,6 +27,7 @@ from moorage.jobs.conventions.kubernetes_composite import Nesting as Nesting
 from moorage.jobs.conventions.volcano_job import VolcanoJob
 from moorage.jobs.conventions.volcano_topology import HyperNode
 from moorage.jobs.conventions.yunikorn_placeholders import placeholder_pod as placeholder_pod
+from moorage.jobs.limits import with_limits
 from moorage.jobs.marks import Marks
 from moorage.jobs.model import JobError, JobSettings, JobSpec, MissingGroup
 from moorage.jobs.terms import NO_TERMS, Terms, first_said
@@ -134,7 +135,7 @@ def terms_of(pod: Pod, objects: Lookup) -> Terms:
         own = Terms(inherited={key: owner.annotations[key] for key in keys})
     marked = _is_marked(pod) or spec.scheduler_name in _SCHEDULERS or (owner and _is_marked(owner))
     if not (marked or spec.scheduling_group or (ref and ref.kind in _OWNED_BY)):
-        return own
+        return with_limits(own, pod, [owner]) if owner else own
     said, carriers = [own], [owner] if owner else []
     if (gang := membership_of(own.amended(pod))) and (kind := gang.convention.kind):
         if group := objects.get(kind, gang.name, gang.namespace):
@@ -146,7 +147,7 @@ def terms_of(pod: Pod, objects: Lookup) -> Terms:
     of_pod = [each.marks(pod, pod) for each in _MARKING]
     # One member may differ from its fellows in whether it can be evicted, as a master does.
     said += [Terms(preemptible=first_said(of_pod).preemptible), *marks, *of_pod]
-    terms = first_said(said)
+    terms = with_limits(first_said(said), pod, carriers)
     terms = first_said((*(each.looked_up(terms, pod, objects) for each in _MARKING), terms))
     if class_ := terms.priority_class and objects.get(PriorityClass, terms.priority_class):
         of_class = Terms(priority=class_.value, preemption_policy=class_.preemption_policy)

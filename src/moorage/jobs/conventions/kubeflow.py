@@ -33,6 +33,7 @@ class SchedulingPolicy(Part, frozen=True):
 
 class RunPolicy(Part, frozen=True):
     suspend: bool = False
+    active_deadline_seconds: int | None = None
     scheduling_policy: SchedulingPolicy = SchedulingPolicy()
 
 
@@ -113,7 +114,8 @@ class KubeflowJob(Workload, frozen=True):
     @property
     def terms(self) -> Terms:
         policy = self.spec.run_policy.scheduling_policy
-        return Terms(named_queue(policy.queue), policy.priority_class)
+        limit = self.spec.run_policy.active_deadline_seconds
+        return Terms(named_queue(policy.queue), policy.priority_class, limit=limit)
 
     def refined(self, spec: JobSpec, pods: Sequence[Pod], objects: Lookup) -> JobSpec:
         written = self.spec.run_policy.scheduling_policy.min_resources

@@ -16,6 +16,7 @@ from moorage.engine.state.reservations import (
     Reservation,
     Standing,
     displaces,
+    places_in,
 )
 from moorage.engine.state.tasks import Gang, Job
 
@@ -39,7 +40,7 @@ class Reserving(Strategy):
             assessment.wake.by(due)
         return due > self._clock.now
 
-    def _rivals(self, who: Standing, line: Hashable, places: int) -> list[Reservation] | None:
+    def _rivals(self, who: Standing, line: Hashable) -> list[Reservation] | None:
         """The others that have places, those that it displaces last. None if it may have none."""
         holders = self._reservations.in_line(line)
         others = [each for each in holders if each.job is not who.job]
@@ -47,7 +48,9 @@ class Reserving(Strategy):
         if len(others) < len(holders) or (others and displaces(who, others[-1].standing)):
             return others
         return (
-            others if len(others) < places and self._reservations.is_next(who.job, line) else None
+            others
+            if len(others) < places_in(line) and self._reservations.is_next(who.job, line)
+            else None
         )
 
 

@@ -24,11 +24,12 @@ from moorage.engine.state.reservations import (
     Reservations,
     Standing,
     displaces,
+    places_in,
 )
 from moorage.engine.state.running import ENDS
 from moorage.engine.state.tasks import NEVER, Gang, Task
 
-PLACES = 4
+PLACES = places_in(NODES)
 SHARE = 0.2
 """Of the nodes, for all reservations together, unless there is only one."""
 
@@ -69,7 +70,7 @@ class ReserveNodes(Reserving):
             return None
         who = Standing.of(assessment.job, assessment.want)
         kept = AS_IT_IS if own and own.purpose is not Purpose.WAITING else None
-        rivals = self._rivals(who, NODES, PLACES)
+        rivals = self._rivals(who, NODES)
         room = None if rivals is None else self._plan(assessment, who)
         if rivals is not None and room is None:
             self._without_a_plan(assessment, bool(rivals))

@@ -39,7 +39,7 @@ class ReserveQuota(Reserving):
         who, line = Standing.of(job, want), blocked.account or blocked.queue.account
         if self._is_too_young(assessment):
             return None
-        if (rivals := self._rivals(who, line, 1)) is None:
+        if (rivals := self._rivals(who, line)) is None:
             assessment.line = line
             return None
         until = self._quota_free_at(assessment, blocked)

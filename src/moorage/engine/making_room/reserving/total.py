@@ -35,7 +35,7 @@ class ReserveTotal(Reserving):
         if due > self._clock.now:
             assessment.wake.by(due)
             return None
-        if (rivals := self._rivals(who := Standing.of(job, want), Purpose.SUM, 1)) is None:
+        if (rivals := self._rivals(who := Standing.of(job, want), Purpose.SUM)) is None:
             assessment.line = Purpose.SUM
             return None
         assessment.wake.topics |= NODE_CHANGES
