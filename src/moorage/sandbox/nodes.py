@@ -107,31 +107,34 @@ class PretendKubelet:
                 self._look_again(pod, _RETRY_SECONDS)
 
     async def _advance(self, pod: Pod) -> None:
-        if pod.terminating:
+        # A Job with a failure policy holds on to a deleted pod until that has ended.
+        if pod.terminating and (pod.finished or "batch.kubernetes.io/job-name" not in pod.labels):
             await self._client.delete(Pod, pod.name, pod.namespace, uid=pod.uid, grace_seconds=0)
             return
         now = datetime.now(UTC).replace(microsecond=0)
-        if pod.status.phase != "Running":
-            status = _status("Running") | {"startTime": now}
+        if pod.terminating:
+            status = _status(pod, "Failed", _ended(143, now))
+        elif pod.status.phase != "Running":
+            status = _status(pod, "Running", {"running": {"startedAt": now}}) | {"startTime": now}
         elif _seconds(pod, RUN_SECONDS, math.inf) <= _deadline_seconds(pod):
-            status = _status("Succeeded") | _ended(pod, 0, now)
+            status = _status(pod, "Succeeded", _ended(0, now))
         else:
-            status = _status("Failed") | _ended(pod, 137, now) | {"reason": "DeadlineExceeded"}
+            status = _status(pod, "Failed", _ended(137, now)) | {"reason": "DeadlineExceeded"}
         patch = {"metadata": {"resourceVersion": pod.metadata.resource_version}, "status": status}
         await self._client.patch(
             Pod, pod.name, pod.namespace, patch, subresource="status", how=Patch.STRATEGIC
         )
 
 
-def _status(phase: str) -> Manifest:
-    ready = str(phase == "Running")
-    conditions = [{"type": type_, "status": ready} for type_ in ("ContainersReady", "Ready")]
-    return {"phase": phase, "conditions": conditions}
+def _status(pod: Pod, phase: str, state: Manifest) -> Manifest:
+    ready = phase == "Running"
+    conditions = [{"type": type_, "status": str(ready)} for type_ in ("ContainersReady", "Ready")]
+    containers = [{"name": c.name, "ready": ready, "state": state} for c in pod.spec.containers]
+    return {"phase": phase, "conditions": conditions, "containerStatuses": containers}
 
 
-def _ended(pod: Pod, exit_code: int, now: datetime) -> Manifest:
-    state = {"terminated": {"exitCode": exit_code, "finishedAt": now}}
-    return {"containerStatuses": [{"name": c.name, "state": state} for c in pod.spec.containers]}
+def _ended(exit_code: int, now: datetime) -> Manifest:
+    return {"terminated": {"exitCode": exit_code, "finishedAt": now}}
 
 
 def _deadline_seconds(pod: Pod) -> float:

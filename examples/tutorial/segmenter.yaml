@@ -1,0 +1,21 @@
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: segmenter
+  annotations: {moorage.dev/min-member: all}
+spec:
+  parallelism: 2
+  completions: 2
+  podFailurePolicy:  # an eviction is no failure of the job
+    rules: [{action: Ignore, onPodConditions: [{type: DisruptionTarget}]}]
+  template:
+    metadata:
+      labels: {yunikorn.apache.org/queue: root.vision}
+    spec:
+      schedulerName: moorage
+      activeDeadlineSeconds: 3600
+      restartPolicy: Never
+      containers:
+        - name: main
+          image: trainer
+          resources: {limits: {nvidia.com/gpu: 8}}
