@@ -240,7 +240,8 @@ class ConsultingDecider(Decider):
     def _candidates(self, task: Task, alone: bool, sample: bool) -> list[Node]:
         ledger = self._ledger
         # Where a member may go, by spread or affinity, depends on where the others do.
-        rows = self._placer.pipeline(task).shortlist(task.pod, sample, local=not alone)
+        # One answer serves for all the flavours that it may try.
+        rows = self._placer.whole_pipeline(task).shortlist(task.pod, sample, local=not alone)
         return [ledger.cluster.table.nodes[row] for row in rows.tolist()]
 
     def _ask(self, questions: Mapping[Task, Question], about_victims: bool = False) -> NoReturn:

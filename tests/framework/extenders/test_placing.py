@@ -267,3 +267,14 @@ async def test_a_second_bind_replaces_what_was_allocated_for_the_first(serve, wo
         await plugin.bind(with_allocations(pending, {"example.com/card": card}, {"Cards": 1}), "a")
 
     assert stored == {"example.com/theirs": "new", "example.com/card": "3"}
+
+
+@pytest.mark.parametrize("allowed", ["A100", "H100"])
+async def test_it_is_asked_about_the_nodes_of_every_model_that_has_quota(serve, world, allowed):
+    models = ["A100", "H100"]
+    nodes = [node(each, gpu=8, labels={"nvidia.com/gpu.product": each}) for each in models]
+    tree = queues({"name": "a", "resources": {"max": {f"{GPU}@{each}": 8 for each in models}}})
+    extender, asker = await serve(filter=only(allowed)), pod("p", gpu=1, labels=in_queue("a", "p"))
+    cluster = await world(*nodes, asker, extenders=[extender.entry()], queues=tree)
+
+    assert (await cluster.settle()).placed == {"p": allowed}
