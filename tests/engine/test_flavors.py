@@ -1,5 +1,7 @@
 """Quota by GPU model, and lending limits, with reclaim and reservations on a full cluster."""
 
+import random
+
 import pytest
 
 from moorage.objects.errors import InputError
@@ -172,3 +174,45 @@ def test_a_full_cluster_with_nothing_kept_idle_asks_for_nodes():
 def test_a_quota_of_what_no_node_has_gets_a_warning_with_the_nearest_name(name, meant):
     warnings = World(*nodes(), queues=queues(queue("a", {name: 64}))).engine.view.idle_quotas()
     assert [each.rpartition("did you mean ")[2] for each in warnings] == [f"{meant}?"] * bool(meant)
+
+
+def test_a_gang_reclaims_across_models_if_no_one_guarantee_covers_it():
+    tree = queues(queue("a", guaranteed={H100: 8, A100: 8}), queue("b"))
+    running = [job(f"on-{each.name}", "b", on=each.name) for each in nodes(2, 2)]
+    world = World(*nodes(2, 2), *running, *gang("wide", 2, "a"), queues=tree).run(5)
+    assert [name[3] for name in world.evicted] == ["a", "h"]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_full_cluster_keeps_to_its_bounds_and_leaves_no_job_asleep(seed):
+    rng = random.Random(seed)
+
+    def quota():
+        owed = {model: rng.choice([0, 8]) for model in (H100, A100)}
+        most = {
+            model: rng.choice([8, 16, 24]) for model in rng.sample([H100, A100], rng.randint(1, 2))
+        }
+        return most, owed, rng.choice([None, None, "0"])
+
+    tree = queues(*(queue(name, *quota()) for name in "abc"))
+    world = World(*nodes(4, 4), queues=tree)
+    for step in range(25):
+        picky = {"nodeSelector": {PRODUCT: "H100"}} if rng.random() < 0.2 else {}
+        world.add(*gang(f"j{step}", rng.randint(1, 4), rng.choice("abc"), at=step, **picky))
+        if step > 4 and world.placed and rng.random() < 0.8:
+            ended = rng.choice(sorted(world.placed)).rpartition("-")[0]
+            world.finish(*[name for name in world.pods if name.startswith(f"{ended}-")])
+        while leaving := [name for name, each in world.run(15).pods.items() if each.terminating]:
+            world.finish(*leaving)
+        for spec in tree.partition.root.children:
+            own = [
+                on
+                for name, on in world.placed.items()
+                if world.pods[name].labels["queue"] == spec.path
+            ]
+            for name, most in spec.quota.max.items():
+                assert 8 * sum(on[0] == name[-4].lower() for on in own) <= most
+        if not world.reserved:
+            before = world.placed, world.evicted
+            world.engine.configure(world.engine.profiles, tree)  # which wakes every job
+            assert (world.run().placed, world.evicted) == before

@@ -98,6 +98,16 @@ def test_a_full_cluster_reclaims_as_the_project_would(project, objects, evicted,
     assert (len(result["evicted"]), len(result["placed"])) == (evicted, evicted)
 
 
+def test_a_snapshot_keeps_volcanos_actions_and_not_its_plugins_arguments(plan, moorage, tmp_path):
+    config = volcano_config("allocate", "capacity", "{name: extender, arguments: {url: secret}}")
+    result = plan(
+        *NODES, *DESERVING, config, *pods("volcano", "b", 8, on=FULL), *pods("volcano", "a", 1)
+    )
+    moorage("snapshot", tmp_path / "in.yaml", "--to", snapshot := tmp_path / "s.json")
+    assert "secret" not in snapshot.read_text() and not result["evicted"]
+    assert moorage("plan", snapshot, "-o", "json").json == result
+
+
 def test_volcano_keeps_a_guarantee_idle_and_shares_the_rest_by_weight(plan):
     objects = volcano_queue("idle", guarantee={"resource": {GPU: 16}}), volcano_queue("a", weight=3)
     waiting = [*pods("volcano", "a", 16, gpu=1), *pods("volcano", "b", 16, gpu=1)]
@@ -206,6 +216,7 @@ def test_two_sources_that_disagree_are_an_error_until_one_is_chosen(moorage, pla
     assert "yunikorn-configs" in plan(document(8), *rest)["queue_source"]
     result = moorage("plan", write(tmp_path / "in.yaml", document(16), *rest))
     assert result.code == 2 and "disagree: queue a has a maximum of 16" in result.err
+    assert "disagree" in moorage("validate", tmp_path / "in.yaml").err
     for source, count in (("volcano", 2), ("yunikorn", 4)):
         assert len(plan(document(16), *rest, flags=["--queue-source", source])["placed"]) == count
     result = plan(*rest, flags=["--queues", write(tmp_path / "q.yaml", document(16))])
@@ -325,3 +336,35 @@ def test_the_projects_own_examples(file, label, queue, placed, shared_data, plan
         objects += flavor("default-flavor"), cluster_queue(queue, {})[1]
     result = plan(*nodes, *objects, *pods(label, queue, 110, "p", gpu=0))
     assert started(result)["p"] == placed or (placed in why(result) and not result["placed"])
+
+
+def test_a_guarantee_reclaims_devices_that_were_taken_through_claims(plan):
+    *cluster, template, _ = yaml.safe_load_all((CASES / "dra.yaml").read_text())
+
+    def claim(name, device):
+        result = {"request": "gpu", "driver": "gpu.nvidia.com", "pool": "n1", "device": device}
+        users = [{"resource": "pods", "name": name, "uid": name}]
+        status = {"allocation": {"devices": {"results": [result]}}, "reservedFor": users}
+        owner = {"apiVersion": "v1", "kind": "Pod", "name": name, "uid": name, "controller": True}
+        meta, spec = {"ownerReferences": [owner]}, template["spec"]["spec"]
+        return manifest(
+            "ResourceClaim", name, template["apiVersion"], meta=meta, spec=spec, status=status
+        )
+
+    def holder(name):
+        claims = [{"name": "gpu", "resourceClaimName": name}]
+        return pod(
+            name,
+            meta={"uid": name},
+            labels={"queue": "root.team.b"},
+            nodeName="n1",
+            resourceClaims=claims,
+        )
+
+    claims = [{"name": "gpu", "resourceClaimTemplateName": "one-gpu"}]
+    inner = [{"name": "a", "resources": {"guaranteed": {GPU: 1}}}, {"name": "b"}]
+    tree = queues({"name": "team", "resources": {"max": {GPU: 2}}, "queues": inner})
+    running = [each for n in range(2) for each in (claim(f"b{n}", f"gpu-{n}"), holder(f"b{n}"))]
+    asker = pod("a", labels={"queue": "root.team.a"}, resourceClaims=claims)
+    result = plan(*cluster, template, tree, *running, asker)
+    assert (len(result["evicted"]), list(result["placed"])) == (1, ["default/a"])

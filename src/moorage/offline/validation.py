@@ -20,7 +20,7 @@ from moorage.offline.reading.files import list_files, read_whole, source_name
 from moorage.offline.reading.reader import Reader
 from moorage.offline.sources import kinds_for
 from moorage.plugins import BUILT_IN
-from moorage.queues import CONFIG_MAP_NAMES, read_queues
+from moorage.queues import CONFIG_MAP_NAMES, QueueConfig, read_queues
 from moorage.queues.document import is_queue_document
 from moorage.queues.files import QUEUES_KEY, holds_keys, read_queue_map
 from moorage.queues.sources import Catalog
@@ -68,6 +68,7 @@ class _Validator:
         self._plugins = plugins
         self._forms = forms
         self._reader = Reader(kinds_for(create_profiles(Settings(), Registry(BUILT_IN))))
+        self._document: QueueConfig | None = None
         self.findings = Findings()
 
     @contextmanager
@@ -102,8 +103,8 @@ class _Validator:
             self.findings.warnings += [gap.note for gap in self._reader.dump.gaps if not gap.kind]
         catalog = Catalog.of({kind: self._reader.dump.of(kind) for kind in self._reader.kinds})
         self.findings.errors += [f"{obj.KIND} {obj.key}: {said}" for obj, said in catalog.faults()]
-        if not catalog.faults() and (queues := catalog.read(None).config):
-            self.findings.warnings += queues.warnings
+        if not catalog.faults() and (queues := catalog.read(self._document).config):
+            self.findings.warnings += queues.warnings if queues.directory else ()
         if not self.findings.checked and not self.findings.errors:
             raise InputError(
                 f"{sources}: holds nothing that Moorage reads; give a {_SCHEDULER}, a {_QUEUES}, "
@@ -152,7 +153,8 @@ class _Validator:
         name = meta.get("name") if isinstance(meta, dict) else None
         if name in CONFIG_MAP_NAMES or holds_keys(manifest):
             self.findings.checked.append(f"{source}: ConfigMap {name or 'data'}")
-            self.findings.warnings += read_queue_map(manifest, source).warnings
+            self._document = read_queue_map(manifest, source)
+            self.findings.warnings += self._document.warnings
             return
         for key, text in data.items() if isinstance(data, dict) else ():
             if isinstance(text, str) and (key == _QUEUES or _SCHEDULER in text or _PICKER in text):

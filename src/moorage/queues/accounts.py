@@ -1,6 +1,6 @@
 """Charging asks to queues, users and groups, and finding the bound that stops one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 from moorage.objects.errors import printable
@@ -29,6 +29,8 @@ class Blocked(NamedTuple):
     asks: tuple[Ask, ...] = ()
     demand: Resources = {}
     account: Account | None = None
+    of_several: bool = False
+    """The asks were tried as other flavours too, and quota stopped each."""
 
     @property
     def never(self) -> bool:
@@ -40,6 +42,13 @@ class Blocked(NamedTuple):
         """It is a bound on a resource, which the end of any pod under it brings nearer."""
         return self.kind != "order" and not self.never and self.resource != APPLICATIONS
 
+    def eases(self) -> Callable[[], bool]:
+        """A test of whether less of the resource is used than now, or is kept from the asks."""
+        account, name, leaf = self.account, self.resource, self.asks[0].application.queue
+        if account is None or name not in account.max:
+            return lambda: False
+        return lambda: name not in account.max or account.standing(name, leaf)[0] < self.used
+
     def has_cleared(self) -> bool:
         """Whether this one bound on a resource would now let the asks pass."""
         return self.account is not None and not _check(self.account, self.demand, 0, self.asks)
@@ -47,6 +56,9 @@ class Blocked(NamedTuple):
     @property
     def message(self) -> str:
         """Leaves out what is used, so that a waiting pod's condition need not be rewritten."""
+        if self.of_several:
+            own = self._replace(of_several=False).message
+            return f"{own}, and no other model or flavour has quota for it"
         queue, name = f"queue {self.queue.path}", printable(self.name)
         if self.kind == "order":
             return f"{queue} is strict FIFO, and application {name} goes first"

@@ -108,6 +108,12 @@ class Assessor(EnginePart):
         if failed[1:] and self.flavors.may_split(want):
             demand = Demand(self._ledger.cluster, self._placer.whole_pipeline, want)
             wake.lacks += demand.lacks(want, demand.free()) if not _distance(best) else []
+            for blocked in (
+                each.cause.blocked for each in failed if isinstance(each.cause, OverQuota)
+            ):
+                wake.when(blocked.queue, blocked.eases())  # which may allow another split
+        if isinstance(best.cause, OverQuota) and failed[1:] and "@" in best.cause.blocked.resource:
+            best.cause = OverQuota(best.cause.blocked._replace(of_several=True))
         if isinstance(best.cause, NoRoom) and failed[1:] and _is_of_one_flavor(best):
             causes = [
                 (each.billing, each.cause) for each in (best, *filter(_is_of_one_flavor, failed))

@@ -18,6 +18,7 @@ from moorage.objects.selectors import NodeSelectorTerm
 from moorage.queues.accounts import find_blocked
 from moorage.queues.billing import choices_for
 from moorage.queues.flavors import Choice, Group
+from moorage.queues.preemption import guarantor
 
 Billing = Mapping[Task, Choice]
 _Options = dict[tuple[Choice, ...], list[Task]]
@@ -110,7 +111,7 @@ class Flavors(EnginePart):
         return options
 
     def _split(self, want: Want, options: _Options) -> Billing:
-        """Fill each flavour as far as its quota and its free slots go, then as its nodes could."""
+        """Fill the flavours' free slots, then their guarantees, then the rest, within quota."""
         demand = Demand(self._ledger.cluster, self._placer.whole_pipeline, want)
         nodes, needed = Nodes(self._ledger.cluster), set(want.cheapest())
         whole = np.array([nodes.allocatable(name) for name in demand.names], float)
@@ -118,7 +119,7 @@ class Flavors(EnginePart):
         billing: dict[Task, Choice] = {}
         taken: Counter[Choice] = Counter()
         with self._holds.trial(want.tasks):
-            for room in (demand.free(), whole):
+            for room, owed in ((demand.free(), False), (whole, True), (whole, False)):
                 slots: dict[Hashable, float] = {}
                 for task in (each for each in open_to if each in needed and each not in billing):
                     kind, pipeline = demand.kind_of[task], self._placer.whole_pipeline(task)
@@ -126,16 +127,19 @@ class Flavors(EnginePart):
                         if (kind, choice) not in slots:
                             own = kind.nodes() & self._placer.confined(pipeline, choice).nodes()
                             slots[kind, choice] = slots_in(room, kind.vector)[own].sum()
-                        if taken[choice] < slots[kind, choice] and self._charged(task, choice):
+                        if taken[choice] < slots[kind, choice] and self._charged(
+                            task, choice, owed
+                        ):
                             billing[task] = choice
                             taken[choice] += 1
                             break
         return {task: billing.get(task, own[0]) for task, own in open_to.items()}
 
-    def _charged(self, task: Task, choice: Choice) -> bool:
+    def _charged(self, task: Task, choice: Choice, owed: bool) -> bool:
         assert task.ask is not None
         self._ledger.choose(task, choice)
-        if passes := find_blocked([task.ask]) is None:
+        passes = not find_blocked([task.ask]) and not (owed and guarantor([task.ask]) is None)
+        if passes:
             self._ledger.charge(task)
         return passes
 

@@ -42,7 +42,11 @@ class WorkloadCondition(Part, frozen=True):
     status: str = ""
     reason: str = ""
     said: str = msgspec.field(default="", name="message")
-    """Kueue words it from the names of queues, flavours and resources, so snapshots keep it."""
+
+    def __post_init__(self) -> None:
+        # Kueue words these from the names of queues and resources, so snapshots may keep them.
+        if self.type not in ("QuotaReserved", "Admitted", "Evicted"):
+            msgspec.structs.force_setattr(self, "said", "")
 
 
 class WorkloadState(Part, frozen=True):

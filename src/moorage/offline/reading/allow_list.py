@@ -9,7 +9,7 @@ import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import msgspec
 from msgspec import inspect
@@ -152,7 +152,9 @@ class AllowList:
         if owner.name in CONFIG_MAP_NAMES:
             read = {*SERVICE_KEYS, *(f"{each}.yaml" for each in ("queues", *self.policy_groups))}
         elif owner.name in sources.CONFIG_MAPS:
-            read = {sources.CONFIG_MAPS[owner.name]}
+            return cast(
+                dict[str, T], sources.CONFIG_MAPS[owner.name](owner) if name == "data" else {}
+            )
         elif owner.name in self.keys and not any(map(self._is_added, data)):
             return data  # a plugin that names the map and no key goes through all of them
         return {

@@ -25,6 +25,7 @@ _WITHOUT_PODS: dict[str, str] = {
     # Not built in, but in most charts
     "cert-manager.io": "Certificate ClusterIssuer Issuer",
     "gateway.networking.k8s.io": "GRPCRoute HTTPRoute ReferenceGrant TCPRoute TLSRoute UDPRoute",
+    "kueue.x-k8s.io": _ALL,
     "monitoring.coreos.com": "PodMonitor Probe PrometheusRule ServiceMonitor",
     # Every support bundle's version.yaml
     "troubleshoot.sh": "SupportBundle",

@@ -24,8 +24,8 @@ DOCUMENT = "yunikorn"
 SOURCE_NAMES = *SOURCES, DOCUMENT
 _SOURCE_OF = {kind: source for source in SOURCES.values() for kind in source.kinds}
 QUEUE_KINDS = tuple(kind for kind in _SOURCE_OF if kind is not ConfigMap)
-CONFIG_MAPS = {volcano.CONFIG_MAP: volcano.CONFIG_KEY}
-"""By name, the key that says what some queue objects mean."""
+CONFIG_MAPS = {volcano.CONFIG_MAP: volcano.essentials}
+"""By name, those that say what queue objects mean, with what to keep of each in a snapshot."""
 ANNOTATIONS = volcano.ANNOTATIONS
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -147,15 +148,25 @@ class Volcano(Source):
         return assemble(title, link(found, entries.values(), "spec.parent"), _Names)
 
 
-def _meaning(config_map: ConfigMap) -> _Meaning:
+def essentials(config_map: ConfigMap) -> dict[str, str]:
+    """Its data without the plugins' arguments, which may hold addresses."""
+    with suppress(ValueError):
+        if configuration := _configuration(config_map):
+            return {CONFIG_KEY: msgspec.json.encode(configuration).decode()}
+    return {}
+
+
+def _configuration(config_map: ConfigMap) -> _Configuration | None:
     try:
-        text = config_map.data.get(CONFIG_KEY, "")
-        documents = load_documents(text, CONFIG_KEY)
-        if not documents:
-            return _Meaning()
-        configuration = convert(documents[0], _Configuration)
+        documents = load_documents(config_map.data.get(CONFIG_KEY, ""), CONFIG_KEY)
+        return convert(documents[0], _Configuration) if documents else None
     except (InputError, ValueError) as error:
         raise ValueError(f"{CONFIG_KEY}: {str(error).removeprefix(f'{CONFIG_KEY}: ')}") from None
+
+
+def _meaning(config_map: ConfigMap) -> _Meaning:
+    if (configuration := _configuration(config_map)) is None:
+        return _Meaning()
     actions = {each.strip() for each in configuration.actions.split(",")}
     plugins = {each.name: each for tier in configuration.tiers for each in tier.plugins}
     return _Meaning(
