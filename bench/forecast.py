@@ -26,8 +26,8 @@ from bench import forecast_error
 from bench.slurm import Slurm, controller, enter_own_network
 
 CASES = ("cost", "agree", "helios")
-RESOLUTION_SECONDS = 60
-"""Slurm's default `bf_resolution`."""
+RESOLUTION_SECONDS = 120
+"""Slurm rounds a booking's start, and its end, to `bf_resolution`, which is 60 s."""
 _GPUS = 8
 _PATIENCE_SECONDS = 900
 
@@ -121,9 +121,9 @@ def _after_a_pass(slurm: Slurm) -> tuple[int, float]:
     raise LookupError("slurmctld has no backfill thread")
 
 
-def ask_slurm(scene: Scene) -> tuple[list[float], list[float | None], float]:
+def ask_slurm(scene: Scene, *parameters: str) -> tuple[list[float], list[float | None], float]:
     """When the running jobs started, when the waiting ones should, and the CPU of one pass."""
-    with controller(scene.nodes) as slurm:
+    with controller(scene.nodes, *parameters) as slurm:
         for job in scene.running:
             slurm.submit(*job)
         _until(lambda: not _starts(slurm, "PENDING"), "the nodes to fill")
@@ -156,7 +156,8 @@ def whole_nodes(seed: int, widths: Sequence[int], nodes: int = 16, jobs: int = 2
 
 def differences(scene: Scene) -> list[float]:
     """For each waiting job, our expected start less Slurm's."""
-    began, theirs, _ = ask_slurm(scene)
+    # By default Slurm lumps ends together in ever longer spans, which can make it hours late.
+    began, theirs, _ = ask_slurm(scene, "bf_window_linear=1")
     ours, _ = ask_moorage(scene, began)
     return [(a or float("inf")) - (b or 0) for a, b in zip(ours, theirs, strict=True)]
 
@@ -173,10 +174,10 @@ def cost(nodes: int) -> None:
 
 
 def agree() -> None:
-    for widths in ([2], [1, 2, 4, 8]):
-        gaps = [abs(gap) for seed in range(3) for gap in differences(whole_nodes(seed, widths))]
+    for widths in ([2], [1, 2], [1, 2, 4, 8]):
+        gaps = [abs(gap) for seed in range(2) for gap in differences(whole_nodes(seed, widths))]
         equal = sum(gap <= RESOLUTION_SECONDS for gap in gaps)
-        print(f"jobs of {widths} whole nodes: {equal} of {len(gaps)} starts within a minute")
+        print(f"jobs of {widths} whole nodes: {equal} of {len(gaps)} starts agree")
 
 
 def main() -> None:

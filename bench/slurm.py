@@ -87,12 +87,13 @@ def enter_own_network() -> None:
 
 
 @contextmanager
-def controller(nodes: int) -> Iterator[Slurm]:
-    """Call `enter_own_network` first."""
+def controller(nodes: int, *parameters: str) -> Iterator[Slurm]:
+    """Call `enter_own_network` first. `parameters` are further SchedulerParameters."""
     with tempfile.TemporaryDirectory() as name:
         slurm, host = Slurm(Path(name)), socket.gethostname().partition(".")[0]
         settings = _SETTINGS | {
             "SlurmctldHost": f"{host}(127.0.0.1)",
+            "SchedulerParameters": ",".join((str(_SETTINGS["SchedulerParameters"]), *parameters)),
             "StateSaveLocation": name,
             "SlurmctldPidFile": f"{name}/pid",
             "SlurmctldLogFile": f"{name}/log",
