@@ -36,6 +36,9 @@ test: lint browser
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-peers: $(INSTALLED)
+	@if ! command -v slurmctld >/dev/null && [ "$$(id -u)" = 0 ] && [ -f /etc/debian_version ]; then \
+		apt-get update -qq && DEBIAN_FRONTEND=noninteractive \
+		apt-get install -qq --yes --no-install-recommends slurmctld slurm-client iproute2 >/dev/null; fi
 	$(BIN)/pytest -m peers
 
 soak: $(INSTALLED)
