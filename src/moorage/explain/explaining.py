@@ -153,12 +153,14 @@ class Explainer:
             return Fate("running" if task.bound else "starts", task.placed.node)
         cause = Summary("order", "it has only just come back to the queue", "not_its_turn")
         if task.profile is None:
-            ours = ", ".join(self.view.profiles.by_name)
-            message = (
-                f"its schedulerName is {pod.spec.scheduler_name}, and this Moorage serves {ours}"
-            )
-            cause = Summary("placement", message, "never")
+            cause = of_another_scheduler(self.view, pod)
         return Fate("waits", why=why or Why([pod.key], cause))
+
+
+def of_another_scheduler(view: View, pod: Pod) -> Summary:
+    named, ours = pod.spec.scheduler_name, ", ".join(view.profiles.by_name)
+    message = f"its schedulerName is {named}, and this Moorage serves {ours}"
+    return Summary("placement", message, "never")
 
 
 def _shown_by(pod: Pod, gone: bool) -> Fate:

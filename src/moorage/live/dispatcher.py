@@ -292,7 +292,7 @@ class Dispatcher:
             about, kind = subject_of(action), type(action).__name__
             note = f"{kind} for {about.KIND} {about.key} failed: {error}"
             log.warning("%s", note, exc_info=not isinstance(error, KubeError))
-            self._driver.post(about, self._engine.write_failed, action, str(error))
+            self._driver.post(about, self._driver.write_failed, action, str(error))
             self._faults.tell(about, "Warning", "FailedWriting", "Writing", note)
             self._metrics.write_failures.labels(kind).inc()
             return

@@ -7,7 +7,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from moorage.engine.actions import Action, Bind
+from moorage.engine.actions import Action, Bind, Write
 from moorage.engine.engine import Engine
 from moorage.live.faults import Faults
 from moorage.objects.meta import Object
@@ -54,6 +54,7 @@ class Driver:
         self.after_change: list[Callable[[Object, bool], None]] = []
         """Told the object, and whether it is still there."""
         self.after_step: list[Callable[[Step], None]] = []
+        self.after_failure: list[Callable[[Write, str], None]] = []
         self._attempts_seen: Counter[tuple[str, str]] = Counter()
         self._executor: Executor | None = None
         self._inbox: deque[tuple[Object | None, Callable[..., object], tuple[Any, ...]]] = deque()
@@ -88,6 +89,11 @@ class Driver:
         self._objects.delete(obj)
         for follower in self.after_change:
             follower(obj, False)
+
+    def write_failed(self, action: Write, error: str) -> None:
+        self.engine.write_failed(action, error)
+        for observer in self.after_failure:
+            observer(action, error)
 
     def report(self, actions: Sequence[Action], seconds: float) -> None:
         attempts, seen = self.engine.view.attempts, self._attempts_seen

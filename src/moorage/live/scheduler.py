@@ -19,6 +19,7 @@ from moorage.kube.informer import failing
 from moorage.lifetime import Lifetime
 from moorage.live.archiving import Archive, open_history
 from moorage.live.collecting import collect_now_and_then
+from moorage.live.contact import Contact
 from moorage.live.dispatcher import Dispatcher
 from moorage.live.driver import Driver
 from moorage.live.events import Recorder
@@ -76,6 +77,7 @@ class Scheduler:
             lifetime.defer("the history's connections", self.database.close)
         registry = Registry(BUILT_IN, files=self.options.plugin)
         self._reader = await self._connect()
+        self._contact = Contact(lifetime, self._reader)
         writer = self._writer = await self._connect_writer()
         self._event_writer = await self._connect_writer()
         self.leadership = await self._prepare_election()
@@ -117,6 +119,10 @@ class Scheduler:
 
     def stale(self) -> str | None:
         return failing([*self.watches.informers.values(), *self.reloader.maps.informers])
+
+    def cut_off(self) -> str | None:
+        """Like `stale`, but within seconds if it is called that often."""
+        return self._contact.problem() or self.stale()
 
     def _load_credentials(self) -> Credentials:
         path = self.settings.client_connection.kubeconfig

@@ -118,10 +118,13 @@ class Answers:
 
     def admit(self) -> None:
         """Raises a refusal if no answer can be given now."""
-        if problem := self._unready():
-            raise refusal(503, f"Moorage is not ready: {problem}", **{"Retry-After": "1"})
+        self.check_ready()
         if self._open >= MOST_REQUESTS:
             raise refusal(503, "Too many requests at once", **{"Retry-After": "1"})
+
+    def check_ready(self) -> None:
+        if problem := self._unready():
+            raise refusal(503, f"Moorage is not ready: {problem}", **{"Retry-After": "1"})
 
     def forget_old(self) -> None:
         now = time.monotonic()

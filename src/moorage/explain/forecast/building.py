@@ -12,6 +12,7 @@ from moorage.engine.view import Job, Task, View
 from moorage.explain.forecast.model import Forecast, NodeWindow, RunningJob, WaitingJob
 from moorage.explain.forecast.playing import NO_END, Future, last_of
 from moorage.explain.selecting import requests_of
+from moorage.explain.summary import Summary
 from moorage.objects.resources import total_of
 from moorage.objects.size import accelerators
 from moorage.objects.windows import Window
@@ -115,12 +116,13 @@ def _waiting(
     """Call once the engine has decided all that it can at the present time."""
     still = [task for task in (*job.pending, *tasks) if view.waits(task)]
     begun = any(task.placed for task in tasks)
+    why = Summary.of(cause(still[0])) if still and not begun else None
     return WaitingJob(
         job.gang_name or job.title,
         _queue(tasks[0]),
         position,
         len(tasks),
-        str(cause(still[0])) if still and not begun else STARTS_NOW,
+        why.message if why else STARTS_NOW,
         expected_start=None,
         basis=None,
         expected_end=None,
@@ -129,6 +131,7 @@ def _waiting(
         requests=requests_of(task.pod for task in tasks),
         nodes=[],
         reserved=job in view.reservations,
+        cause=why,
     )
 
 

@@ -5,6 +5,8 @@ from typing import Literal
 
 import msgspec
 
+from moorage.explain.summary import Summary
+
 Basis = Literal["limits", "past_runs"]
 
 
@@ -26,6 +28,8 @@ class WaitingJob(msgspec.Struct):
     """Where it is expected to start."""
     reserved: bool
     """Whether room or quota is being kept for it now."""
+    cause: Summary | None = None
+    """`reason` with its kind and outlook. None if it can start now."""
 
 
 class RunningJob(msgspec.Struct):
