@@ -3,6 +3,7 @@
 import msgspec
 import pytest
 
+from moorage.jobs.conventions.jobset import JobSet
 from moorage.jobs.conventions.kubeflow import PyTorchJob
 from moorage.jobs.conventions.volcano import VolcanoPodGroup
 from moorage.jobs.conventions.volcano_topology import HyperNode
@@ -140,3 +141,17 @@ def test_a_derived_gang_does_not_wait_for_pods_that_are_another_schedulers():
     ).run(60)
     assert world.placed.keys() == {"master"}
     assert len(world.add(member("worker1")).run().placed) == 3
+
+
+def test_a_later_stage_starts_together_and_does_not_jump_the_line():
+    def of_job(name, role, **fields):
+        labels = {JobSet.NAME_LABEL: "job", JobSet.ROLE_LABELS[0]: role}
+        return pod(name, labels=labels, **fields)
+
+    order = {"startupPolicyOrder": "InOrder"}
+    (manifest,) = workloads.jobset(2, meta={"namespace": "default"}, startupPolicy=order)
+    world = World(*nodes(2), msgspec.convert(manifest, JobSet), of_job("driver", "driver")).run()
+    assert world.add(of_job("w0", "workers", gpu=8)).run(60).placed.keys() == {"driver"}
+    world.add(of_job("w1", "workers", gpu=8), pod("high", gpu=8, priority=1)).run(5)
+    assert world.placed.keys() == {"driver", "high"} and not world.evicted
+    assert len(world.finish("high").run().placed) == 3

@@ -1,8 +1,10 @@
 """`plan` on operators' workloads, and on what their groups and annotations say."""
 
+import msgspec
 import pytest
 import yaml
 
+from moorage.objects.pod import Pod
 from tests.support import workloads as w
 from tests.support.manifests import manifest, node, pod, pod_spec, queues, workload, write
 from tests.support.workloads import BUILDERS, gpu_nodes
@@ -381,3 +383,31 @@ def test_a_projects_own_example_starts_whole_or_not_at_all(plan, shared_data, na
 def test_a_pod_whose_name_is_taken_gets_another(plan, kind):
     taken = [pod(name, nodeName="n0") for name in ("job-head", "job-driver", "job-0")]
     assert len(plan(*gpu_nodes(2), node("spare"), *taken, *BUILDERS[kind](2))["placed"]) == 3
+
+
+def test_a_dump_without_a_groups_priority_class_gets_a_warning(plan):
+    (warning,) = plan(*gpu_nodes(1), *w.volcano_job(1, priorityClassName="high"))["warnings"]
+    assert warning.startswith("high: no such PriorityClass")
+
+
+def test_the_waiting_line_has_one_entry_for_a_job_with_later_pods(moorage, tmp_path):
+    path = write(tmp_path / "in.yaml", *gpu_nodes(1), *w.spark(2))
+    assert [job["job"] for job in moorage("queue", path, "-o", "json").json["jobs"]] == [
+        "default/job"
+    ]
+
+
+@pytest.mark.parametrize("kind", ["RayJob", "TrainJob", "SparkApplication", "LeaderWorkerSet"])
+def test_a_workload_that_has_its_pods_gets_no_more(read, moorage, tmp_path, kind):
+    job = BUILDERS[kind](2)
+    dump = read(*gpu_nodes(2), *job)
+    made = [
+        {"apiVersion": obj.API_VERSION, "kind": obj.KIND} | msgspec.to_builtins(obj)
+        for each in dump.kinds
+        for obj in dump.of(each).values()
+    ]
+    cluster, again = write(tmp_path / "all.yaml", *made), write(tmp_path / "job.yaml", *job)
+    for flags in ((), ("--add", again)):
+        outcome = moorage("plan", cluster, *flags, "-o", "json").json
+        assert {*outcome["placed"], *outcome["pending"]} == dump.of(Pod).keys()
+        assert not outcome["warnings"]

@@ -114,6 +114,8 @@ class JobSpec:
     role_of: Mapping[str, str] = field(default_factory=dict)
     """By name, the roles of pods that do not state their own."""
     warnings: tuple[str, ...] = ()
+    between_stages: bool = False
+    """Its next pods were no part of its start, so they take their turn like a new job."""
     by_presence: bool = False
     """Its minimums rest on which pods exist, so they hold only once no more are arriving."""
 

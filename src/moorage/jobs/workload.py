@@ -92,6 +92,8 @@ class Workload(Object, frozen=True):
     PART_LABEL: ClassVar[str] = ""
     """The label that tells its gangs apart, if it has several."""
     DISRUPTION: ClassVar[Disruption] = Disruption.ALL
+    ELASTIC: ClassVar[bool] = False
+    """Whether, if we cannot read its minimum, it is likely to outlive the loss of a pod."""
     POD_OWNER: ClassVar[str] = ""
     """The kind through which it owns its pods, where that tells how long they run."""
 
@@ -188,7 +190,8 @@ class Derived(Convention[Workload]):
         return group.refined(spec, pods, objects)
 
     def without_object(self, pods: Sequence[Pod]) -> JobSpec:
-        return of_those_present(pods, self.kind.DISRUPTION)
+        kind = self.kind
+        return of_those_present(pods, Disruption.SINGLE if kind.ELASTIC else kind.DISRUPTION)
 
 
 ALL = -1
@@ -226,9 +229,9 @@ def _gang_of(
     bound = Counter(role for pod, role in zip(pods, roles, strict=True) if pod.spec.node_name)
     unfinished = Counter(role for pod, role in zip(pods, roles, strict=True) if not pod.finished)
     begun = {stage_of.get(role, ()) for role in unfinished}
+    under_way = {stage_of.get(role, ()) for role in bound}
     # Pods that ran may have been cleaned up, and nothing would make them again.
-    refilling = {stage_of.get(role, ()) for role in bound}
-    refilling &= {stage_of.get(role, ()) for role in present - bound}
+    refilling = under_way & {stage_of.get(role, ()) for role in present - bound}
     least = {each.role: _least(each) for each in sets if each.after in begun}
     labelled = present.keys() <= stage_of.keys()
     lowered = {
@@ -246,11 +249,10 @@ def _gang_of(
         least = {role: count * (fits and role in leaders) for role, count in least.items()}
     spec = job_spec(size, [Group(*each) for each in least.items() if each[0]])
     to_come = any(each.needs_room and bound[each.role] < each.count for each in sets)
-    return replace(
-        spec,
-        total=_total(each for each in sets if each.needs_room or not each.after) if to_come else {},
-        by_presence=bool(lowered),
-    )
+    total = _total(each for each in sets if each.needs_room or not each.after) if to_come else {}
+    unpromised = {each.after for each in sets if each.after and not each.needs_room}
+    between = bool(begun & unpromised - under_way)
+    return replace(spec, total=total, between_stages=between, by_presence=bool(lowered))
 
 
 def _least(replicas: Replicas) -> int:

@@ -5,6 +5,8 @@ import asyncio
 from moorage.explain.forecast.building import Forecasting
 from moorage.explain.forecast.model import Forecast
 from moorage.framework.profile import Profiles
+from moorage.jobs.model import NOT_MADE
+from moorage.objects.pod import Pod
 from moorage.offline.planning import Plan
 from moorage.offline.policy import Setup
 from moorage.offline.progress import Progress
@@ -14,6 +16,9 @@ from moorage.offline.reading.dump import Dump
 async def forecast_dump(
     dump: Dump, policy: Setup, profiles: Profiles, progress: Progress
 ) -> Forecast:
+    dump = dump.copy()
+    for pod in [each for each in dump.pending_pods() if NOT_MADE in each.annotations]:
+        del dump.of(Pod)[pod.key]  # a running cluster would not have it either
     plan = Plan(dump, policy, profiles, planning=False)
     plan.engine.arrivals_ended()
     forecasting = Forecasting(plan.engine)

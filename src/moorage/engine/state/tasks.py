@@ -383,6 +383,8 @@ class Gang(Job):
     def incomplete(self) -> bool:
         """Whether it has members on nodes, and too few of them."""
         live = [task for task in self.members if task.live]
+        if self.spec is not None and self.spec.between_stages:
+            return False
         return bool(live and not self.stands_with(live))
 
     @property

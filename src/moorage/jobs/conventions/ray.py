@@ -42,6 +42,7 @@ class RayCluster(Workload, frozen=True):
     PLURAL = "rayclusters"
     NAME_LABEL = "ray.io/cluster"
     ROLE_LABELS = ("ray.io/group",)
+    ELASTIC = True
 
     spec: RayClusterSpec = RayClusterSpec()
 

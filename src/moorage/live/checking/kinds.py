@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
+from moorage.jobs.conventions import WORKLOAD_KINDS
 from moorage.kube.client import Client, Manifest
 from moorage.kube.decoding import parse
 from moorage.kube.errors import ApiError
@@ -16,6 +17,8 @@ from moorage.objects.paths import group_path
 
 _OLDEST, _NEWEST = 30, 37
 _BUILT_IN_GROUP = re.compile(r"[a-z]*|[a-z]+\.k8s\.io")
+_OF_OPERATORS = frozenset(map(group_of, WORKLOAD_KINDS))
+"""Their other kinds hold no limits."""
 
 
 class Resource(NamedTuple):
@@ -85,7 +88,7 @@ def check_kinds(kinds: Collection[type[Object]], served: Served) -> Iterator[Fin
         fix = f"serve it as {' or '.join(ours)}, or leave the pods that use it to another scheduler"
         yield Finding("kinds", Level.WARNING, message, fix)
     for each in sorted(served.keys() - optional):
-        if not _BUILT_IN_GROUP.fullmatch(each.group):
+        if not (_BUILT_IN_GROUP.fullmatch(each.group) or each.group in _OF_OPERATORS):
             fix = "put any limits that its objects hold into a queues.yaml"
             yield Finding("kinds", Level.WARNING, f"{each} is found, and not read", fix)
 

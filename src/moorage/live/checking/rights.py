@@ -14,6 +14,7 @@ from moorage.kube.decoding import parse
 from moorage.kube.queue_maps import COPY_NAME
 from moorage.live.checking.findings import Finding, Level
 from moorage.live.leadership import lease_name
+from moorage.live.watches import DISPENSABLE
 from moorage.objects.meta import Object
 from moorage.objects.resource_claims import ResourceClaim
 from moorage.objects.storage import PersistentVolume, PersistentVolumeClaim
@@ -55,7 +56,10 @@ def needed(
     """`kinds` are those that it watches, of those that the server has."""
     for kind in kinds:
         group, plural = group_of(kind), kind.PLURAL
-        yield Right("list watch", group, plural, "start")
+        if kind in DISPENSABLE:
+            yield Right("list watch", group, plural, "read what they say", level=Level.WARNING)
+        else:
+            yield Right("list watch", group, plural, "start")
         if kind in GROUP_KINDS and plural.endswith("podgroups"):
             yield Right("patch", group, f"{plural}/status", "report on gangs")
         if kind in (PersistentVolume, PersistentVolumeClaim):

@@ -6,13 +6,13 @@ from datetime import UTC, datetime
 
 from msgspec.structs import force_setattr, replace
 
-from moorage.jobs.conventions import WORKLOAD_KINDS
+from moorage.jobs.conventions import BY_KIND, WORKLOAD_KINDS
 from moorage.jobs.model import NOT_MADE, JobError
 from moorage.jobs.workload import Workload
 from moorage.objects.conversion import FieldError
 from moorage.objects.defaults import default_object
 from moorage.objects.errors import InputError
-from moorage.objects.kinds import Namespace
+from moorage.objects.kinds import Namespace, PriorityClass
 from moorage.objects.meta import Object, ObjectMeta
 from moorage.objects.node import HOSTNAME, Node
 from moorage.objects.pod import Pod
@@ -206,6 +206,12 @@ def _doubts(dump: Dump) -> Iterator[str]:
     unnamed = [name for name, node in nodes.items() if HOSTNAME not in node.labels]
     if unnamed and any(pod.spec.affinity or pod.spec.topology_spread_constraints for pod in pods):
         yield from _about(unnamed, f"no label {HOSTNAME}, which rules about hosts rely on")
+    groups = ((kind, group) for kind in BY_KIND for group in dump.of(kind).values())
+    classes = {BY_KIND[kind].terms(group).priority_class for kind, group in groups} - {""}
+    unknown = sorted(classes - dump.of(PriorityClass).keys())
+    yield from _about(
+        unknown, "no such PriorityClass in the input, so pods keep their own priority"
+    )
     strays = [
         pod.key
         for pod in pods
