@@ -42,13 +42,6 @@ class Blocked(NamedTuple):
         """It is a bound on a resource, which the end of any pod under it brings nearer."""
         return self.kind != "order" and not self.never and self.resource != APPLICATIONS
 
-    def eases(self) -> Callable[[], bool]:
-        """A test of whether less of the resource is used than now, or is kept from the asks."""
-        account, name, leaf = self.account, self.resource, self.asks[0].application.queue
-        if account is None or name not in account.max:
-            return lambda: False
-        return lambda: name not in account.max or account.standing(name, leaf)[0] < self.used
-
     def has_cleared(self) -> bool:
         """Whether this one bound on a resource would now let the asks pass."""
         return self.account is not None and not _check(self.account, self.demand, 0, self.asks)
@@ -203,6 +196,17 @@ def _check(
     return Blocked(
         account.kind, account.name, account.queue, *figures, tuple(asks), demand, account
     )
+
+
+def easing(account: Account, leaf: Queue) -> Callable[[], bool]:
+    """A test of whether the account has more room than now in any flavour."""
+
+    def rooms() -> dict[str, int]:
+        figures = {name: account.standing(name, leaf) for name in account.max if "@" in name}
+        return {name: most - used for name, (used, most) in figures.items()}
+
+    before = rooms()
+    return lambda: any(room > before.get(name, room) for name, room in rooms().items())
 
 
 def exceeds_max(application: Application, total: Resources) -> Blocked | None:

@@ -20,7 +20,7 @@ from moorage.engine.state.shared import EnginePart, SharedState
 from moorage.engine.state.tasks import Gang, HoldKind, Job, Task, Want, may_preempt
 from moorage.objects.kinds import Namespace
 from moorage.objects.resources import total_of
-from moorage.queues.accounts import find_blocked_with
+from moorage.queues.accounts import easing, find_blocked_with
 from moorage.queues.preemption import guarantor
 
 _REWORDING = frozenset((topics.NODE_ADDED, "taints", "unschedulable", "allocatable"))
@@ -108,10 +108,11 @@ class Assessor(EnginePart):
         if failed[1:] and self.flavors.may_split(want):
             demand = Demand(self._ledger.cluster, self._placer.whole_pipeline, want)
             wake.lacks += demand.lacks(want, demand.free()) if not _distance(best) else []
-            for blocked in (
-                each.cause.blocked for each in failed if isinstance(each.cause, OverQuota)
+            for application in dict.fromkeys(
+                task.ask.application for task in want.tasks if task.ask
             ):
-                wake.when(blocked.queue, blocked.eases())  # which may allow another split
+                for account in application.bounded:  # more of any flavour may allow another split
+                    wake.when(account.queue, easing(account, application.queue))
         if isinstance(best.cause, OverQuota) and failed[1:] and "@" in best.cause.blocked.resource:
             best.cause = OverQuota(best.cause.blocked._replace(of_several=True))
         if isinstance(best.cause, NoRoom) and failed[1:] and _is_of_one_flavor(best):

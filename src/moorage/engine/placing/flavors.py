@@ -14,6 +14,7 @@ from moorage.engine.placing.placer import Placer
 from moorage.engine.state.lacks import slots_in
 from moorage.engine.state.shared import EnginePart, SharedState
 from moorage.engine.state.tasks import Job, Task, Want
+from moorage.objects.resources import Resources, add, total_of
 from moorage.objects.selectors import NodeSelectorTerm
 from moorage.queues.accounts import find_blocked
 from moorage.queues.billing import choices_for
@@ -133,7 +134,24 @@ class Flavors(EnginePart):
                             billing[task] = choice
                             taken[choice] += 1
                             break
+            # What is left must wait, so it goes where the quota could ever be enough.
+            total = total_of(task.charges for task in billing)
+            for task in (each for each in open_to if each in needed and each not in billing):
+                roomy = (each for each in open_to[task] if self._could_pass(task, each, total))
+                billing[task] = next(roomy, open_to[task][0])
+                add(total, task.charges)
         return {task: billing.get(task, own[0]) for task, own in open_to.items()}
+
+    def _could_pass(self, task: Task, choice: Choice, others: Resources) -> bool:
+        assert task.ask is not None
+        self._ledger.choose(task, choice)
+        needs, application = total_of([task.charges, others]), task.ask.application
+        return all(
+            needs.get(name, 0) <= account.standing(name, application.queue)[1]
+            for account in application.bounded
+            for name in account.max
+            if name in task.charges
+        )
 
     def _charged(self, task: Task, choice: Choice, owed: bool) -> bool:
         assert task.ask is not None
