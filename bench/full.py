@@ -59,7 +59,11 @@ def measure(case: str, runner: Runner, options: argparse.Namespace) -> None:
             files = traces.made_up(runner.folder, jobs, load)
             simulate(runner, f"simulate, {jobs:,} jobs at {load:.0%}", files)
     elif case == "helios" and options.helios:
-        simulate(runner, "simulate, Helios", traces.helios(runner.folder, options.helios, 110))
+        for order in ("default", "shortest-first"):
+            files = traces.helios(
+                runner.folder, options.helios, 110, **{"moorage.dev/order": order}
+            )
+            simulate(runner, f"simulate, Helios, {order}", files)
     elif case == "victims":
         victims.main()
     elif case == "live":
@@ -80,7 +84,7 @@ def main() -> None:
     )
     add = parser.add_argument
     add("cases", nargs="*", metavar="CASE", help="all if none is given")
-    add("--helios", type=Path, help="jobs.csv.gz, with the columns job, gpus, arrival and duration")
+    add("--helios", type=Path, help="jobs.csv.gz, with job, user, gpus, arrival and duration")
     add("--nodes", type=int, nargs="+", default=[200, 2000, 1000], help="live; 1000 is the reclaim")
     add("--seconds", type=int, default=100, help="of churn")
     add("--alone", action="store_true", help="without kube-scheduler")

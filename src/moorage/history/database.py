@@ -4,7 +4,18 @@ from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 from msgspec.structs import asdict
-from sqlalchemy import ColumnElement, Integer, and_, bindparam, case, cast, func, or_, select
+from sqlalchemy import (
+    ColumnElement,
+    Double,
+    Integer,
+    and_,
+    bindparam,
+    case,
+    cast,
+    func,
+    or_,
+    select,
+)
 from sqlalchemy.dialects import postgresql, sqlite
 
 from moorage.history.connecting import Connector
@@ -15,6 +26,17 @@ _BATCH = 1000
 _pod = PODS.c
 _WITH_SCHEDULERS = PODS.outerjoin(SCHEDULERS, _pod.scheduler == SCHEDULERS.c.name)
 _END = func.coalesce(_pod.ended, SCHEDULERS.c.seen)
+
+
+def _greatest(one: Any, other: Any) -> ColumnElement[Any]:
+    return case((one > other, one), else_=other)
+
+
+_SEEN = (
+    SCHEDULERS.update()
+    .where(SCHEDULERS.c.name == bindparam("who"))
+    .values(seen=_greatest(SCHEDULERS.c.seen, bindparam("now", type_=Double)))
+)
 
 
 class Database:
@@ -36,12 +58,11 @@ class Database:
             if records:
                 rows = [{**asdict(record), "scheduler": scheduler} for record in records]
                 connection.execute(self._merging(), rows)
-            if seen is not None:
-                insert = self._insert(SCHEDULERS).values(name=scheduler, seen=seen)
-                later = {"seen": _greatest(SCHEDULERS.c.seen, insert.excluded.seen)}
-                connection.execute(
-                    insert.on_conflict_do_update(index_elements=["name"], set_=later)
-                )
+            if (
+                seen is not None
+                and not connection.execute(_SEEN, {"who": scheduler, "now": seen}).rowcount
+            ):
+                connection.execute(SCHEDULERS.insert().values(name=scheduler, seen=seen))
 
     def _merging(self) -> Any:
         insert = self._insert(PODS)
@@ -129,10 +150,6 @@ class Database:
     def _floor(self, value: Any) -> ColumnElement[int]:
         """SQLite's cast rounds towards zero, and PostgreSQL's to the nearest."""
         return cast(value if self._connector.is_sqlite else func.floor(value), Integer)
-
-
-def _greatest(one: Any, other: Any) -> ColumnElement[Any]:
-    return case((one > other, one), else_=other)
 
 
 def _of(selection: Selection) -> list[ColumnElement[bool]]:

@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 MOST_ENDED_UNWRITTEN = 100_000
 _BATCH = 1000
 _PAUSE_SECONDS = 1.0
-_HEARTBEAT_SECONDS = 2.0
+_HEARTBEAT_SECONDS = 3.0
 _LONGEST_PAUSE_SECONDS = 8.0
 _STUCK_SECONDS = 10.0
 _PRUNE_SECONDS = 3600.0
@@ -113,6 +113,7 @@ class Archive(Collector):
     async def _flush(self) -> None:
         database, dropped = self._database, self._dropped
         if self._swept_at_dropped != dropped:  # before `seen` moves on, which dates their ends
+            await self._driver.caught_up()
             known, outcomes = {*self._recording.present, *self._ended}, {**self._recording.undated}
             await self._call(partial(database.close_others, self._scheduler, known, outcomes))
             self._swept_at_dropped = dropped

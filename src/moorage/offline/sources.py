@@ -19,6 +19,7 @@ from moorage.offline.progress import Progress
 from moorage.offline.reading.files import list_files, source_name
 from moorage.offline.reading.kinds import Gap, Snapshot
 from moorage.offline.reading.reader import MAPS_READ, Reader
+from moorage.queues.memory import USAGE_MAP
 from moorage.queues.sources import QUEUE_KINDS
 from moorage.queues.sources.volcano import CONFIG_MAP, CONFIG_NAMESPACE
 
@@ -82,6 +83,7 @@ async def _read_cluster(
             continue
         progress(f"listing {kind.PLURAL}")
         objects: list[Object] = []
+        fields = ""
         try:
             with suppress(NotFound):  # an API group that this cluster does not have
                 whole = kind is ConfigMap and reader.all_config_maps
@@ -95,7 +97,8 @@ async def _read_cluster(
         except Forbidden:
             if kind in (Node, Pod):
                 raise
-            forbidden.append(kind.PLURAL)
+            if fields != f"metadata.name={USAGE_MAP}":  # the last, and only a refinement
+                forbidden.append(kind.PLURAL)
         for obj in objects:
             try:
                 reader.add_object(obj, credentials.server)
