@@ -103,6 +103,19 @@ def test_a_job_that_is_too_long_to_end_before_a_window_starts_after_it():
     assert [(each.nodes, seconds(each.end)) for each in found.windows] == [(["a"], 2000)]
 
 
+def test_a_pod_with_no_limit_is_taken_to_last_as_its_owners_did():
+    world = World(node("a"), pod("earlier", 4)).run(300).finish("earlier")
+    stranger = pod("stranger", 4, at=310, namespace="other")
+    world.add(pod("busy", 4, at=308), limited("next", 50, at=309), stranger, pod("last", 4, at=310))
+    found = forecast(world.run(100))
+    assert [(job.basis, seconds(job.expected_end)) for job in found.running] == [("past_runs", 610)]
+    assert [(seconds(job.expected_start), job.basis, job.end_basis) for job in found.jobs] == [
+        (610, "past_runs", "limits"),
+        (660, "past_runs", None),
+        (None, None, None),
+    ]
+
+
 def test_quota_is_waited_for_like_nodes():
     team = {"name": "team", "resources": {"max": {"vcore": 4}}}
     jobs = [limited(f"p{n}", 100, at=n, labels=in_queue("team", f"p{n}")) for n in range(3)]

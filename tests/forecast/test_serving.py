@@ -111,6 +111,17 @@ async def test_a_failed_forecast_is_an_error_and_the_scheduler_goes_on(monkeypat
         assert "TypeError" in caplog.text and await site.json("/ws/v1/partitions")
 
 
+@pytest.mark.parametrize(("limit", "status"), [("max", 200), (2**40, 200), (2**20, 500)])
+async def test_no_copy_is_made_that_could_run_the_container_out_of_memory(
+    monkeypatch, tmp_path, limit, status
+):
+    (path := tmp_path / "memory.max").write_text(f"{limit}\n")
+    monkeypatch.setattr("moorage.explain.forecast.forking._MEMORY_LIMIT", path)
+    async with serving(two_teams()) as site:
+        answer = await site.ask("/moorage/v1/queue")
+        assert (answer.status, "memory limit" in await answer.text()) == (status, status == 500)
+
+
 async def test_a_cluster_and_its_scheduler_give_one_answer(cluster):
     async def queue(*flags):
         command = [sys.executable, "-m", "moorage", "queue", "-o", "json", *flags]

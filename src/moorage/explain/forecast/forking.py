@@ -19,10 +19,12 @@ from typing import NoReturn
 from moorage.objects.errors import MoorageError
 
 _FAILED = 1
+_MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 async def on_a_copy(work: Callable[[], bytes], timeout: float | None = None) -> bytes:
     """What `work` returns in a child process. Whatever it changes there is lost."""
+    _check_memory()
     try:
         pid, pipe = _start(work)
     except OSError as error:
@@ -46,6 +48,16 @@ async def on_a_copy(work: Callable[[], bytes], timeout: float | None = None) -> 
         why = output.decode(errors="replace") if code == _FAILED else f"exit status {code}"
         raise MoorageError(f"the forecast failed: {why}")
     return output
+
+
+def _check_memory() -> None:
+    """Under cgroup v2, a container that runs out of memory loses all its processes at once."""
+    try:
+        limit, pages = _MEMORY_LIMIT.read_text().strip(), Path("/proc/self/statm").read_text()
+    except OSError:
+        return
+    if limit != "max" and 2 * int(pages.split()[1]) * os.sysconf("SC_PAGE_SIZE") > int(limit):
+        raise MoorageError("a forecast needs a memory limit of twice what Moorage uses")
 
 
 def _start(work: Callable[[], bytes]) -> tuple[int, int]:
