@@ -211,9 +211,16 @@ def test_no_borrower_starts_in_room_that_is_about_to_be_reclaimed(size):
         gang("g", 3, cpu=4),
         [pod_group("g", 2, {"moorage.dev/required-topology": "rack"})],
         [pod("server", priority=5, owner="ReplicaSet")],
+        [pod("server", priority=5, owner="Deployment")],
         [pod("agent", on="b", owner="DaemonSet")],
     ],
-    ids=["it grows", "it gets a topology", "a service passes it", "another scheduler binds one"],
+    ids=[
+        "it grows",
+        "it gets a topology",
+        "a service passes it",
+        "Flink does",
+        "another scheduler binds one",
+    ],
 )
 def test_room_is_not_kept_for_a_gang_that_can_no_longer_start(change):
     world = half_cleared().add(pod("small", at=5)).run(60)

@@ -23,8 +23,9 @@ from moorage.queues import Ask
 NEVER = 1e13
 """Later than any time."""
 _NO_ROLES: Mapping[str, int] = {}
+# Flink makes a Deployment the controller of its TaskManagers.
 _MEANT_TO_STAY = frozenset(
-    ("DaemonSet", "Node", "ReplicaSet", "ReplicationController", "StatefulSet")
+    ("DaemonSet", "Deployment", "Node", "ReplicaSet", "ReplicationController", "StatefulSet")
 )
 
 

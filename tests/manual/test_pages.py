@@ -1,4 +1,4 @@
-"""The commands of the README and the tutorial, pasted into shells."""
+"""The manual as a reader meets it: its commands pasted into shells, its examples and its links."""
 
 import os
 import re
@@ -8,13 +8,16 @@ from pathlib import Path
 
 import aiohttp
 import pytest
+import yaml
 
 from moorage.lifetime import Lifetime
 from moorage.sandbox.control_plane import free_port
 from moorage.sandbox.processes import ProcessGroup
 from moorage.sandbox.programs import find_programs
+from tests.support.builders import node, pod
 from tests.support.router import Scripted, reply
 from tests.support.sandbox import eventually
+from tests.support.world import World
 
 ROOT = Path(__file__).parents[2]
 ADDRESS = "127.0.0.1:9080"
@@ -165,3 +168,10 @@ def test_links_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text()
     assert [each.name for each in ROOT.glob("docs/*.md") if f"docs/{each.name}" not in readme] == []
+
+
+@pytest.mark.parametrize(("cpus", "starts"), [(16, False), (17, True)])
+def test_a_driver_annotated_as_shown_starts_only_with_room_for_its_workers(cpus, starts):
+    template, annotations = map(yaml.safe_load, blocks("docs/spark-and-flink.md", "yaml"))
+    driver = pod("driver", 1, labels=template["metadata"]["labels"], annotations=annotations)
+    assert ("driver" in World(node("n", cpus, memory="128Gi"), driver).run(10).placed) == starts
