@@ -1,6 +1,6 @@
 """Our own annotations, on a job's pods or on its group. They beat a convention's fields."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 
@@ -23,9 +23,12 @@ _ANNOTATED = "annotated pods"
 
 
 def annotated(
-    spec: JobSpec, groups: Sequence[Object], pods: Sequence[Pod], roles: Mapping[str, str]
+    spec: JobSpec,
+    groups: Sequence[Object],
+    pods: Sequence[Pod],
+    get_roles: Callable[[], Mapping[str, str]],
 ) -> JobSpec:
-    """`pods` are the members, oldest first. `roles` has those of a workload's, by name.
+    """`pods` are the members, oldest first. `get_roles` gives those of a workload's, by name.
 
     Raises JobError."""
     everyone = [*pods, *groups]
@@ -44,6 +47,7 @@ def annotated(
         raise JobError(f"its pods differ in the annotation {REQUIRED_TOPOLOGY}")
     if carriers:
         source = max(carriers, key=lambda pod: bool(_levels(pod)[0]))
+        roles = get_roles()
         own = {roles[pod.name] for pod in carriers if roles}
         if len(own) == 1 and len(set(roles.values())) > 1 and (role := own.pop()) in spec.paths:
             root = edited(root, role, lambda group: _with_topology(group, source))

@@ -29,6 +29,7 @@ class Marks:
         self._gang, self._pods, self._objects = gang, pods, objects
         # A project that made the group has put what its annotations say into the group's fields.
         self._readers = [each for each in readers if each is not gang.convention or not each.kind]
+        self._keys = {key for each in self._readers for key in each.marked_by}
 
     @cached_property
     def _roles(self) -> dict[str, str]:
@@ -36,7 +37,9 @@ class Marks:
         return {pod.name: own.role if (own := find(pod, _SETTINGS)) else "" for pod in self._pods}
 
     def _levels(self, said: Mapping[str, str]) -> Levels:
-        for reader in self._readers if said else ():
+        if self._keys.isdisjoint(said):
+            return NO_LEVELS
+        for reader in self._readers:
             if (levels := reader.levels(said, self._objects)) != NO_LEVELS:
                 return levels
         return NO_LEVELS
@@ -52,7 +55,7 @@ class Marks:
         if spec.placeholders:
             if any(each.required or each.slices for each in of_pods):
                 raise JobError(f"task groups take a topology only from {REQUIRED_TOPOLOGY}")
-            return annotated(spec, carriers, pods, {})
+            return annotated(spec, carriers, pods, dict)
         for levels in dict.fromkeys(each for each in of_gang if each != NO_LEVELS):
             spec = bound_by(spec, "", (), levels._replace(slices=()))
             if levels.slices:  # they are cut from the workers
@@ -63,7 +66,7 @@ class Marks:
             spec = bound_by_pods(spec, pods, self._roles, of_pods)
         if carriers and isinstance(carriers[-1], Workload):
             spec = self._in_units(spec, carriers[-1])
-        return annotated(spec, carriers, pods, self._roles if derived else {})
+        return annotated(spec, carriers, pods, lambda: self._roles if derived else {})
 
     def _in_units(self, spec: JobSpec, workload: Workload) -> JobSpec:
         for each in workload.replica_sets("".join(self._gang.part)):

@@ -20,6 +20,7 @@ RANK_LABELS = (
     "ray.io/worker-group-replica-name",
 )
 """Slices are cut from pods in the order of these, and then of age."""
+MAX_POD_SETS = 128
 _COUNT = re.compile(r"[0-9]{1,9}")
 
 
@@ -94,28 +95,32 @@ def bound_by_pods(
                 said = Levels(slices=said.slices)
             if said != NO_LEVELS:
                 sets.setdefault((known, said), (said, []))[1].append(pod)
+    if len(sets) > MAX_POD_SETS:
+        raise JobError(
+            f"its pods have over {MAX_POD_SETS} different topologies, which is the limit"
+        )
     for number, (said, members) in enumerate(sets.values()):
-        now = {spec.role_of.get(pod.name, roles[pod.name]) for pod in members}
-        now = {role if role in spec.paths else "" for role in now}
+        of_pods = {pod.name: spec.role_of.get(pod.name, roles[pod.name]) for pod in members}
+        loose = [name for name, role in of_pods.items() if not role or role not in spec.paths]
+        now = {role if role in spec.paths else "" for role in of_pods.values()}
         if len(members) == len(pods) and (not said.slices or now == {""}):
             role = ""
         elif len(now) == 1 and "" not in now:
             role = now.pop()
         else:
             role = f"pod set {number + 1}"
-            spec = _with_parent(spec, role, now, members)
+            spec = _with_parent(spec, role, now, loose)
         spec = bound_by(spec, role, members, said)
     return spec
 
 
-def _with_parent(spec: JobSpec, name: str, roles: set[str], pods: Sequence[Pod]) -> JobSpec:
+def _with_parent(spec: JobSpec, name: str, roles: set[str], loose: Sequence[str]) -> JobSpec:
     """A new group under the root, for the branches that hold these roles and for pods in none."""
     branches = {spec.paths[role][1].name for role in roles if role}
     inside = tuple(each for each in spec.root.groups if each.name in branches)
     outside = tuple(each for each in spec.root.groups if each.name not in branches)
     root = replace(spec.root, groups=(*outside, Group(name, 0, inside)))
-    loose = {pod.name: name for pod in pods} if roles == {""} else {}
-    return replace(spec, root=root, role_of={**spec.role_of, **loose})
+    return replace(spec, root=root, role_of={**spec.role_of, **dict.fromkeys(loose, name)})
 
 
 def _sliced(

@@ -9,7 +9,7 @@ from moorage.jobs.conventions._phases import PhaseStatus
 from moorage.jobs.conventions.volcano_topology import HyperNode, NetworkTopology, labeller
 from moorage.jobs.model import REQUIRED_TOPOLOGY, Group, JobError, JobSettings, JobSpec, job_spec
 from moorage.jobs.terms import Terms
-from moorage.jobs.topology import NO_LEVELS, Levels, bound_by
+from moorage.jobs.topology import MAX_POD_SETS, NO_LEVELS, Levels, bound_by
 from moorage.objects.meta import Int32, Object, Part
 from moorage.objects.node import Node
 from moorage.objects.pod import Pod
@@ -133,6 +133,8 @@ def arranged(
 ) -> JobSpec:
     """The job with the group's sub-groups and network topology."""
     fields = group.spec
+    if len(fields.sub_group_policy) > MAX_POD_SETS:
+        raise JobError(f"spec.subGroupPolicy is limited to {MAX_POD_SETS} entries")
     for policy in fields.sub_group_policy:
         spec = _with_sub_groups(spec, policy, pods, objects)
     named = any(REQUIRED_TOPOLOGY in each.annotations for each in (group, *pods))
