@@ -26,7 +26,7 @@ from tests.support.workloads import BUILDERS, GPU
 KINDS = {
     (kind.API_VERSION, kind.KIND): kind for kind in (*GROUP_KINDS, *WORKLOAD_KINDS, *TEMPLATE_KINDS)
 }
-FAMILIES = "PyTorchJob MPIJob TrainJob LeaderWorkerSet RayJob SparkApplication VolcanoJob Job"
+FAMILIES = "PyTorchJob MPIJob TrainJob LeaderWorkerSet RayJob SparkApplication VolcanoJob"
 
 
 @cache
@@ -106,6 +106,24 @@ async def test_a_workload_starts_whole_once_there_is_room(cluster, family):
     assert "going on without" not in moorage.process.log()
 
 
+async def test_an_annotated_job_starts_whole_under_the_real_job_controller(cluster):
+    (job,) = workloads.batch_job(3)
+    job["spec"]["template"]["spec"]["schedulerName"] = "moorage"
+    await cluster.apply(gpu_node("a"), gpu_node("b"))
+    await cluster.start_controllers("job-controller")
+    await cluster.run_moorage("--leader-elect=false")
+
+    await cluster.apply(job)
+
+    async def all_made():
+        return len(pods := await cluster.pods()) == 3 and list(pods)
+
+    for key in (made := await eventually(all_made)):
+        await cluster.wait_unscheduled(key, "needs 3 pods at once")
+    await cluster.apply(gpu_node("c"))
+    await cluster.wait_bound(*made)
+
+
 async def test_a_definition_that_comes_later_is_picked_up_with_all_that_its_group_says(cluster):
     fabric = [
         manifest(
@@ -142,3 +160,31 @@ async def test_a_definition_that_comes_later_is_picked_up_with_all_that_its_grou
 
     assert set((await cluster.wait_bound("default/x", "default/y")).values()) == {"b1", "b2"}
     assert "default/low" not in await cluster.pods()
+
+
+async def test_kais_group_with_its_real_definitions(cluster, shared_data):
+    levels = [{"nodeLabel": "example.com/rack", "alias": "rack"}]
+    rack = {"topology": "racks", "requiredTopologyLevel": "rack"}
+    spec = {"minMember": 2, "priorityClassName": "high", "topologyConstraint": rack}
+    kept = {"kai.scheduler/preemptibility": "non-preemptible"}
+    await cluster.apply(
+        (shared_data / "batch/crds/kai.yaml").read_text(), priority_class("high", 9)
+    )
+    for name in ("a1", "a2", "b1", "b2"):
+        await cluster.apply(
+            node(name, resources={GPU: "8"}, labels={"example.com/rack": name[0]}),
+            pod(name, resources={GPU: "8"}, nodeName=name, labels=kept if name == "b2" else {}),
+        )
+    await cluster.delete_pod("default/b1")  # so that rack b would be the cheaper
+    await cluster.start_kubelet()
+    await cluster.run_moorage("--leader-elect=false")
+
+    await cluster.apply(
+        manifest("Topology", "racks", "kai.scheduler/v1alpha1", spec={"levels": levels}),
+        manifest("PodGroup", "g", "scheduling.run.ai/v2alpha2", spec=spec),
+        [pod(name, resources={GPU: "8"}, annotations={"pod-group-name": "g"}) for name in "xy"],
+        pod("share", annotations={"gpu-fraction": "0.5"}),
+    )
+
+    assert set((await cluster.wait_bound("default/x", "default/y")).values()) == {"a1", "a2"}
+    assert (await cluster.wait_unscheduled("default/share", "gpu-fraction")).reason == "Unsupported"

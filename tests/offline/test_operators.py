@@ -411,3 +411,19 @@ def test_a_workload_that_has_its_pods_gets_no_more(read, moorage, tmp_path, kind
         outcome = moorage("plan", cluster, *flags, "-o", "json").json
         assert {*outcome["placed"], *outcome["pending"]} == dump.of(Pod).keys()
         assert not outcome["warnings"]
+
+
+@pytest.mark.parametrize(
+    ("name", "slots", "placed", "reason"),
+    [
+        ("kai/gpu-fraction", 9, 0, "gpu-fraction"),
+        ("kai/nested-subgroups", 9, 0, "has 3 of the 6 pods"),
+        ("workloads/jobset-in-order", 4, 1, "needs 4 pods at once"),
+        ("workloads/jobset-in-order", 5, 5, ""),
+    ],
+)
+def test_examples_that_wait_say_why(moorage, tmp_path, shared_data, name, slots, placed, reason):
+    cluster = write(tmp_path / "node.yaml", node("n", pods=slots))
+    outcome = moorage("plan", cluster, shared_data / f"batch/{name}.yaml", "-o", "json").json
+    assert len(outcome["placed"]) == placed
+    assert all(reason in each for each in outcome["pending"].values())

@@ -276,7 +276,7 @@ class Reloader:
             if Pod in self._watches.informers:  # it must never decide without a list that it needs
                 try:
                     async with asyncio.timeout(BUILD_SECONDS):
-                        await self._watches.add(kinds_needed(engine.kinds, profiles, queues))
+                        await self._watches.add(kinds_needed(engine.kinds, profiles))
                 except TimeoutError:
                     raise MoorageError("the objects that it needs could not be listed") from None
             await self._driver.ask(partial(engine.configure, profiles, queues))

@@ -210,7 +210,7 @@ class Scheduler:
         )
         await self._remembering.load(reader)
         engine = self.driver.engine
-        kinds = kinds_needed(engine.kinds, engine.profiles, engine.queues)
+        kinds = kinds_needed(engine.kinds, engine.profiles)
         # Under queues the order counts: an application's oldest pod chooses its queue.
         await self.watches.add(kinds, bound_early=engine.queues is None)
         await self.driver.caught_up()

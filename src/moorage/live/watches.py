@@ -14,7 +14,6 @@ from moorage.live.faults import Faults, filling_its_node, running_stand_in
 from moorage.objects.kinds import Job, PriorityClass
 from moorage.objects.meta import Object
 from moorage.objects.pod import Pod
-from moorage.queues import QueueConfig
 from moorage.queues.sources import QUEUE_KINDS
 
 T = TypeVar("T", bound=Object)
@@ -140,9 +139,7 @@ def is_optional(kind: type[Object]) -> bool:
     return kind.API_VERSION not in _ALWAYS_SERVED
 
 
-def kinds_needed(
-    usual: Iterable[type[Object]], profiles: Profiles, queues: QueueConfig | None
-) -> list[type[Object]]:
+def kinds_needed(usual: Iterable[type[Object]], profiles: Profiles) -> list[type[Object]]:
     kinds = list(usual)
     return [*(kind for kind in profiles.kinds if kind not in kinds), *kinds]
 

@@ -47,7 +47,7 @@ async def check(lifetime: Lifetime, options: Options, account: str) -> list[Find
 
     found = [await kinds.check_version(client)]
     config, of_queues = await queues.find_queues(lifetime, client, options, namespace, names)
-    watched = kinds_needed(Engine(profiles).kinds, profiles, config)
+    watched = kinds_needed(Engine(profiles).kinds, profiles)
     watched += QUEUE_KINDS
     served = await kinds.discover(client, watched)
     present = [kind for kind in watched if kinds.version_read(kind, served)]
