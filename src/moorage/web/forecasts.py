@@ -20,9 +20,9 @@ log = logging.getLogger(__name__)
 
 # After either of these a forecast stops where it is. One that hangs is killed.
 _MOST_CPU_SECONDS, _MOST_SECONDS, _KILLED_AFTER_SECONDS = 30.0, 60.0, 90.0
-# So viewers cost at most a fifth of one core, whatever the size of the cluster.
+# So viewers cost at most a third of one core, whatever the size of the cluster.
 _KEPT_FOR_COSTS = 4
-_LEAST_KEPT_SECONDS = 1.0
+_LEAST_KEPT_SECONDS, _MOST_KEPT_SECONDS = 1.0, 60.0
 _NICENESS = 5
 
 
@@ -74,4 +74,5 @@ class Forecasts:
             return str(error).partition(":")[0] + "; the scheduler's log says more"
         finally:
             cost = time.monotonic() - began
-            self._good_until = began + cost + max(_KEPT_FOR_COSTS * cost, _LEAST_KEPT_SECONDS)
+            kept = max(min(_KEPT_FOR_COSTS * cost, _MOST_KEPT_SECONDS), _LEAST_KEPT_SECONDS)
+            self._good_until = began + cost + kept
