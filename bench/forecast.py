@@ -164,7 +164,7 @@ def differences(scene: Scene) -> list[float]:
 
 def cost(nodes: int) -> None:
     scene = backlog(nodes, 1000)
-    began, theirs, planning = ask_slurm(scene)
+    began, theirs, planning = ask_slurm(scene, "bf_max_time=3600")
     ours, seconds = ask_moorage(scene, began)
     print(
         f"{nodes:,} nodes: `moorage queue` on a file gave {sum(map(bool, ours)):,} times in "

@@ -88,12 +88,12 @@ def enter_own_network() -> None:
 
 @contextmanager
 def controller(nodes: int, *parameters: str) -> Iterator[Slurm]:
-    """Call `enter_own_network` first. `parameters` are further SchedulerParameters."""
+    """Call `enter_own_network` first. `parameters` go before the SchedulerParameters, and win."""
     with tempfile.TemporaryDirectory() as name:
         slurm, host = Slurm(Path(name)), socket.gethostname().partition(".")[0]
         settings = _SETTINGS | {
             "SlurmctldHost": f"{host}(127.0.0.1)",
-            "SchedulerParameters": ",".join((str(_SETTINGS["SchedulerParameters"]), *parameters)),
+            "SchedulerParameters": ",".join((*parameters, str(_SETTINGS["SchedulerParameters"]))),
             "StateSaveLocation": name,
             "SlurmctldPidFile": f"{name}/pid",
             "SlurmctldLogFile": f"{name}/log",
