@@ -9,6 +9,7 @@ from collections import Counter
 
 import pytest
 
+from moorage.offline import explaining
 from tests.offline.random_clusters import GPU, full_cluster
 
 SEEDS = int(os.environ.get("MOORAGE_TEST_SEEDS", "20"))
@@ -157,14 +158,16 @@ def checked():
     if counts["clusters"] >= 20:
         wanted = {"never", "not_yet", "not_its_turn", "quota", "window", "held_by_services"}
         wanted |= {"gang_too_large", "pod_too_large", "no_such_label", *PROTECTIONS, *NO_RIGHT}
-        print(dict(counts))
         assert not wanted - counts.keys()
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
 def test_each_cause_is_true_and_is_the_same_everywhere(
-    moorage, check_remedies, tmp_path, checked, seed
+    moorage, check_remedies, tmp_path, checked, seed, monkeypatch
 ):
+    by_trials = seed % 7 != 0
+    if by_trials:  # as on a large cluster
+        monkeypatch.setattr(explaining, "_SMALL_BUDGET", 0)
     checker = Checker(moorage, tmp_path)
     cluster = checker.settled(full_cluster(seed))
     explained, planned = checker.run("explain", cluster), checker.run("plan", cluster)
@@ -179,5 +182,8 @@ def test_each_cause_is_true_and_is_the_same_everywhere(
         except AssertionError as error:
             error.add_note(f"{job}\n{message}")
             raise
-    check_remedies(cluster.manifests(), explained["why"])
+        # A trial promises a start only if the job is next in the queue.
+        tried = cluster.only([*cluster.running, job]) if by_trials else cluster
+        own = {key: each for key, each in explained["why"].items() if each["job"] == why["job"]}
+        check_remedies(tried.manifests(), own)
     checked.update(checker.checked, clusters=1)

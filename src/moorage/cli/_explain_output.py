@@ -3,11 +3,10 @@
 from collections.abc import Iterator, Mapping
 
 from moorage.cli._tables import counted, heading, listed, main_request, table
-from moorage.explain.answers import Explanation, Fate, Scores
+from moorage.explain.answers import JOBS_SHOWN, Explanation, Fate, Scores
 from moorage.explain.remedies import Why
 from moorage.explain.summary import OUTLOOKS
 
-_ANSWERS = 20
 _NODES = 5
 _HOLDERS = 4
 _STATES = {
@@ -20,7 +19,7 @@ _STATES = {
 
 def print_text(found: Explanation, *, named: bool, everything: bool) -> None:
     """Pods that would start get their scores only if they were `named`."""
-    limit = None if everything else _ANSWERS
+    limit = None if everything else JOBS_SHOWN
     whys = list({id(f.why): f.why for f in found.fates.values() if f.why is not None}.values())
     others = {key: fate for key, fate in found.fates.items() if fate.why is None}
     if named or len(found.fates) == 1:
@@ -47,7 +46,7 @@ def _print_others(fates: Mapping[str, Fate], found: Explanation, everything: boo
         if jobs:
             heading(title, colour)
             rows = (_job_row(*job, found, everything) for job in jobs.items())
-            table(rows, len(jobs), None if everything else _ANSWERS)
+            table(rows, len(jobs), None if everything else JOBS_SHOWN)
             print()
 
 

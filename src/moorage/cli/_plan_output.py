@@ -79,7 +79,8 @@ def print_text(result: Result, everything: bool) -> None:
             print()
     if difference is not None and not jobs:
         print("The changes make no difference to who starts, waits or is evicted.\n")
-    rows = list(_queue_rows(outcome, difference.baseline if difference else outcome))
+    before = difference.baseline if difference else outcome
+    rows = list(_queue_rows(outcome, before, unchanged=everything or not difference))
     if rows:
         heading(f"Queues, from {outcome.queue_source}")
         header = ("QUEUE", "RESOURCE", "USED", "GUARANTEED", "MAX")
@@ -127,12 +128,14 @@ def _job_row(job: JobEffect, everything: bool) -> Sequence[str]:
     return name, some, main_request(job.requests), "; ".join(str(each) for each in story if each)
 
 
-def _queue_rows(outcome: Outcome, baseline: Outcome) -> Iterator[tuple[str, ...]]:
+def _queue_rows(outcome: Outcome, baseline: Outcome, unchanged: bool) -> Iterator[tuple[str, ...]]:
     """Each queue's use of the resources that some quota names, or else of cpu and memory."""
     queues = baseline.queues.keys() | outcome.queues.keys()
     named = {name for use in outcome.queues.values() for name in use.guaranteed | use.max}
     for path in sorted(queues, key=lambda each: each.split(".")):
         use, old = outcome.queues.get(path, _IDLE), baseline.queues.get(path, _IDLE)
+        if use == old and not unchanged:
+            continue
         present = old.used | use.used | use.guaranteed | use.max
         label = path
         for name in sorted(present.keys() & (named or {"cpu", "memory"})):

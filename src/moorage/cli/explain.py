@@ -60,9 +60,10 @@ def command(
         answer = run_with_progress(lambda *_: ask(server, token_file, pod or [], job or []))
         found = read_explanation(answer, server)
     else:
+        brief = output is Format.TEXT and not (pod or everything)
         policy_files = config, queues, plugin or []
         found = _explain_dump(
-            files or [], kubeconfig, policy_files, seed, queue_source, pod or [], job or []
+            files or [], kubeconfig, policy_files, seed, queue_source, pod or [], job or [], brief
         )
         answer = found.as_json()
     if output is Format.JSON:
@@ -80,6 +81,7 @@ def _explain_dump(
     queue_source: str,
     pods: list[str],
     jobs: list[str],
+    brief: bool,
 ) -> "Explanation":
     from moorage.explain.held import held_jobs
     from moorage.jobs.conventions.kueue_workloads import KueueWorkload
@@ -96,7 +98,7 @@ def _explain_dump(
         dump = create_all(await read_sources(lifetime, kinds, files, kubeconfig, progress))
         held = held_jobs(dump.of(KueueWorkload).values(), pods, jobs)
         chosen = [] if held.is_all else select_pods(dump, pods, held.other_jobs)
-        found = await explain(lifetime, dump, policy, profiles, chosen, progress)
+        found = await explain(lifetime, dump, policy, profiles, chosen, progress, brief)
         found.fates = held.fates | found.fates
         return found
 

@@ -226,8 +226,11 @@ class Engine:
         self._outbox.actions = [each for each in self._outbox.actions if type(each) is not Bind]
 
     def stop_explaining(self) -> None:
-        """Causes lose their details and are written nowhere. Decisions stay the same."""
-        self._outbox.explaining = False
+        """Causes get details only in questions, and a lack of room or quota is written nowhere.
+
+        Decisions stay the same.
+        """
+        self._outbox.explaining = self._retelling.enabled = False
 
     # Decisions
 

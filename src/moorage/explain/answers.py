@@ -8,6 +8,8 @@ import msgspec
 from moorage.explain.remedies import Why
 
 State = Literal["starts", "waits", "running", "evicted", "ended"]
+JOBS_SHOWN = 20
+"""In each part of the text, unless all are asked for."""
 
 
 @dataclass(frozen=True)

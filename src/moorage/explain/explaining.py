@@ -70,13 +70,20 @@ class Explainer:
         jobs = waiting_jobs(task for task in tasks if task and view.waits(task))
         whys: dict[str, Why] = {}
         by_plans = self.plans_left >= _PLANS_PER_JOB * min(len(jobs), self.most_remedied)
-        for number, job in enumerate(jobs):
+        never: list[list[Task]] = []
+        for job in jobs if len(jobs) > self.most_remedied else ():
             yield None
-            if why := (yield from self.why(job, number < self.most_remedied, by_plans)):
+            if why := (yield from self.why(job, remedies=False)):
+                whys |= dict.fromkeys(why.pods, why)
+                never += [job] if why.cause.outlook == "never" else []
+        # Somebody has to act on the jobs that can never start, so those come first.
+        for job in list({id(job): job for job in (*never, *jobs)}.values())[: self.most_remedied]:
+            yield None
+            if why := (yield from self.why(job, by_plans=by_plans)):
                 whys |= dict.fromkeys(why.pods, why)
         if len(jobs) > self.most_remedied:
             found.warnings.append(
-                f"holders and remedies are given for the first {self.most_remedied} of "
+                f"holders and remedies are given for {self.most_remedied} of "
                 f"{len(jobs):,} waiting jobs; choose others with --pod or --job"
             )
         earlier = {each.pod.key: each for each in self.evictions.values()}

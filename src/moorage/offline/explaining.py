@@ -7,7 +7,7 @@ from itertools import count
 from typing import TypeVar
 
 from moorage.engine.view import Task
-from moorage.explain.answers import Explanation, Scores
+from moorage.explain.answers import JOBS_SHOWN, Explanation, Scores
 from moorage.explain.applying import edit_for
 from moorage.explain.changes import edited
 from moorage.explain.explaining import Explainer, Steps
@@ -50,12 +50,15 @@ async def explain(
     profiles: Profiles,
     pods: Sequence[Pod],
     progress: Progress,
+    brief: bool = False,
 ) -> Explanation:
+    """`brief` leaves out what a table of many pods does not show."""
     plan = Plan(dump, policy, profiles)
     explaining = PlanExplainer(lifetime, plan, policy, progress)
-    judgements = await explaining.run(Explainer(plan.view, 0).judge(pods), "judging")
+    judged = () if brief and pods[1:] else pods
+    judgements = await explaining.run(Explainer(plan.view, 0).judge(judged), "judging")
     await plan.run(progress)
-    return await explaining.explain(pods, judgements)
+    return await explaining.explain(pods, judgements, JOBS_SHOWN if brief else MAX_JOBS_REMEDIED)
 
 
 class PlanExplainer:
@@ -67,7 +70,9 @@ class PlanExplainer:
         self._policy = policy
         self._progress = progress
 
-    async def explain(self, pods: Sequence[Pod], judgements: dict[str, Scores]) -> Explanation:
+    async def explain(
+        self, pods: Sequence[Pod], judgements: dict[str, Scores], most: int = MAX_JOBS_REMEDIED
+    ) -> Explanation:
         plan, view = self._plan, self._plan.view
         self._outcome = outcome = plan.outcome()
         cost = _LEAST_COST + len(plan.dump.of(Node)) + len(plan.dump.of(Pod))
@@ -76,7 +81,7 @@ class PlanExplainer:
         evictions = {each.pod.uid: each for each in plan.evictions.values()}
         explainer = Explainer(
             view,
-            MAX_JOBS_REMEDIED,
+            most,
             evictions,
             outcome.placed,
             plans,

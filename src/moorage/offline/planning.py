@@ -71,6 +71,7 @@ class Plan:
         self.engine = Engine(
             profiles, queues, seed=policy.seed, take_all=True, also_ours=ours, planning=planning
         )
+        self.engine.stop_explaining()
         self.view = self.engine.view
         self.apply = DevicesAsAllocatable(self.engine.apply, self.engine.delete).apply
         self._driver = Driver(self.engine, self._observe)

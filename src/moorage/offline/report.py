@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from moorage.explain.selecting import waiting_jobs
+from moorage.explain.summary import Summary
 from moorage.lifetime import Lifetime
 from moorage.objects.errors import InputError
 from moorage.objects.outputs import OutputKind
@@ -53,6 +54,9 @@ async def _page(lifetime: Lifetime, question: Question, result: Result, progress
     details = {name: node_detail(plan.view, name) for name in page.nodes.names}
     page.node_details = {name: each for name, each in details.items() if each is not None}
 
+    for job in page.jobs:
+        if job.pod in outcome.causes:
+            job.cause = Summary.of(outcome.causes[job.pod])
     shown = {job.pod: job for job in page.jobs[:MAX_JOBS_REMEDIED] if job.waiting}
     jobs = waiting_jobs(plan.view.tasks[pod.uid] for pod in plan.still_pending())
     pods = [task.pod for some in jobs if any(t.pod.key in shown for t in some) for task in some]

@@ -4,7 +4,7 @@ from collections import Counter, deque
 from collections.abc import Iterable
 
 from moorage.engine.actions import Action, Record, SetCondition
-from moorage.engine.causes import Cause
+from moorage.engine.causes import Assessed, Cause
 from moorage.engine.state.tasks import Task
 from moorage.framework.plugin import describe
 from moorage.objects.meta import Object
@@ -33,7 +33,7 @@ class Outbox:
 
     def tell(self, tasks: Iterable[Task], cause: Cause) -> None:
         """Note why these pods wait, and write it to those that do not already say so."""
-        shown_on_pods = self.explaining and cause.reason
+        shown_on_pods = cause.reason and (self.explaining or not isinstance(cause, Assessed))
         gist = cause.gist if shown_on_pods else ""
         for task in tasks:
             task.cause = cause

@@ -86,6 +86,7 @@ class Placement:
         profiles = await policy.start_profiles(lifetime)
         untimed = not self._workload.timed
         engine = Engine(profiles, policy.queues, seed=seed, take_all=True, planning=untimed)
+        engine.stop_explaining()
         replay, occupancy = Replay(engine, machines, progress), Occupancy(machines, self._mix)
         if self._workload.timed:
             await replay.run(jobs, self._speed, self._forecast_every)
