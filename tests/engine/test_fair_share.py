@@ -213,3 +213,15 @@ def test_a_plan_goes_by_the_first_versions_stored_usage(tmp_path, capfd):
     with pytest.raises(SystemExit):
         main(["plan", str(tmp_path / "dump.json"), "-o", "json"])
     assert json.loads(capfd.readouterr().out)["placed"] == {"default/bob": "n"}
+
+
+def test_a_shortest_first_leaf_reserves_for_its_first_job_alone_and_blocks_no_other_leaf():
+    world = Cluster(teams(ann=SHORTEST), nodes=40).submit(
+        "eve", 40, gpu=4, labels={"queue": "root.all.ann"}
+    )
+    world.run().submit("ann", 3, 2, gpu=4, activeDeadlineSeconds=HOUR).run(5)
+    assert list(world.reserved) == ["gang default/ann-41"]
+    world.submit("ann", 1, 2, gpu=4, activeDeadlineSeconds=60).submit("bob", 2, 2, gpu=4).run(5)
+    assert sorted(world.reserved) == [f"gang default/{n}" for n in ("ann-44", "bob-45", "bob-46")]
+    world.finish(*list(world.placed)[:6]).run(5)
+    assert list(world.reserved) == ["gang default/ann-41"]

@@ -30,6 +30,8 @@ def queues(rng, scale):
         if by_disk:
             resources["max"]["vcore@ssd"] = (resources["max"]["vcore"] + 1) // 2
             resources["guaranteed"]["vcore@hdd"] = scale
+        if resources["max"]["vcore"] // scale % 3 == 0:
+            properties["moorage.dev/order"] = "shortest-first"
         if lending and name == "a":
             properties["moorage.dev/lending-limit"] = "vcore=0"
         return {"name": name, "resources": resources, "properties": properties, "limits": limits}
@@ -38,7 +40,8 @@ def queues(rng, scale):
     by_disk, lending = most % 2, most % 3 == 0  # a node's disk stands in for its model of GPU
     team = {"name": "team", "resources": {"max": {"vcore": most * scale}}}
     children = team | {"queues": [leaf("a", most), leaf("b", most)]}, leaf("c", 24)
-    return make.queues(*children, properties={"moorage.dev/model-label": "disk"})
+    memory = {"moorage.dev/usage-half-life": "10m"} if most % 4 < 2 else {}
+    return make.queues(*children, properties={"moorage.dev/model-label": "disk", **memory})
 
 
 def _constraints(rng, labels):

@@ -33,7 +33,11 @@ from moorage.queues.preemption import guarantor
 from moorage.queues.ranking import Rank
 
 NODES = "nodes"
-"""The line of jobs that want nodes reserved. Those that want quota line up by account."""
+"""The line of jobs that want nodes reserved. Those that want quota line up by account.
+
+A `shortest-first` leaf gets one of its places at most, and is itself the line for that one. Its
+second job in turn is seldom the second to start, so nodes kept for it would mostly stand idle.
+"""
 
 
 def places_in(line: Hashable) -> int:
@@ -131,6 +135,12 @@ class Reservation:
     def takes_back(self) -> bool:
         """Whether its job can evict guests. If not, it has none."""
         return self.purpose is Purpose.WAITING and self.standing.evicts
+
+    @property
+    def is_often_passed(self) -> bool:
+        """Under `shortest-first`, later jobs keep coming before its own."""
+        leaf = self.standing.leaf
+        return self.line == NODES and leaf is not None and leaf.properties.shortest_first
 
     def is_taken_by(self, task: Task) -> bool:
         """Whether a pod that is placed and charged is on its nodes, or in its quota."""
@@ -335,8 +345,9 @@ class Reservations:
             self._ledger.changes.node(node)
         if vacates or old.purpose is Purpose.TOTAL:
             self.ended.append(old.job)
-        if vacates and old.line in self._lines:
-            self.vacancies[old.line] = None
+        for line in (old.line, old.standing.leaf):
+            if vacates and line in self._lines:
+                self.vacancies[line] = None
 
     def expire(self) -> None:
         for job in self._expiries.due(self._ledger.now):
@@ -362,6 +373,10 @@ class Reservations:
             guest = guest and not (who.exempt or outranks(who, each.standing))
             if guest and any(map(each.is_taken_by, tasks)):
                 each.job.guests = [*each.job.staying_guests, *tasks]
+            elif each.is_often_passed and self._ledger.now + who.lasts > each.until:
+                spots = (task.placed for task in tasks if task.placed)
+                if any(spot.node in each.claims for spot in spots):
+                    self.doubt(each.job)  # or it keeps nodes idle for a plan that is out of date
         for each in self.by_job.values():
             if each.purpose is Purpose.MOVE and each.standing.owner == who.owner:
                 self.drop(each.job)  # a pod that was moved has come back
@@ -382,6 +397,9 @@ class Reservations:
 
     def in_line(self, line: Hashable) -> list[Reservation]:
         """Those that have its places."""
+        if isinstance(line, Queue):
+            passed = (each for each in self.by_job.values() if each.is_often_passed)
+            return [each for each in passed if each.standing.leaf is line]
         return [each for each in self.by_job.values() if each.line == line]
 
     def is_next(self, job: Job, line: Hashable) -> bool:
@@ -389,7 +407,8 @@ class Reservations:
 
     def refuse(self, job: Job, line: Hashable) -> None:
         """The job gets its turn when a place is free."""
-        self._called.pop(job, None)
+        if (called_for := self._called.pop(job, line)) != line:
+            self.vacancies[called_for] = None
         self.leave_line(job)
         self._lines.setdefault(line, {})[job] = None
         self._line_of[job] = line

@@ -72,6 +72,11 @@ class ReserveNodes(Reserving):
             return None
         who = Standing.of(assessment.job, assessment.want)
         kept = AS_IT_IS if own and own.purpose is not Purpose.WAITING else None
+        in_leaf = self._reservations.in_line(who.leaf) if who.leaf else ()
+        fellows = [each for each in in_leaf if each.job is not who.job]
+        if not all(displaces(who, each.standing) for each in fellows):
+            assessment.line = who.leaf
+            return kept
         rivals = self._rivals(who, NODES)
         ahead = self._kept_ahead(who, rivals or ())
         if rivals is None or self._is_too_much(ahead, self._fewest_more(assessment, ahead)):
@@ -83,7 +88,7 @@ class ReserveNodes(Reserving):
         if self._is_too_much(ahead, len(room.reservations[0].held.keys() - _nodes_of(ahead))):
             assessment.line = NODES
             return kept
-        room.ousted = rivals[PLACES - 1 :]
+        room.ousted = fellows or rivals[PLACES - 1 :]
         self._watch(assessment, room.reservations[0])
         return room
 
