@@ -292,6 +292,7 @@ def test_a_job_goes_to_the_queue_that_it_names(plan, job):
         ({"labels": {"volcano.sh/preemptable": "false"}}, False),
         ({"labels": {"kai.scheduler/preemptibility": "non-preemptible"}}, False),
         ({"labels": {"quota.scheduling.koordinator.sh/preemptible": "false"}}, False),
+        ({"labels": {"runai-gpu-group": "card"}}, False),
         ({"schedulerName": "kai-scheduler", "priority": 99}, True),
         ({"schedulerName": "kai-scheduler", "priority": 100}, False),
     ],

@@ -18,6 +18,7 @@ _PREEMPTIBLE = {"preemptible": True, "non-preemptible": False}
 _TOPOLOGY, _SEGMENT_SIZE = f"{_KAI}topology", f"{_KAI}segment-size"
 _LEVELS = f"{_KAI}topology-required-placement", f"{_KAI}topology-preferred-placement"
 _SEGMENT_LEVELS = tuple(key.replace("/", "/segment-") for key in _LEVELS)
+_SHARED_CARD = "runai-gpu-group"
 _SHARES = "gpu-fraction", "gpu-memory"
 _IF_ITS_OWN = "project", "priorityClassName"
 """Labels with names so common that they count only for pods that name KAI as their scheduler."""
@@ -88,7 +89,7 @@ class PodGroups(WithMinMember[KaiPodGroup]):
     kind = KaiPodGroup
     joined_by = ("pod-group-name",)
     marked_by = (
-        *(_ROLE, _QUEUE, _PREEMPTIBILITY, _NODE_POOL, *_SHARES),
+        *(_ROLE, _QUEUE, _PREEMPTIBILITY, _NODE_POOL, _SHARED_CARD, *_SHARES),
         *(*TOPOLOGY_KEYS, *LEVEL_DETAILS, *_IF_ITS_OWN),
     )
     related = (KaiTopology,)
@@ -129,10 +130,13 @@ class PodGroups(WithMinMember[KaiPodGroup]):
     def marks(self, obj: Object, pod: Pod) -> Terms:
         labels, its_own = obj.labels, pod.spec.scheduler_name == self.scheduler_name
         project, priority_class = (labels.get(key, "") if its_own else "" for key in _IF_ITS_OWN)
+        preemptible = _PREEMPTIBLE.get(labels.get(_PREEMPTIBILITY, ""))
+        if _SHARED_CARD in labels and pod.annotations.keys().isdisjoint(_SHARES):
+            preemptible = False  # a reservation pod: the sharers would go on using its card
         return Terms(
             labels.get(_QUEUE) or project,
             priority_class,
-            preemptible=_PREEMPTIBLE.get(labels.get(_PREEMPTIBILITY, "")),
+            preemptible=preemptible,
             preemptible_below=100 if its_own else None,
             node_selector={_NODE_POOL: labels[_NODE_POOL]} if labels.get(_NODE_POOL) else None,
             unsupported=_share(pod) if obj is pod else "",
