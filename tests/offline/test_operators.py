@@ -428,3 +428,9 @@ def test_examples_that_wait_say_why(moorage, tmp_path, shared_data, name, slots,
     outcome = moorage("plan", cluster, shared_data / f"batch/{name}.yaml", "-o", "json").json
     assert len(outcome["placed"]) == placed
     assert all(reason in each for each in outcome["pending"].values())
+
+
+def test_jobs_that_have_no_pods_yet_take_turns_by_their_own_age(plan):
+    (new,) = w.volcano_job(1, meta={"name": "new", "creationTimestamp": "2026-01-02T00:00:00Z"})
+    (old,) = w.volcano_job(1, meta={"name": "old", "creationTimestamp": "2026-01-01T00:00:00Z"})
+    assert "default/old-worker-0" in plan(*gpu_nodes(1), new, old)["placed"]

@@ -105,7 +105,11 @@ class Checker:
         emptied = cluster.only([job])
         emptied.windows = {}
         impossible = self.cause(emptied, job) is not None
-        if impossible and job.in_one_rack and len(cluster.queues.get(job.queue, {}).get("max", ())) > 1:
+        if (
+            impossible
+            and job.in_one_rack
+            and len(cluster.queues.get(job.queue, {}).get("max", ())) > 1
+        ):
             return  # a limit: quota by model is not set against the models in each rack
         assert impossible == (cause["outlook"] == "never")
         if cause["outlook"] == "not_its_turn":

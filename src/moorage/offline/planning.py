@@ -213,7 +213,8 @@ class Plan:
             pod = action.pod
             if not (pod.metadata.annotations and is_placeholder(pod)):
                 self._placed[key := pod.key] = action.node
-                self._make_followers(key)
+                if self.stages:
+                    self._make_followers(key)
         elif isinstance(action, actions.Evict) and not is_placeholder(action.pod):
             self._placed.pop(action.pod.key, None)
             self.evictions[action.pod.key] = action

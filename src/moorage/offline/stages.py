@@ -20,6 +20,9 @@ class Stages:
         self._by_id: dict[int, tuple[Sequence[str], _Stage]] = {}
         self._awaiting: dict[str, list[_Stage]] = {}
 
+    def __bool__(self) -> bool:
+        return bool(self._awaiting)
+
     def add(self, pod: Pod, awaited: Sequence[str]) -> None:
         """Pods of one stage share one sequence, which may be long."""
         if id(awaited) not in self._by_id:

@@ -33,16 +33,17 @@ class TermsReader:
         if not may_have_terms(pod):
             return NO_TERMS
         uid, self._asked = pod.metadata.uid, []
-        self.forget(uid)
+        if uid in self._read:
+            self.forget(uid)
         terms = terms_of(pod, self)
         if self._asked:
-            self._read[uid] = keys = list(dict.fromkeys(self._asked))
-            for key in keys:
+            self._read[uid] = self._asked
+            for key in self._asked:
                 self._readers.setdefault(key, {})[uid] = None
         return terms
 
     def forget(self, uid: str) -> None:
-        for key in self._read.pop(uid, ()):
+        for key in set(self._read.pop(uid, ())):
             del self._readers[key][uid]
             if not self._readers[key]:
                 del self._readers[key]

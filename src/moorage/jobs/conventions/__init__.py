@@ -131,8 +131,9 @@ def terms_of(pod: Pod, objects: Lookup) -> Terms:
     kind = ref and owners.KINDS.get((ref.api_version, ref.kind))
     owner = objects.get(kind, ref.name, pod.namespace) if ref and kind else None
     own = _OWNER_UNSEEN if kind and owner is None else NO_TERMS
-    if owner is not None and (keys := owners.INHERITED.intersection(owner.annotations)):
-        own = Terms(inherited={key: owner.annotations[key] for key in keys})
+    annotations = owner.metadata.annotations if owner else None
+    if annotations and (keys := owners.INHERITED.intersection(annotations)):
+        own = Terms(inherited={key: annotations[key] for key in keys})
     marked = _is_marked(pod) or spec.scheduler_name in _SCHEDULERS or (owner and _is_marked(owner))
     if not (marked or spec.scheduling_group or (ref and ref.kind in _OWNED_BY)):
         return with_limits(own, pod, [owner]) if owner else own

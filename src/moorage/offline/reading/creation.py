@@ -25,7 +25,7 @@ from moorage.offline.reading.claims import (
     create_volume_claims,
 )
 from moorage.offline.reading.dump import Dump
-from moorage.offline.reading.kinds import Gap, ResourceQuota
+from moorage.offline.reading.kinds import BatchJob, Controller, Gap, ResourceQuota
 from moorage.offline.reading.quotas import Quotas
 from moorage.offline.reading.reader import Reader
 from moorage.offline.reading.workloads import Controllers, is_outer
@@ -101,8 +101,13 @@ class _Creator:
                 if applied_to is not None and controllers.has_pods(workload):
                     old = applied_to.of(type(workload)).get(workload.key)
                     workload = controllers.update(workload, old)
+                # A job that its controller has held back keeps its place in the line.
+                is_job = isinstance(workload, BatchJob) or not isinstance(workload, Controller)
+                since = workload.metadata.creation_timestamp if is_job and not applied_to else None
                 for created in controllers.missing(workload):
                     self._complete(created)
+                    if since is not None:
+                        force_setattr(created.metadata, "creation_timestamp", since)
                     self._dump.put(created)
 
     def _with_inner(self, workloads: list[tuple[str, Workload]]) -> list[tuple[str, Workload]]:
@@ -149,6 +154,8 @@ class _Creator:
     def hold_back(self) -> None:
         """Mark the new pods that would not exist yet, or at all."""
         dump, after = self._dump, self._dump.made_after
+        if not (after or dump.of(ResourceQuota)):
+            return
         new = {pod.key: pod for pod in self._new_pods if dump.of(Pod).get(pod.key) is pod}
         others = (pod for key, pod in dump.of(Pod).items() if key not in new)
         quotas = Quotas(dump.of(ResourceQuota).values(), others if dump.of(ResourceQuota) else ())

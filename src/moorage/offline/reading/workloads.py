@@ -156,8 +156,12 @@ class Controllers:
                         yield obj
                         if isinstance(obj, Pod):
                             made.setdefault(role.role, []).append(obj)
-                            keys[role.role].append(obj.key)
-            self._stage(workload, roles, keys, made)
+            if isinstance(workload, StatefulSetWorkload) or any(role.after for role in roles):
+                keys = {
+                    name: old + [pod.key for pod in made.get(name, ())]
+                    for name, old in keys.items()
+                }
+                self._stage(workload, roles, keys, made)
 
     def _stage(
         self,
