@@ -66,6 +66,11 @@ async def test_a_cap_holds_through_edits_faults_and_a_restart(cluster, definitio
     await cluster.wait_unscheduled("default/a-1", "root.a past its maximum of 4")
     await cluster.wait_unscheduled("default/b-0", "b does not exist")
 
+    for page in ("/ws/v1/partition/default/queues", "/ws/v1/config", "/moorage/dashboard/view"):
+        assert (await moorage.get(page))[0] == 200
+    asking = cluster.start_moorage("queue", "--server", moorage.url)
+    assert await asking.wait() == 0 and "maximum of 4" in asking.log()
+
     await cluster.apply(queue("a", -2), queue("b", 4))
     await wait_for_event(cluster, "ConfigurationRefused", "spec.")
     await cluster.wait_bound("default/b-0")

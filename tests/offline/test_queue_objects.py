@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.support.manifests import manifest, node, pod, queues, write
+from tests.support.manifests import manifest, node, pod, pod_spec, queues, workload, write
 from tests.support.queue_objects import (
     GPU,
     KUEUE,
@@ -175,6 +175,27 @@ def test_flavours_are_tried_in_order_each_on_its_own_nodes(when, first, plan):
     )
     assert result["placed"]["default/a-0"] in first
     assert Counter(on in "n0 n1" for on in result["placed"].values()) == {True: 1, False: 2}
+
+
+@pytest.mark.parametrize(
+    "size, least, placed", [(2, None, 2), (4, None, 0), (4, "2", 2), (4, "3", 0)]
+)
+def test_a_job_in_a_local_queue_starts_whole_or_with_its_stated_minimum(size, least, placed, plan):
+    said = {f"{KUEUE}job-min-parallelism": least} if least else {}
+    meta = {"labels": {f"{KUEUE}queue-name": "a"}, "annotations": said}
+    job = workload("Job", "x", meta=meta, template=pod_spec(gpu=4), parallelism=size)
+    result = plan(*NODES, *CAPPED["kueue"], job)
+    assert len(result["placed"]) == placed and (placed == size or "maximum of 8" in why(result))
+
+
+def test_a_queue_object_takes_our_properties_and_its_typos_are_pointed_out(plan):
+    said = {"moorage.dev/weight": "3", "moorage.dev/min-runtime": "1h"}
+    objects = volcano_queue("a", {"annotations": said}), volcano_queue("b", capabilty={GPU: 1})
+    waiting = [*pods("volcano", "a", 32, gpu=1), *pods("volcano", "b", 32, gpu=1)]
+    result = plan(*NODES, *objects, *waiting)
+    assert started(result) == {"a": 24, "b": 8}
+    meant = [each.rpartition("did you mean ")[2] for each in result["warnings"]]
+    assert meant == ["capability?", "moorage.dev/min-run-time?"]
 
 
 def others(name, gpus=8, **spec):

@@ -144,6 +144,8 @@ def terms_of(pod: Pod, objects: Lookup) -> Terms:
             carriers[:0] = gang.convention.carriers(group, objects)
         else:
             said.append(Terms(group_unseen=not gang.convention.derived))
+    elif owner and not gang and (whole := kueue_workloads.minimum_of(owner, pod)):
+        said[0] = Terms(inherited={**whole, **(own.inherited or {})})
     marks = [each.marks(obj, pod) for obj in carriers if _is_marked(obj) for each in _MARKING]
     of_pod = [each.marks(pod, pod) for each in _MARKING]
     # One member may differ from its fellows in whether it can be evicted, as a master does.

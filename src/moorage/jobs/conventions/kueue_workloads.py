@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import msgspec
 
 from moorage.jobs.convention import Convention, Lookup, Membership
-from moorage.jobs.model import Disruption, Group, JobSettings, JobSpec
+from moorage.jobs.model import MIN_MEMBER, Disruption, Group, JobSettings, JobSpec
 from moorage.jobs.terms import NO_TERMS, Admission, Terms
 from moorage.jobs.workload import no_gang
 from moorage.objects.errors import printable
@@ -18,6 +18,7 @@ _WORKLOAD, _POD_SET, _GATE = f"{_KUEUE}workload", f"{_KUEUE}podset", f"{_KUEUE}a
 _CLUSTER_QUEUE, _MANAGED = f"{_KUEUE}cluster-queue-name", f"{_KUEUE}managed"
 _LOCAL_QUEUE = f"{_KUEUE}queue-name", f"{_KUEUE}local-queue-name"
 _CLASS, _GROUP = f"{_KUEUE}priority-class", f"{_KUEUE}pod-group-name"
+_PARTIAL = f"{_KUEUE}job-min-parallelism"
 _STAGED = f"{_KUEUE}pod-group-serving", f"{_KUEUE}pod-group-fast-admission"
 
 
@@ -115,6 +116,13 @@ def cluster_queue_of(pod: Pod) -> str:
     return pod.labels.get(_CLUSTER_QUEUE, "")
 
 
+def minimum_of(job: Object, pod: Pod) -> dict[str, str]:
+    """Kueue admits a Job whole or not at all, so that holds where we apply its queue instead."""
+    if job.KIND != "Job" or _LOCAL_QUEUE[0] not in job.labels or was_admitted(pod):
+        return {}
+    return {MIN_MEMBER: job.annotations.get(_PARTIAL, "all")}
+
+
 def _workload_name(pod: Pod) -> str:
     said = pod.annotations.get(_WORKLOAD) or pod.labels.get(_GROUP) or pod.annotations.get(_GROUP)
     if said or not _is_gated(pod):
@@ -129,7 +137,7 @@ class Admitted(Convention[KueueWorkload]):
     kind = KueueWorkload
     derived = True
     joined_by = (_WORKLOAD,)
-    marked_by = (_POD_SET, _CLUSTER_QUEUE, _MANAGED, _CLASS, *_LOCAL_QUEUE)
+    marked_by = (_POD_SET, _CLUSTER_QUEUE, _MANAGED, _CLASS, _PARTIAL, *_LOCAL_QUEUE)
     related = (WorkloadPriorityClass,)
 
     def membership(self, pod: Pod, settings: JobSettings) -> Membership | None:

@@ -19,6 +19,7 @@ from moorage.objects.meta import Object
 from moorage.objects.resource_claims import ResourceClaim
 from moorage.objects.storage import PersistentVolume, PersistentVolumeClaim
 from moorage.queues import CONFIG_MAP_NAMES
+from moorage.queues.sources import volcano
 
 _REVIEWS = "/apis/authorization.k8s.io/v1"
 _LEASE_VERBS = "create get list update watch"
@@ -60,6 +61,9 @@ def needed(
             yield Right("list watch", group, plural, "read what they say", level=Level.WARNING)
         else:
             yield Right("list watch", group, plural, "start")
+        if kind is volcano.VolcanoQueue:
+            where = volcano.CONFIG_NAMESPACE, volcano.CONFIG_MAP, Level.WARNING
+            yield Right("list watch", "", "configmaps", "tell what Volcano's Queues mean", *where)
         if kind in GROUP_KINDS and plural.endswith("podgroups"):
             yield Right("patch", group, f"{plural}/status", "report on gangs")
         if kind in (PersistentVolume, PersistentVolumeClaim):

@@ -38,7 +38,7 @@ from moorage.offline.reading.typos import find_typos
 from moorage.offline.reading.unread import may_make_pods
 from moorage.queues import CONFIG_MAP_NAMES
 from moorage.queues.memory import USAGE_MAP
-from moorage.queues.sources import CONFIG_MAPS
+from moorage.queues.sources import CONFIG_MAPS, QUEUE_KINDS
 
 MAPS_READ = (*CONFIG_MAP_NAMES, USAGE_MAP, *CONFIG_MAPS)
 
@@ -59,7 +59,7 @@ _OWN_KINDS: tuple[type[Object], ...] = (
 )
 """The kinds that reading itself needs, whatever the engine asks for."""
 
-_PROOFREAD = frozenset((Pod, Node, *WORKLOADS))
+_PROOFREAD = frozenset((Pod, Node, *QUEUE_KINDS, *WORKLOADS))
 _MAX_PROOFREAD = 500  # a longer input was not typed by hand
 _KIND = re.compile(r"[A-Za-z][A-Za-z0-9-]*")
 _POD_START = re.compile(

@@ -20,12 +20,16 @@ from moorage.queues.config import (
     Quota,
 )
 from moorage.queues.directory import OUTSIDE, Directory
-from moorage.queues.flavors import Group
+from moorage.queues.flavors import MODEL_LABEL, Group
+from moorage.queues.lending import LENDING_LIMIT
+from moorage.queues.properties import trap_in
 from moorage.queues.resources import in_document
 
 T = TypeVar("T", bound=Object)
 # None of these projects waits before it evicts. A second lets a burst of ends be seen first.
 _DELAY = {"preemption.delay": "1s"}
+_NOT_BY_ANNOTATION = LENDING_LIMIT, MODEL_LABEL
+_HALF_LIFE = "moorage.dev/usage-half-life"
 _OUTSIDE = QueueSpec(
     OUTSIDE, 0, properties={"preemption.policy": "disabled"}, traits={"outranks_all": True}
 )
@@ -63,7 +67,15 @@ class Found:
     def entry(self, obj: T, read: Callable[[T], Entry]) -> Entry:
         if fault := self.invalid.get((type(obj), obj.key)):
             return Entry(obj.name, closed=f"{obj.KIND} {obj.key} is invalid: {fault}", about=obj)
-        return replace(read(obj), about=obj)
+        entry = replace(read(obj), about=obj)
+        for key, text in obj.annotations.items():
+            if key in _NOT_BY_ANNOTATION:
+                self.problems.append((obj, f"annotation {key}: has no effect on a queue object"))
+            elif key.startswith("moorage.dev/") and (trap := trap_in(key, text)):
+                self.problems.append((obj, f"annotation {key}: {trap}"))
+            elif key.startswith("moorage.dev/"):
+                entry.properties[key] = text
+        return entry
 
     def refuse(self, entry: Entry, problem: str) -> None:
         """Close a queue for a fault that its owner must hear of."""
@@ -171,10 +183,13 @@ def assemble(
             traits=entry.traits,
         )
 
+    # Root is no object, so it takes the half-life that all the queues beneath it give.
+    halves = {each.properties.get(_HALF_LIFE, "") for each in children[""] if each.about}
+    shared = {_HALF_LIFE: halves.pop()} if len(halves) == 1 and "" not in halves else {}
     root = QueueSpec(
         ROOT,
         0,
-        properties={**_DELAY, **(root_properties or {})},
+        properties={**_DELAY, **shared, **(root_properties or {})},
         submit_acl=Acl("*", everyone=True),
         children=(*(spec_of(each, ROOT, "") for each in children[""]), _OUTSIDE),
     )
