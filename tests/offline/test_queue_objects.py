@@ -243,6 +243,8 @@ def test_two_sources_that_disagree_are_an_error_until_one_is_chosen(moorage, pla
     result = plan(*rest, flags=["--queues", write(tmp_path / "q.yaml", document(16))])
     assert len(result["placed"]) == 4 and "Only --queues is in force" in result["warnings"][0]
     assert moorage("plan", write(tmp_path / "in.yaml", kai_queue("b", 4), *rest)).code == 2
+    both = "--queues", tmp_path / "q.yaml", "--queue-source", "volcano"
+    assert "give one" in moorage("plan", tmp_path / "in.yaml", *both).err
     assert "Volcano" in plan(kai_queue("default-queue"), *rest)["queue_source"]
 
 

@@ -97,6 +97,8 @@ class Catalog:
         """
         if only not in ("", *SOURCE_NAMES):
             raise InputError(f"--queue-source: {only!r} is not one of {', '.join(SOURCE_NAMES)}")
+        if is_file and only in SOURCES:
+            raise InputError(f"--queues and --queue-source {only} name different queues; give one")
         readings = [] if only == DOCUMENT else list(self._readings(only, kept))
         if document is not None and only in ("", DOCUMENT):
             readings.insert(0, (Reading(document, DOCUMENT), False))
