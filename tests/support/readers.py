@@ -11,6 +11,7 @@ from moorage.live.driver import Driver
 from moorage.live.faults import Faults
 from moorage.live.metrics import Metrics
 from moorage.live.options import Options
+from moorage.live.recording import Recording
 from moorage.live.serving import start_serving
 from moorage.sandbox.control_plane import free_port
 from moorage.web.pacing import at_once
@@ -31,6 +32,9 @@ class RecordedWorld(World):
         self.driver.now = lambda: self.engine.now
         self.driver.after_change.append(self.records.changed)
         self.driver.after_step.append(self.metrics.decided)
+        self.recording = Recording(self.engine.view, self.engine.now)
+        self.driver.after_change.append(self.recording.changed)
+        self.driver.after_step.append(self.recording.decided)
         self.add(*objects)
 
     def add(self, *objects):
@@ -84,6 +88,9 @@ async def serving(world, **options):
         leadership=None,
         faults=Faults(),
         stale=lambda: None,
+        cut_off=lambda: None,
+        database=None,
+        recording=world.recording,
         problem=None,
         not_ready=lambda: scheduler.problem,
     )

@@ -36,7 +36,7 @@ class World:
         self, *objects, plugins=(), profile=None, settings=None, queues=None, now=10, **options
     ):
         built = profiles(*plugins, profile=profile, **(settings or {}))
-        self.engine = Engine(built, queues, take_all=True, **options)
+        self.engine = Engine(built, queues, **{"take_all": True} | options)
         self.engine.set_time(START + now)
         self.pods = {}
         self.actions = []

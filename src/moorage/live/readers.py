@@ -56,12 +56,14 @@ class Readers:
         pacers = self._answers.pacer, self._checks, self._history_pacer
         taken.set_function(lambda: sum(pacer.seconds for pacer in pacers))
         scheduler.driver.after_step.append(self._decided)
+        scheduler.driver.after_change.append(self._recent.changed)
+        scheduler.driver.after_failure.append(self._recent.failed)
         scheduler.reloader.after_edit.append(self._reloaded)
         lifetime.spawn("the API's records", self._keep_up())
 
     def routes(self) -> list[web.RouteDef]:
-        now = self._scheduler.driver.now
-        pages = dashboard_routes(self._engine.view, self._recent, self._answers, self._source, now)
+        view, now, cut_off = self._engine.view, self._scheduler.driver.now, self._scheduler.cut_off
+        pages = dashboard_routes(view, self._recent, self._answers, self._source, now, cut_off)
         return [*self._api.routes(), *pages, *self._forecasts.routes(), *self._history.routes()]
 
     def _decided(self, step: Step) -> None:

@@ -17,6 +17,8 @@ from moorage.objects.pod import Pod
 log = logging.getLogger("moorage.sandbox")
 
 GPU = "nvidia.com/gpu"
+RACK = "moorage.dev/rack"
+NODES_PER_RACK = 4
 RUN_SECONDS = "moorage.dev/sandbox-run-seconds"
 STOP_SECONDS = "moorage.dev/sandbox-stop-seconds"
 _WRITERS = 8

@@ -23,12 +23,10 @@ from moorage.sandbox.control_plane import (
     start_control_plane,
 )
 from moorage.sandbox.manifests import Manifests, concurrently
-from moorage.sandbox.nodes import GPU, PretendKubelet, pretend_node
+from moorage.sandbox.nodes import GPU, NODES_PER_RACK, RACK, PretendKubelet, pretend_node
 from moorage.sandbox.processes import Process
 from moorage.web.server import Address
 
-RACK = "moorage.dev/rack"
-_NODES_PER_RACK = 4
 _ZONES = "abc"
 _CPU_NODE = {"cpu": "32", "memory": "128Gi"}
 _GPU_NODE = {"cpu": "96", "memory": "768Gi", GPU: "8"}
@@ -150,7 +148,7 @@ def _publish(lifetime: Lifetime, plane: ControlPlane, file: Path | None) -> Path
 
 def _nodes(prefix: str, count: int, allocatable: dict[str, str]) -> list[Manifest]:
     def labels(index: int) -> dict[str, str]:
-        rack = index // _NODES_PER_RACK
+        rack = index // NODES_PER_RACK
         return {RACK: f"{prefix}-rack-{rack}", ZONE: f"zone-{_ZONES[rack % len(_ZONES)]}"}
 
     return [pretend_node(f"{prefix}-{i}", allocatable, labels(i)) for i in range(count)]
@@ -158,6 +156,7 @@ def _nodes(prefix: str, count: int, allocatable: dict[str, str]) -> list[Manifes
 
 async def _start_moorage(lifetime: Lifetime, plane: ControlPlane, listen: str) -> Process:
     flags = ["--kubeconfig", str(plane.kubeconfig), "--namespace", demo.NAMESPACE]
+    flags += ["--history", f"sqlite:///{plane.folder / 'history.db'}"]
     command = [sys.executable, "-m", "moorage", "run", *flags, "--listen", listen]
     process = plane.processes.start(lifetime, "moorage", command)
     deadline = time.monotonic() + START_TIMEOUT_SECONDS

@@ -17,6 +17,7 @@ DATA = [
     "/ws/v1/partitions",
     "/ws/v1/events/batch",
     "/moorage/dashboard/view",
+    "/moorage/dashboard/pulse",
     "/moorage/v1/explain",
     "/debug/stack",
     "/metrics",

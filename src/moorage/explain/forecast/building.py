@@ -33,6 +33,7 @@ class Forecasting:
         running = _by_job(ours)
         largest = heapq.nlargest(MOST_RUNNING, running.items(), key=lambda each: _size(each[1]))
         listed = [_running(*each, future) for each in largest]
+        self._listed = [job for job, _ in largest]
         self._found = Forecast(_time(engine.now), [], listed, len(running), _windows(view), [])
         pending = _by_job(t for t in view.tasks.values() if view.waits(t) and not t.placeholder)
         self.waiting = {job: pending[job] for job in view.in_turn(pending)}
@@ -58,6 +59,11 @@ class Forecasting:
                 entry.expected_start, entry.basis = _time(start.time), start.basis
                 entry.expected_end, entry.end_basis = _time_if_any(end.time), end.basis
                 entry.nodes = list(start.nodes)
+                if (lost := self._future.evicted.get(job, -1)) >= start.time:
+                    entry.expected_eviction = _time(lost)
+        evicted = {job: _time(time) for job, time in self._future.evicted.items()}
+        for job, running in zip(self._listed, found.running, strict=True):
+            running.expected_eviction = evicted.get(job)
         if expired := [job.gang_name or job.title for job in self._future.expired]:
             more = f" and {len(expired) - 3:,} more" if expired[3:] else ""
             found.warnings.append(

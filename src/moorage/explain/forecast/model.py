@@ -30,6 +30,8 @@ class WaitingJob(msgspec.Struct):
     """Whether room or quota is being kept for it now."""
     cause: Summary | None = None
     """`reason` with its kind and outlook. None if it can start now."""
+    expected_eviction: datetime | None = None
+    """If all its pods are expected to be evicted before their end."""
 
 
 class RunningJob(msgspec.Struct):
@@ -41,6 +43,7 @@ class RunningJob(msgspec.Struct):
     basis: Basis | None
     requests: dict[str, int]
     nodes: list[str]
+    expected_eviction: datetime | None = None
 
 
 class NodeWindow(msgspec.Struct):

@@ -62,6 +62,8 @@ class Future:
         """The first of each job."""
         self.expired: dict[Job, None] = {}
         """The jobs that reach their deadlines without having started."""
+        self.evicted: dict[Job, float] = {}
+        """When each job first loses all its running pods."""
         self._basis: Basis = "limits"
         self._returning: set[str] = set()
         self._returns: dict[str, int] = {}
@@ -123,7 +125,10 @@ class Future:
             start.ends += [] if task.placeholder else [end]
 
     def _evicted(self, pod: Pod) -> None:
-        self.ends.pop(self._view.tasks[pod.uid], None)
+        self.ends.pop(task := self._view.tasks[pod.uid], None)
+        members = task.gang.members if task.gang else ()
+        if task.job not in self.evicted and not any(each.live for each in members):
+            self.evicted[task.job] = self._engine.now
         if self._on_eviction is not None:
             self._on_eviction(pod)
         elif pod.controller and self._returns.get(pod.key, 0) < _MOST_RETURNS:

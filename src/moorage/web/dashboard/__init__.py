@@ -1,3 +1,3 @@
-"""The dashboard. `view` copies an engine's state into the `model`, which the page in `static`
+"""The dashboard. `building` copies an engine's state into the `model`, which the page in `static`
 draws. `routes` serves the two, and `page` joins them into one file for `plan --html`.
 """

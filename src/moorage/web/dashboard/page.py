@@ -11,7 +11,11 @@ import msgspec
 
 from moorage.web.dashboard.model import Page
 
-_SCRIPTS = ("dom", "format", "heatmap", "panels", "nodes", "queues", "jobs", "details", "main")
+_SCRIPTS = (
+    "dom", "format", "address", "census", "search", "asking", "parts", "charts", "heatmap",
+    "overview", "nodes", "queues", "why", "line", "timeline", "jobs", "usage", "evictions",
+    "effects", "story", "drawers", "status", "main",
+)  # fmt: skip
 
 
 class Rendered(NamedTuple):

@@ -8,17 +8,20 @@ from collections.abc import Callable
 from functools import cache
 
 from aiohttp import web
+from msgspec.structs import asdict
 
 from moorage.engine.view import View
 from moorage.objects.errors import InputError
-from moorage.web.answers import Answers, Body, encode, refusal
-from moorage.web.dashboard.building import build_page, node_detail
-from moorage.web.dashboard.model import Source
+from moorage.web.answers import Answers, Body, array, encode, record, refusal
+from moorage.web.dashboard.building import build_page
+from moorage.web.dashboard.model import Pulse, Source
+from moorage.web.dashboard.nodes import node_detail
 from moorage.web.dashboard.page import render
 from moorage.web.dashboard.recent import Recent
 from moorage.web.explaining import explain, explain_with_fellows
 
 _MOST_NAMES = 100
+_JOBS_AT_ONCE = 200
 
 
 def dashboard_routes(
@@ -27,6 +30,7 @@ def dashboard_routes(
     answers: Answers,
     source: Callable[[], Source],
     now: Callable[[], float],
+    cut_off: Callable[[], str | None],
 ) -> list[web.RouteDef]:
     the_page = cache(render)
 
@@ -36,9 +40,20 @@ def dashboard_routes(
         return web.Response(body=html, content_type="text/html", charset="utf-8", headers=headers)
 
     def state(request: web.Request) -> Body:
-        found = yield from build_page(view, source(), now(), request.query.get("q", ""))
+        version = recent.version
+        found = yield from build_page(view, source(), now())
         recent.add_to(found)
-        yield encode(found)
+        jobs, found.version = found.jobs, version
+        rest = {name: value for name, value in asdict(found).items() if name != "jobs"}
+        starts = range(0, len(jobs), _JOBS_AT_ONCE)
+        parts = (iter([encode(jobs[at : at + _JOBS_AT_ONCE])[1:-1]]) for at in starts)
+        yield from record(rest, jobs=array(parts))
+
+    async def pulse(request: web.Request) -> web.Response:
+        """Like a probe, it never waits its turn: a late answer has to mean trouble."""
+        answers.check_ready()
+        found = Pulse(now(), recent.version, cut_off() or "")
+        return web.Response(body=encode(found), content_type="application/json")
 
     def node(request: web.Request) -> Body:
         if (found := node_detail(view, request.query.get("name", ""))) is None:
@@ -55,7 +70,7 @@ def dashboard_routes(
         if len(pods) + len(jobs) > _MOST_NAMES:
             raise refusal(400, f"--pod and --job: name at most {_MOST_NAMES} at once")
         try:
-            found = yield from explain(view, [each for _, each in recent.evictions], pods, jobs)
+            found = yield from explain(view, recent.evictions, pods, jobs)
         except InputError as error:
             raise refusal(404, str(error)) from None
         yield encode(found.as_json())
@@ -68,7 +83,8 @@ def dashboard_routes(
 
     return [
         web.get("/", page),
-        serving("/moorage/dashboard/view", state, "q"),
+        web.get("/moorage/dashboard/pulse", pulse),
+        serving("/moorage/dashboard/view", state),
         serving("/moorage/dashboard/node", node, "name"),
         serving("/moorage/dashboard/why", why, "pod"),
         serving("/moorage/v1/explain", explanation, "pod", "job"),

@@ -11,12 +11,14 @@ const NAMES = new Map([
 ]);
 const BYTE_UNITS = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
 const digits = (most) => new Intl.NumberFormat("en", { maximumFractionDigits: most });
-const [WHOLE, TENTHS, THOUSANDTHS] = [digits(0), digits(1), digits(3)];
+const [WHOLE, TENTHS, HUNDREDTHS, THOUSANDTHS] = [0, 1, 2, 3].map(digits);
 const byName = new Intl.Collator("en", { numeric: true }).compare;
 
 const count = (number) => WHOLE.format(number);
 const counted = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
-const nameOf = (resource) => NAMES.get(resource) ?? resource.split("/").pop();
+/** `nvidia.com/gpu@H100` is "GPU H100". */
+const nameOf = (resource) =>
+  resource.replace(/^[^@]*/, (name) => NAMES.get(name) ?? name.split("/").pop()).replace("@", " ");
 const isBytes = (resource) => /^(memory|ephemeral-storage|hugepages-.*)$/.test(resource);
 const isDevice = (resource) => resource.includes("/");
 const amountIn = (amounts, resource) => (Object.hasOwn(amounts, resource) ? amounts[resource] : 0);
@@ -58,13 +60,25 @@ function outOf(resource, part, whole) {
 function span(seconds) {
   const s = Math.max(0, Math.floor(seconds));
   if (s < 60) return `${s}s`;
+  if (s < 600) return `${Math.floor(s / 60)}m ${s % 60}s`;
   if (s < 3600) return `${Math.floor(s / 60)}m`;
   if (s < 86400) return `${Math.floor(s / 3600)}h ${Math.floor((s % 3600) / 60)}m`;
+  if (s < 864000) return `${Math.floor(s / 86400)}d ${Math.floor((s % 86400) / 3600)}h`;
   return `${count(Math.floor(s / 86400))}d`;
 }
 
-/** For a row that already names the gang. */
-const summary = (message) => message.replace(/^gang \S+ (?=needs )/, "");
+const dates = (options) => new Intl.DateTimeFormat("en-GB", options);
+const DAY = dates({ day: "numeric", month: "short" });
+const [MINUTE, SECOND] = ["short", "medium"].map((timeStyle) => dates({ timeStyle }));
+
+/** These three are in the reader's time zone. */
+const dayOf = (time) => DAY.format(time * 1000);
+const clockOf = (time, exact) => (exact ? SECOND : MINUTE).format(time * 1000);
+
+function timeOf(time, exact = false) {
+  const today = Math.abs(time - now()) < 86400 && dayOf(time) === dayOf(now());
+  return today ? clockOf(time, exact) : `${dayOf(time)} ${clockOf(time)}`;
+}
 
 /** Devices first, since they are what is scarce, then the usual three, then the rest. */
 function resourcesOf(view) {

@@ -20,7 +20,7 @@ const INKS = {
   light: { text: "#15212d", muted: "#586777", line: "#cdd5de", panel: "#fff", bad: "#d93a45" },
   dark: { text: "#e5ecf2", muted: "#93a3b4", line: "#354455", panel: "#141c25", bad: "#ff6b72" },
 };
-const HELD_INK = "#e8a028";
+const [HELD_INK, RESERVED_INK] = ["#e8a028", "#9b85ff"];
 // Width, height and gap, the largest first. The wide ones have room for text.
 const CELLS = [
   [148, 66, 6],
@@ -59,14 +59,16 @@ function loadsOf(nodes, resources) {
   });
 }
 
-function blocksOf(nodes, loads, label, fullestFirst) {
-  const grouping = Object.hasOwn(nodes.labels, label) ? nodes.labels[label] : null;
-  const blocks = (grouping?.values ?? [null]).map((title) => ({ title, members: [] }));
+function blocksOf(nodes, loads, grouping, fullestFirst) {
+  const titles = grouping ? [...grouping.values.map((value) => value || "(set)"), ""] : [null];
+  const blocks = titles.map((title) => ({ title, members: [] }));
   nodes.inOrder ??= [...nodes.names.keys()].sort((a, b) => byName(nodes.names[a], nodes.names[b]));
   const order = [...nodes.inOrder];
   if (fullestFirst) order.sort((a, b) => loads[b].share - loads[a].share);
-  for (const node of order) blocks[grouping ? grouping.of[node] : 0].members.push(node);
-  return blocks.sort((a, b) => !a.title - !b.title || byName(a.title, b.title));
+  for (const node of order) blocks.at(grouping ? grouping.of[node] : 0).members.push(node);
+  return blocks
+    .filter(({ members }) => members.length)
+    .sort((a, b) => !a.title - !b.title || byName(a.title, b.title));
 }
 
 /** Blocks flow like words: a small one shares a shelf, and a large one takes the whole width. */
@@ -133,9 +135,9 @@ class HeatMap {
   }
 
   /** `lit` is the set of nodes that match the filter, or null for all. */
-  show({ nodes, loads, label, fullestFirst, lit, theme, height }) {
+  show({ nodes, reservedFor, loads, grouping, fullestFirst, lit, theme, height }) {
     const width = this.canvas.clientWidth;
-    const blocks = blocksOf(nodes, loads, label, fullestFirst);
+    const blocks = blocksOf(nodes, loads, grouping, fullestFirst);
     // Many blocks need scrolling whatever their cells, so those may as well be easy to hit.
     for (const cell of CELLS.filter(([side]) => side >= 9 || blocks.length <= MOST_STRIPS)) {
       this.layout = shelve(blocks, width, cell);
@@ -143,7 +145,7 @@ class HeatMap {
     }
     this.layout = stretched(this.layout, blocks, width);
     const [w, h, gap] = this.layout.cell;
-    const [cordoned, held] = [new Set(nodes.cordoned), new Set(nodes.held)];
+    const held = new Set(nodes.held);
     this.spots = this.layout.blocks.flatMap((block) =>
       block.members.map((node, place) => ({
         node,
@@ -151,7 +153,8 @@ class HeatMap {
         name: nodes.names[node],
         x: block.x + (place % block.columns) * (w + gap),
         y: block.top + Math.floor(place / block.columns) * (h + gap),
-        cordoned: cordoned.has(node),
+        unusable: nodes.unusable[node],
+        reserved: reservedFor.has(node),
         held: held.has(node),
         lit: !lit || lit.has(node),
       })),
@@ -196,15 +199,16 @@ class HeatMap {
     write([size, mean].filter(Boolean).join(" · "), x + taken, top - 7, 200, "12px", inks.muted);
   }
 
-  paintCell(pen, { x, y, name, share, resource, cordoned, held, lit }, write) {
+  paintCell(pen, { x, y, name, share, resource, unusable, reserved, held, lit }, write) {
     const [w, h] = this.layout.cell;
     const inks = INKS[this.theme];
     const radius = h < 9 ? 0 : Math.min(h / 6, 7);
     pen.globalAlpha = lit ? 1 : 0.13;
     pen.beginPath();
-    if (share < 0) {
+    const out = unusable && unusable !== "cordoned";
+    if (share < 0 || out) {
       pen.roundRect(x + 0.5, y + 0.5, w - 1, h - 1, radius);
-      [pen.strokeStyle, pen.lineWidth] = [inks.line, 1];
+      [pen.strokeStyle, pen.lineWidth] = [out ? inks.bad : inks.line, 1];
       pen.stroke();
     } else {
       pen.roundRect(x, y, w, h, radius);
@@ -217,11 +221,15 @@ class HeatMap {
     }
     const side = w > h ? 12 : h;
     const [left, top] = w > h ? [x + w - 19, y + 6] : [x, y];
-    if (cordoned) {
+    if (unusable) {
       pen.beginPath();
       pen.rect(left + 0.75, top + 0.75, side - 1.5, side - 1.5);
       pen.moveTo(left + 1, top + side - 1);
       pen.lineTo(left + side - 1, top + 1);
+      if (out) {
+        pen.moveTo(left + 1, top + 1);
+        pen.lineTo(left + side - 1, top + side - 1);
+      }
       [pen.strokeStyle, pen.lineWidth] = [inks.bad, 1.5];
       pen.stroke();
     } else if (held) {
@@ -229,15 +237,27 @@ class HeatMap {
       pen.arc(left + side / 2, top + side / 2, Math.min(side / 2, 4.5), 0, 2 * Math.PI);
       pen.fillStyle = HELD_INK;
       pen.fill();
+    } else if (reserved) {
+      const [half, reach] = [side / 2, Math.min(side / 2, 5.5)];
+      pen.beginPath();
+      pen.moveTo(left + half, top + half - reach);
+      pen.lineTo(left + half + reach, top + half);
+      pen.lineTo(left + half, top + half + reach);
+      pen.lineTo(left + half - reach, top + half);
+      pen.closePath();
+      [pen.fillStyle, pen.strokeStyle, pen.lineWidth] = [RESERVED_INK, inks.panel, h < 9 ? 0.5 : 1];
+      pen.fill();
+      pen.stroke();
     }
     if (w === h) return;
     const onDark = this.theme === "light" ? share > 0.66 : share < 0.56;
-    const ink = share < 0 ? inks.muted : onDark ? "#fff" : "#0c1a24";
+    const ink = share < 0 || out ? inks.muted : onDark ? "#fff" : "#0c1a24";
     const inset = h > 55 ? 10 : 7;
     const host = /^[\d.]+$/.test(name) ? name : name.split(".")[0];
-    const marked = cordoned || held ? 14 : 0;
+    const marked = unusable || held || reserved ? 14 : 0;
     write(host, x + inset, y + inset + 10, w - 2 * inset - marked, "500 11.5px", ink);
     const base = y + h - inset - 1;
+    if (out) return void write(UNUSABLE[unusable], x + inset, base, w, "600 12px", inks.bad);
     const font = `600 ${h > 55 ? 17 : 14}px`;
     const taken = write(share < 0 ? "–" : percent(share), x + inset, base, w, font, ink) + 5;
     const fits = 7 * nameOf(resource).length <= w - inset - taken - 3;
