@@ -2,7 +2,6 @@
 
 import os
 import pwd
-import shutil
 import subprocess
 import tempfile
 from itertools import count
@@ -60,17 +59,17 @@ def _installed():
     return debian[-1].parent if debian else None
 
 
-async def _from_conda(folder):
-    prefix = await installed_prefix("postgresql", ["postgresql>=15"])
-    if os.geteuid() == 0:  # the user `nobody` cannot reach root's cache
-        prefix = Path(shutil.copytree(prefix, folder / "programs", symlinks=True))
-    return prefix / "bin"
+async def _from_conda():
+    with pytest.MonkeyPatch.context() as patch:
+        if os.geteuid() == 0:  # the user `nobody` cannot reach root's own cache
+            patch.setenv("XDG_CACHE_HOME", "/var/cache")
+        return await installed_prefix("postgresql", ["postgresql>=15"]) / "bin"
 
 
 @pytest_asyncio.fixture(scope="session", loop_scope="session")
 async def postgres():
     with tempfile.TemporaryDirectory(prefix="moorage-postgres-") as name:
-        server = Postgres(_installed() or await _from_conda(Path(name)), Path(name))
+        server = Postgres(_installed() or await _from_conda(), Path(name))
         server.start()
         yield server
         server.stop()
