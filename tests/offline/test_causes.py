@@ -251,3 +251,18 @@ def test_a_plan_has_a_line_for_each_job_and_none_of_upstreams_noise(moorage, tmp
     assert [text.count(f"default/g{n} ") for n in range(23)] == [1] * 23
     assert len(text.splitlines()) < 30
     assert "deallocate" not in text + moorage("explain", path, "--pod", "p").out
+
+
+def test_members_that_a_gang_can_spare_have_the_gangs_cause(explain, plan):
+    elastic = gang("g", 3, cpu=2)
+    elastic[0]["spec"]["minMember"] = 2
+    cluster = node("n"), pod("busy", cpu=3, nodeName="n"), *elastic
+    for member in range(3):
+        assert "needs 2 pods at once" in explain(f"default/g-{member}", *cluster)["message"]
+    assert [each["job"] for each in plan(*cluster)["jobs"]] == ["default/g"]
+
+
+def test_the_page_of_a_plan_gives_the_same_cause(moorage, tmp_path):
+    args = FILES / "noreclaim.json", "--queues", FILES / "q-ab.yaml", "-o", "json"
+    pending = moorage("plan", *args, "--html", tmp_path / "plan.html").json["pending"]
+    assert pending["team-a/new-0"] in (tmp_path / "plan.html").read_text()

@@ -59,15 +59,11 @@ def _job_row(job: str, fates: list[Fate], found: Explanation, everything: bool) 
 
 
 def _print_why(why: Why, everything: bool) -> None:
-    job, pods = why.job_name or why.pods[0], counted(len(why.pods), "pod")
-    if len(why.pods) == 1 and why.pods[0] != job:
-        pods = f"pod {why.pods[0].partition('/')[2]}"
-    queue = f" in {why.queue}" if why.queue else ""
-    outlook = why.cause.outlook
-    heading(
-        f"{job} waits ({pods}{queue}): {OUTLOOKS[outlook]}",
-        "red" if outlook == "never" else "yellow",
-    )
+    job, outlook = why.job_name or why.pods[0], why.cause.outlook
+    pods = counted(len(why.pods), "pod") if why.pods[1:] else f"pod {why.pods[0].partition('/')[2]}"
+    facts = " ".join([pods] * (why.pods != [job]) + [f"in {why.queue}"] * bool(why.queue))
+    title = f"{job} waits ({facts})" if facts else f"{job} waits"
+    heading(f"{title}: {OUTLOOKS[outlook]}", "red" if outlook == "never" else "yellow")
     table(_why_rows(why, everything))
     print()
 

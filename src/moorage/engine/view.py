@@ -25,6 +25,7 @@ from moorage.engine.causes import (
     MakingWay,
     NoRoom,
     Note,
+    SpareMember,
     Tally,
     Unsupported,
     Untried,
@@ -213,7 +214,7 @@ class View(EnginePart):
 
     def cause(self, task: Task) -> Cause:
         """Why a pending pod waits, as of its last attempt."""
-        if task.nominated:
+        if (task := _speaker_for(task)).nominated:
             return MakingWay(task.nominated)
         job = task if task.stage else task.job
         if job.stage is Stage.FOLLOWING and task.cause is not None and task in job.pending:
@@ -294,6 +295,7 @@ class View(EnginePart):
         told: dict[tuple[Job, int], Cause] = {}
 
         def present(task: Task) -> Cause:
+            task = _speaker_for(task)
             last, job = self.cause(task), task if task.stage else task.job
             by_extender = Extenders.name in last.plugins  # a question asks none
             if by_extender or not isinstance(last, Assessed | Untried) or not job.stage:
@@ -425,6 +427,12 @@ class View(EnginePart):
             found = preempting.for_pod(task, request.below_priority, diagnosis, departing=False)
             notes = [*notes, Note(f"preemption: {found}")] if isinstance(found, Tally) else []
         return NoRoom(diagnosis.tally(), notes=notes, plain=True)
+
+
+def _speaker_for(task: Task) -> Task:
+    """A member that its gang can start without waits for whatever the gang does."""
+    spare = isinstance(task.cause, SpareMember) and task.gang and task.gang.pending
+    return spare[0] if spare else task
 
 
 def _as_told(cause: Cause, job: Job, last: Cause) -> Cause:

@@ -35,7 +35,7 @@ def held_jobs(
         key = f"{workload.namespace}/{name}"
         asked = {key, name, workload.key, workload.name}.intersection(jobs)
         if asked or not (pods or jobs or len(fates) >= _MOST):
-            fates[key] = Fate("waits", why=Why([key], Summary.of(Gated((), said)), None, []))
+            fates[key] = Fate("waits", why=Why([key], Summary.of(Gated((), said))), job_name=key)
             others = {job: None for job in others if job not in asked}
     return Held(fates, list(others), bool(jobs) and not (others or pods))
 

@@ -100,27 +100,28 @@ def search(obstacle: Obstacle) -> Search:
         enough = {_subject(own[0]) for own in found if len(own) == 1}
         if pursued := (yield from _pursue(proposal, result, enough)):
             found[pursued[0]] = pursued[1]
-    own_need = {
-        c.like: c.count for own in obstacle.proposals for c in own if isinstance(c, AddNodes)
-    }
+    return _smallest(found, obstacle), first_steps
+
+
+def _smallest(found: Mapping[Changes, Started], obstacle: Obstacle) -> list[Remedy]:
+    """Without those that only add to another, and in order."""
+    proposed = (change for proposal in obstacle.proposals for change in proposal)
+    own_need = {each.like: each.count for each in proposed if isinstance(each, AddNodes)}
     subjects = {changes: set(map(_subject, changes)) for changes in found}
-    remedies = [
-        Remedy(
+    remedies: dict[frozenset[Change], Remedy] = {}
+    for changes, started in found.items():
+        if any(other < subjects[changes] for other in subjects.values()):
+            continue
+        added = [each for each in changes if isinstance(each, AddNodes)]
+        remedies[frozenset(changes)] = Remedy(
             _described(changes),
             changes,
             started.verified_by,
             list(started.displaces),
             list(dict.fromkeys(started.displaces.values())),
-            any(
-                isinstance(c, AddNodes) and c.count > own_need.get(c.like, c.count) for c in changes
-            ),
+            any(each.count > own_need.get(each.like, each.count) for each in added),
         )
-        for changes, started in found.items()
-        if not any(other < subjects[changes] for other in subjects.values())
-    ]
-    remedies.sort(key=_size)
-    # Two proposals can lead to the same changes, in another order.
-    return list({frozenset(each.changes): each for each in remedies}.values()), first_steps
+    return sorted(remedies.values(), key=_size)
 
 
 def _described(changes: Changes) -> str:

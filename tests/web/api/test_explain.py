@@ -48,7 +48,7 @@ async def test_the_size_of_an_answer_is_bounded(world, site, monkeypatch):
     world.add(*(pod(f"p{n}", 7, labels=in_queue("b", f"app{n}")) for n in range(5))).run()
     answer = await ask(site.url, None, [], [])
     assert [bool(each["remedies"]) for each in answer["why"].values()] == [True, False, False]
-    assert "first 1 of 3" in answer["warnings"][0] and "only 3 of 6 pods" in answer["warnings"][1]
+    assert "for 1 of 3" in answer["warnings"][0] and "only 3 of 6 pods" in answer["warnings"][1]
     with pytest.raises(InputError, match="at most 100"):
         await ask(site.url, None, ["p0"] * 101, [])
 

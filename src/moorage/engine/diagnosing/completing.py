@@ -20,13 +20,10 @@ from moorage.engine.placing.pipeline import Pipeline
 from moorage.engine.placing.placer import Placer
 from moorage.engine.placing.slips import slips_of
 from moorage.engine.state import running as pods
-from moorage.engine.state import topics
 from moorage.engine.state.shared import EnginePart, SharedState
 from moorage.engine.state.tasks import Task
 from moorage.jobs.dependents import depends_on
 from moorage.queues import Blocked
-
-_NODE_CHANGES = (topics.NODE_ADDED, "labels", "taints", "unschedulable", "allocatable")
 
 
 class Diagnoser(EnginePart):
@@ -44,8 +41,6 @@ class Diagnoser(EnginePart):
         splits = cause.outlook == "never" and self._fits_when_split(assessment)
         if (splits or cause.outlook != "never") and (impossible := self._misfit(assessment)):
             found.append(impossible)
-            for topic in _NODE_CHANGES:
-                assessment.wake.when(topic, lambda: self._misfit(assessment) != impossible)
         elif splits:
             found.append(MaySplit())
         elif isinstance(cause, NoRoom) and not cause.reserved_for:

@@ -1,5 +1,6 @@
 """Who has the room or the quota that a job waits for. This searches, so only questions ask it."""
 
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
@@ -51,7 +52,7 @@ class Holders(EnginePart):
             blocked = cause.blocked
             if MaySplit() in cause.details:  # all that have any flavour of it
                 blocked = blocked._replace(resource=plain(blocked.resource), used=MAX_AMOUNT)
-            return Holding(dict.fromkeys(self._of_quota(blocked)), [])
+            return Holding(dict.fromkeys(_of_quota(blocked)), [])
         tasks = self._of_room(assessment) if isinstance(cause, NoRoom) else []
         return Holding({task: shields.of(task) for task in tasks}, [])
 
@@ -74,30 +75,26 @@ class Holders(EnginePart):
                 return room.victims
         return []
 
-    def _of_quota(self, blocked: Blocked) -> list[Task]:
-        """The largest jobs under the bound, until they have enough of it."""
-        by_count = blocked.resource == APPLICATIONS
-        jobs: dict[object, list[Task]] = {}
-        for queue in blocked.queue.walk():
-            for application in queue.applications.values():
-                if (
-                    application.charged
-                    and (blocked.account or blocked.queue.account) in application.accounts
-                ):
-                    for ask in application.asks:
-                        if ask.owner.live and (by_count or ask.resources.get(blocked.resource)):
-                            jobs.setdefault(application if by_count else ask.owner.job, []).append(
-                                ask.owner
-                            )
 
-        def amount(tasks: list[Task]) -> int:
-            return by_count or sum(
-                task.ask.resources[blocked.resource] for task in tasks if task.ask
-            )
+def _of_quota(blocked: Blocked) -> list[Task]:
+    """The largest jobs under the bound, until they have enough of it."""
+    account, name = blocked.account or blocked.queue.account, blocked.resource
+    applications = (each for queue in blocked.queue.walk() for each in queue.applications.values())
+    asks = (ask for each in applications if account in each.accounts for ask in each.asks)
+    own = {ask.owner.job for ask in blocked.asks}
+    jobs: dict[Hashable, list[Task]] = {}
+    for ask in asks:
+        if ask.owner.live and ask.owner.job not in own:
+            holder = ask.application if name == APPLICATIONS else ask.owner.job
+            jobs.setdefault(holder, []).append(ask.owner)
 
-        own = {ask.owner.job for ask in blocked.asks}
-        owed, found = blocked.used + blocked.needed - blocked.limit, list[Task]()
-        for tasks in sorted(jobs.values(), key=amount, reverse=True):
-            if owed > 0 and tasks[0].job not in own:
-                found, owed = found + tasks, owed - amount(tasks)
-        return found
+    def amount(tasks: list[Task]) -> int:
+        return 1 if name == APPLICATIONS else sum(task.charges.get(name, 0) for task in tasks)
+
+    owed, found = blocked.used + blocked.needed - blocked.limit, list[Task]()
+    for tasks in sorted(filter(amount, jobs.values()), key=amount, reverse=True):
+        if owed <= 0:
+            break
+        found += tasks
+        owed -= amount(tasks)
+    return found
