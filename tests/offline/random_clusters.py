@@ -11,6 +11,7 @@ GPU = "nvidia.com/gpu"
 NOW = 1_790_000_000
 MODEL = "nvidia.com/gpu.product"
 GROUP = "scheduling.x-k8s.io/pod-group"
+_PROTECTIONS = [{"moorage.dev/min-run-time": "3h"}, {"preemption.policy": "disabled"}]
 
 
 def stamp(seconds):
@@ -132,6 +133,11 @@ def full_cluster(seed):
         f"n{n}": {"rack": f"r{n // 3}", MODEL: "H100" if n < 3 else "A100"} for n in range(count)
     }
     queues = {name: _random_queue(rng, seed % 4 == 3) for name in "abcd"} if seed % 4 else {}
+    if seed % 4 == 2:  # one queue is owed much, and the others may be protected
+        queues["a"] |= {"guaranteed": {GPU: 64}, "max": {}}
+        for name in "bcd":
+            queues[name]["guaranteed"] = {GPU: 8} if rng.random() < 0.3 else {}
+            queues[name]["properties"] = rng.choice(_PROTECTIONS).copy()
     window = {"moorage.dev/reserved-from": stamp(-60), "moorage.dev/reserved-until": stamp(86400)}
     windows = dict.fromkeys(list(nodes)[-3:], window) if seed % 5 == 4 else {}
     cluster = Cluster(nodes, windows, queues, [])
@@ -150,12 +156,12 @@ def full_cluster(seed):
         for gpus in rng.choice([[8], [8], [4, 4], [4, 2, 1], [4, 1], [1]]):
             add(1, gpus, nodes=[name], age=age, service=rng.random() < 0.15)
     for number in range(10):
-        pods = rng.choice([1, 1, 2, 2, 3, 4, 10])
+        pods = rng.choice([1, 1, 1, 2, 2, 2, 3, 3, 4, 10])
         add(
             pods,
-            rng.choice([1, 2, 4, 8, 8, 8, 8, 8, 16] if pods < 10 else [1, 8]),
+            rng.choice([1, 2, 4, 4, 8, 8, 8, 8, 8, 8, 8, 16] if pods < 10 else [1, 8]),
             age=3600 - number,
-            model=rng.choice(["", "", "", "", "", "H100", "H100", "A100", "H1O0"]),
+            model=rng.choice([""] * 10 + ["H100", "H100", "A100", "H1O0"]),
             in_one_rack=rng.random() < 0.3,
             one_to_a_node=pods > 1 and rng.random() < 0.15,
             may_preempt=rng.random() < 0.9,

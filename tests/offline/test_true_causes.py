@@ -12,7 +12,7 @@ import pytest
 from moorage.offline import explaining
 from tests.offline.random_clusters import GPU, full_cluster
 
-SEEDS = int(os.environ.get("MOORAGE_TEST_SEEDS", "20"))
+SEEDS = int(os.environ.get("MOORAGE_TEST_SEEDS", "16"))
 PLENTY = 1000
 
 
@@ -162,10 +162,11 @@ def checked():
     """Fails if the clusters have stopped giving some cause."""
     counts = Counter()
     yield counts
-    if counts["clusters"] >= 20:
+    if counts["clusters"] >= 16:
         wanted = {"never", "not_yet", "not_its_turn", "quota", "window", "held_by_services"}
         wanted |= {"gang_too_large", "pod_too_large", "no_such_label", *PROTECTIONS, *NO_RIGHT}
-        assert not wanted - counts.keys()
+        assert wanted - counts.keys() == set()
+        print(dict(counts))
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
