@@ -113,16 +113,16 @@ class Checker:
             return  # a limit: quota by model is not set against the models in each rack
         assert impossible == (cause["outlook"] == "never")
         if cause["outlook"] == "not_its_turn":
-            self.check_turn(cluster, job, holders)
+            self.check_turn(cluster, job, cause, holders)
         elif cause["outlook"] == "not_yet":
             self.check_holders(cluster, job, cause, holders)
             self.check_details(cluster, job, cause)
 
-    def check_turn(self, cluster, job, holders):
+    def check_turn(self, cluster, job, cause, holders):
         assert holders and all(not cluster.job(each["job"]).nodes for each in holders)
         alone = self.after(cluster, job)
         # Reserved quota is asked about before the nodes are.
-        assert alone is None or (alone["outlook"] == "not_yet" and "quota" in self.message)
+        assert alone is None or (alone["outlook"] == "not_yet" and "quota" in cause["message"])
 
     def check_holders(self, cluster, job, cause, holders):
         if "window" in cause["details"]:
@@ -182,7 +182,7 @@ def test_each_cause_is_true_and_is_the_same_everywhere(
     line = {each["job"]: each["reason"] for each in checker.run("queue", cluster)["jobs"]}
     for job in cluster.waiting:
         why = explained["why"][job.first_pod]
-        message = checker.message = why["cause"]["message"]
+        message = why["cause"]["message"]
         assert message == planned["pending"][job.first_pod]
         assert message == line.get(job.key, line.get(job.first_pod))
         try:

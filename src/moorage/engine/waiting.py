@@ -49,15 +49,14 @@ class Waiting(EnginePart):
 
     def for_change(self, assessment: Assessment) -> None:
         job, want, wake = assessment.job, assessment.want, assessment.wake
-        cause = (
-            self._diagnoser.complete(assessment) if self._outbox.explaining else assessment.cause
-        )
+        cause = assessment.cause
+        told = self._diagnoser.complete(assessment) if self._outbox.explaining else cause
         backlog, doubtful = self._backlog, False
         if isinstance(cause, NoRoom) and (diagnosis := assessment.diagnosis):
             self._outbox.count("unschedulable", want.tasks)
             self._ledger.set_hopeless(want.tasks, assessment.hopeless)
             doubtful = not (len(diagnosis.feasible) or diagnosis.evictable().any())
-        self._tell(job, want, cause, doubtful)
+        self._tell(job, want, told, doubtful)
         if isinstance(cause, OverQuota):
             backlog.over_quota(job, cause.blocked, wake)
         else:
@@ -70,7 +69,7 @@ class Waiting(EnginePart):
         key = self._likeness(job, want) if leads else None
         backlog.decided(job, leads=key is not None)
         if key is not None:
-            self._lead(key, Alike(job, cause, doubtful))
+            self._lead(key, Alike(job, told, doubtful))
 
     def _likeness(self, job: Job, want: Want) -> Likeness | None:
         return likeness(job, want, self._placer, self._reservations)

@@ -37,6 +37,10 @@ class Diagnoser(EnginePart):
         cause, lead = assessment.cause, assessment.want.tasks[0]
         if not isinstance(cause, Assessed):
             return cause
+        if isinstance(cause, NoRoom) and cause.reserved_for and not self._would_fit(assessment):
+            cause, assessment.reserved_by = replace(cause, reserved_for=""), ()
+        if isinstance(cause, NoRoom) and assessment.alternatives[1:]:
+            cause = self._quota_instead(assessment) or cause
         found: list[Detail] = []
         splits = cause.outlook == "never" and self._fits_when_split(assessment)
         if (splits or cause.outlook != "never") and (impossible := self._misfit(assessment)):
@@ -67,6 +71,37 @@ class Diagnoser(EnginePart):
             for rules in self._shields(each).rights:
                 if room := self._reclaim.hunt(each, rules).run():
                     return room.victims
+        return None
+
+    def _would_fit(self, assessment: Assessment) -> bool:
+        """But for reservations. Slots have said so, and they know nothing of affinity."""
+        want, arranger, reservations = assessment.want, assessment.arranger, self._reservations
+        if (
+            arranger is None
+            or want.count == 1
+            or self._placer.pipeline(want.tasks[0]).profile.extenders
+        ):
+            return True
+        if arranger.demand.plain and not arranger.demand.kinds[1:]:
+            return True
+        respected, reservations.respected = reservations.respected, ()
+        try:
+            with self._holds.trial(want.tasks):
+                return bool(arranger.plan(want).placed)
+        finally:
+            reservations.respected = respected
+
+    def _quota_instead(self, assessment: Assessment) -> OverQuota | None:
+        """If the flavours that it has quota for could never hold it, it waits for another's."""
+
+        def could_hold(each: Assessment) -> bool:
+            demand = self._demand(each, each.billing)
+            return misfit(Nodes(self._ledger.cluster), demand, each.job, each.want) is None
+
+        for each in () if could_hold(assessment) else assessment.alternatives:
+            cause = each.cause
+            if isinstance(cause, OverQuota) and cause.outlook == "not_yet" and could_hold(each):
+                return cause
         return None
 
     def _shields(self, assessment: Assessment) -> Shields:
