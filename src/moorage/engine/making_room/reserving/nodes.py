@@ -1,13 +1,11 @@
 """Keeping nodes for a job as they empty, so that smaller ones cannot starve it."""
 
 import math
-from collections.abc import Iterable
 from functools import partial
 
 import numpy as np
 
 from moorage.cluster.columns import Mask
-from moorage.cluster.nodes import Nodes
 from moorage.engine.causes import NoRoom
 from moorage.engine.making_room.reserving.lines import (
     AS_IT_IS,
@@ -78,14 +76,11 @@ class ReserveNodes(Reserving):
             assessment.line = who.leaf
             return kept
         rivals = self._rivals(who, NODES)
-        ahead = self._kept_ahead(who, rivals or ())
-        if rivals is None or self._is_too_much(ahead, self._fewest_more(assessment, ahead)):
-            assessment.line = NODES
-            return kept
-        if (room := self._plan(assessment, who)) is None:
+        room = None if rivals is None else self._plan(assessment, who)
+        if rivals is not None and room is None:
             self._without_a_plan(assessment, bool(rivals))
             return None if assessment.hopeless else kept
-        if self._is_too_much(ahead, len(room.reservations[0].held.keys() - _nodes_of(ahead))):
+        if rivals is None or room is None or self._is_too_much(room.reservations[0], rivals):
             assessment.line = NODES
             return kept
         room.ousted = fellows or rivals[PLACES - 1 :]
@@ -148,27 +143,12 @@ class ReserveNodes(Reserving):
             hunt.waits(assessment.wake, diagnosis)
         return hunt.possible and bool(own or isinstance(job, Gang) or not hunt.one_exit_will_do())
 
-    def _kept_ahead(self, who: Standing, rivals: Iterable[Reservation]) -> list[Reservation]:
-        """Those with which it must stay within the share. None, if it has its place already."""
-        if any(each.job is who.job for each in self._reservations.in_line(NODES)):
-            return []
-        return [each for each in rivals if not displaces(who, each.standing)]
-
-    def _is_too_much(self, ahead: list[Reservation], more: float) -> bool:
-        most = SHARE * len(self._ledger.cluster.table.names)
-        return bool(ahead) and len(_nodes_of(ahead)) + more > most
-
-    def _fewest_more(self, assessment: Assessment, ahead: list[Reservation]) -> float:
-        """The least that any plan adds to their nodes. Knowing that saves many a search."""
-        assert assessment.arranger is not None
-        demand, cluster = assessment.arranger.demand, self._ledger.cluster
-        claims = self._reservations.claimed(demand.names, ahead)
-        if claims is None or demand.kinds[1:] or not demand.plain:
-            return 0
-        empty = np.array([Nodes(cluster).allocatable(name) for name in demand.names], float)
-        slots, rows = demand.kinds[0].slots(empty - claims), cluster.table.rows
-        beside = slots[[rows[node] for node in _nodes_of(ahead) if node in rows]].sum()
-        return max(math.ceil((assessment.want.count - beside) / max(slots.max(), 1)), 0)
+    def _is_too_much(self, new: Reservation, rivals: list[Reservation]) -> bool:
+        ahead = [each for each in rivals if not displaces(new.standing, each.standing)]
+        if not ahead or new.job in {each.job for each in self._reservations.in_line(NODES)}:
+            return False
+        nodes = {node for each in (new, *ahead) for node in each.held}
+        return len(nodes) > SHARE * len(self._ledger.cluster.table.names)
 
     def _elsewhere(self, assessment: Assessment, own: Reservation) -> Mask:
         """The other nodes of its domain."""
@@ -185,7 +165,3 @@ class ReserveNodes(Reserving):
         elsewhere = partial(self._elsewhere, assessment, own)
         if assessment.arranger is not None:
             assessment.wake.lacks += assessment.arranger.demand.any_slot(within=elsewhere)
-
-
-def _nodes_of(reservations: Iterable[Reservation]) -> set[str]:
-    return {node for each in reservations for node in each.held}
