@@ -109,21 +109,19 @@ def _starts(slurm: Slurm, state: str) -> list[float | None]:
     return [float(each) if each.isdigit() else None for each in said.split()]
 
 
-def _after_a_pass(slurm: Slurm) -> tuple[int, float]:
-    """The count of planning passes, and the CPU seconds of their thread, as one ends."""
-    before = slurm.backfill("Total cycles")
-    slurm.ask("scontrol", "update", "PartitionName=all", "State=UP")  # or it would see no need
-    _until(lambda: slurm.backfill("Total cycles") > before, "a planning pass")
+def _planning_seconds(slurm: Slurm) -> float:
+    """The CPU time so far of the thread that plans."""
     for thread in Path(f"/proc/{slurm.pid}/task").iterdir():
         if (thread / "comm").read_text().strip() == "bckfl":
             ticks = (thread / "stat").read_text().split()[13:15]
-            return slurm.backfill("Total cycles"), sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
+            return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
     raise LookupError("slurmctld has no backfill thread")
 
 
 def ask_slurm(scene: Scene, *parameters: str) -> tuple[list[float], list[float | None], float]:
     """When the running jobs started, when the waiting ones should, and the CPU of one pass."""
-    with controller(scene.nodes, *parameters) as slurm:
+    # Its first pass over the waiting jobs is measured, and must not be cut short.
+    with controller(scene.nodes, "bf_continue", "bf_max_time=3600", *parameters) as slurm:
         for job in scene.running:
             slurm.submit(*job)
         _until(lambda: not _starts(slurm, "PENDING"), "the nodes to fill")
@@ -131,8 +129,11 @@ def ask_slurm(scene: Scene, *parameters: str) -> tuple[list[float], list[float |
         slurm.ask("scontrol", "update", "PartitionName=all", "State=DOWN")
         for job in scene.waiting:
             slurm.submit(*job)
-        (first, cpu_before), (last, cpu_after) = _after_a_pass(slurm), _after_a_pass(slurm)
-        return began, _starts(slurm, "PENDING"), (cpu_after - cpu_before) / (last - first)
+        passes, before = slurm.backfill("Total cycles"), _planning_seconds(slurm)
+        slurm.ask("scontrol", "update", "PartitionName=all", "State=UP")
+        _until(lambda: slurm.backfill("Total cycles") > passes, "a planning pass")
+        seconds = _planning_seconds(slurm) - before
+        return began, _starts(slurm, "PENDING"), seconds
 
 
 def backlog(nodes: int, jobs: int) -> Scene:
@@ -164,7 +165,7 @@ def differences(scene: Scene) -> list[float]:
 
 def cost(nodes: int) -> None:
     scene = backlog(nodes, 1000)
-    began, theirs, planning = ask_slurm(scene, "bf_max_time=3600")
+    began, theirs, planning = ask_slurm(scene)
     ours, seconds = ask_moorage(scene, began)
     print(
         f"{nodes:,} nodes: `moorage queue` on a file gave {sum(map(bool, ours)):,} times in "
