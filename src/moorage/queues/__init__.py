@@ -1,7 +1,7 @@
 """YuniKorn's queues. No I/O, and no clock.
 
 `document` and `configmaps` give a `QueueConfig`. A `QueueTree` puts each pod, as an `Ask`, in an
-`Application` in a leaf `Queue` (`placement`), says whose turn it is (`ordering`, `offers`), counts
+`Application` in a leaf `Queue` (`enrolment`), says whose turn it is (`ordering`, `offers`), counts
 use against quota (`accounts`) and answers who may evict whom (`preemption`).
 """
 

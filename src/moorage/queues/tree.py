@@ -3,38 +3,31 @@
 import math
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
-from itertools import count
 
 from moorage.jobs.terms import NO_TERMS, Terms
-from moorage.jobs.yunikorn_labels import application_id, is_placeholder
-from moorage.objects.errors import printable
 from moorage.objects.kinds import Namespace, PriorityClass
 from moorage.objects.pod import Pod
 from moorage.objects.resources import Resources, total_of
-from moorage.objects.size import Size
-from moorage.queues import accounts, billing, metadata, naming, ordering, preemption
-from moorage.queues.access import User
+from moorage.queues import accounts, billing, metadata, ordering, preemption
 from moorage.queues.accounts import Blocked
-from moorage.queues.applications import Applications, distinct_id
+from moorage.queues.applications import Applications
 from moorage.queues.config import RECOVERY, QueueConfig, Quota
-from moorage.queues.directory import ADMITTED, Destination
+from moorage.queues.directory import ADMITTED
+from moorage.queues.enrolment import Enrolment
 from moorage.queues.flavors import Group, model_groups
 from moorage.queues.hierarchy import Hierarchy, annotated_quota, kept_names, quota_names, set_quota
 from moorage.queues.memory import Memory
 from moorage.queues.model import Application, Ask, Queue, State
 from moorage.queues.namespaces import NamespaceQuota, read_namespace_quota
 from moorage.queues.offers import Offers
-from moorage.queues.placement import Rejected, Submission, place
+from moorage.queues.overdue import Overdue
 from moorage.queues.preemption import Claim, Excess
 from moorage.queues.ranking import Ranking
 from moorage.queues.recount import recount
 from moorage.queues.usage import Usage
 
 COMPLETING_SECONDS = 30.0
-_MIN_QUOTA_DELAY = 1.0
 _MAX_FINISHED = 1000
-_MAX_REMEMBERED = 16384
 _NO_QUOTA = NamespaceQuota()
 
 
@@ -56,28 +49,21 @@ class QueueTree:
         self.applications: Mapping[str, Application] = self._applications.by_id
         self.usage_version = 0
         """Changes whenever a bound, or what is used or pending under one, may have."""
-        self.placement_version = 0
-        """Changes whenever a pod that was rejected may now be taken."""
         self.flavored = False
         """Whether any quota depends on the node."""
         self.flavor_version = 0
         """Changes with any leaf's flavours. The caller must then bill each placed pod afresh."""
         self.models: tuple[Group, ...] = ()
         self._namespaces: dict[str, NamespaceQuota] = {}
-        self._paths: dict[tuple[User, str, str, str], str] = {}
-        """What the placement rules have answered since `placement_version` changed."""
         self.finished: deque[Application] = deque(maxlen=_MAX_FINISHED)
         """The latest applications to complete or fail."""
         self.capacity: Resources = {}
-        self._serials = count()
-        self._sizes: dict[Size, dict[str, int]] = {}
-        self._beyond_admission: set[Application] = set()
-        """Those that were refused a pod for having as many as Kueue admitted."""
         self._completing: OrderedDict[Application, None] = OrderedDict()  # the oldest first
-        self._overdue: Ranking[Queue] = Ranking()
         self._shares_stale = False
         self._offers = Offers(self.root, expected_work)
         self.usage = Usage()
+        self._enrolment = Enrolment(self.queues, self._applications, self.usage, self._leaf)
+        self.path_for = self._enrolment.path_for
         self.present_rank = self._offers.present_rank
         self.offer = self._offers.offer
         """Put an ask among those that `next` chooses from. Undoes `block`."""
@@ -98,7 +84,6 @@ class QueueTree:
         self.check(config)
         self.config = config
         self._partition = partition = config.partition
-        self._sizes.clear()
         for reshaped in self._hierarchy.reshaped(partition):
             for idle in [a for queue in reshaped.walk() for a in queue.applications.values()]:
                 self._finish(idle, State.COMPLETED, now)
@@ -112,7 +97,7 @@ class QueueTree:
                 set_quota(queue, annotated_quota(queue, annotated))
         self.root.account.max = {name: self.capacity.get(name, 0) for name in kept_names(partition)}
         self._find_flavors()
-        self._overdue = Ranking()
+        self._overdue = Overdue(partition)
         for queue in self.queues.values():
             # Ranks made under other policies do not compare with the new ones.
             queue.offered, queue.line = Ranking(), Ranking()
@@ -129,14 +114,15 @@ class QueueTree:
                 for ask in application.asks:
                     ask.in_line = False
                     self._offers.requeue(ask)
-        self._police(self.queues.values(), now)
+        self._overdue.review(self.queues.values(), now)
         self._shares_stale = True
         self.usage_version += 1
-        self._queues_changed()
+        self._enrolment.configure(config)
 
-    def _queues_changed(self) -> None:
-        self.placement_version += 1
-        self._paths.clear()
+    @property
+    def placement_version(self) -> int:
+        """Changes whenever a pod that was rejected may now be taken."""
+        return self._enrolment.version
 
     def quota_names(self) -> dict[str, str]:
         """Each resource that a quota names, with the first queue or namespace that does."""
@@ -211,31 +197,11 @@ class QueueTree:
 
         `owner` is the pod that owns this one, if any.
         """
-        resources = self._resources_of(pod)
-        named = terms.admission or self.config.directory
-        if found := named and naming.destination_of(self.config, pod, terms, namespace):
-            application = self._application_at(found, pod, terms, now)
-        else:
-            application = self._application_for(pod, namespace, owner, now)
-        if application.state is State.FAILING and not pod.spec.node_name:
-            raise Rejected(f"application {printable(application.name)} has failed")
-        ask = Ask(pod, application, resources, next(self._serials))
-        if found:
-            ask.admitted, ask.classes = found.admitted, found.classes
-            billing.bill(ask, resources, ())
-        annotations = pod.metadata.annotations
-        if annotations or priority_class:
-            ask.preemptible = metadata.allows_preemption(annotations, priority_class)
-            ask.placeholder = is_placeholder(pod)
-        if pod.spec.affinity:
-            ask.pinned = metadata.pinned_node(pod)
-        application.asks[ask] = None
-        if ask.created < application.submitted and not ask.placeholder:
-            application.submitted = ask.created
+        ask = self._enrolment.join(pod, namespace, priority_class, now, owner, terms)
         if pod.spec.node_name:
             accounts.charge(ask)
         elif self.flavored and (choices := billing.choices_for(ask)):
-            billing.bill(ask, resources, choices[0], True)  # so that a guarantee speeds its turn
+            billing.bill(ask, ask.requests, choices[0], True)  # so that a guarantee speeds it
         self._settle(ask, not ask.charged, now, just_seen=True)
         return ask
 
@@ -246,86 +212,9 @@ class QueueTree:
             self.usage.add_finished(pod, path, self.queues)
             self._shares_stale = True
 
-    def path_for(self, pod: Pod, namespace: Namespace | None) -> str:
-        """Where the placement rules would put a pod by itself, if anywhere."""
-        with suppress(Rejected):
-            return self._place(pod, namespace, metadata.user_of(pod))
-        return ""
-
     def remember(self, memory: Memory, now: float) -> None:
         self.usage.remember(memory, self.applications.values(), now)
         self._shares_stale = True
-
-    def _resources_of(self, pod: Pod) -> Resources:
-        size = pod.size
-        resources = self._sizes.get(size)
-        if resources is None:
-            if len(self._sizes) >= _MAX_REMEMBERED:
-                self._sizes.clear()
-            resources = self._sizes[size] = {**size.requests, "pods": 1}
-            directory = self.config.directory
-            for name, other in directory.COUNTS_AS.items() if directory else ():
-                if name in resources:
-                    resources[other] = resources.get(other, 0) + resources[name]
-        return resources
-
-    def _application_for(
-        self, pod: Pod, namespace: Namespace | None, owner: Ask | None, now: float
-    ) -> Application:
-        name = application_id(pod, self.config.service.generate_unique_app_id)
-        user = metadata.user_of(pod)
-        parent = owner.application if owner else None
-        joined = self._applications.joined_by(pod, name, user, parent)
-        # The recovery queue has no quota, so no pod gets in merely because its fellows are there.
-        if joined is not None and joined.queue.path != RECOVERY:
-            return joined
-        user = joined.user if joined else user
-        try:
-            path = self._place(pod, namespace, user)
-        except Rejected as reason:
-            message = f"application {printable(name)} was rejected: {reason}"
-            raise Rejected(message, reason.denied) from None
-        return self._application(pod, name, user, path, now)
-
-    def _application_at(
-        self, found: Destination, pod: Pod, terms: Terms, now: float
-    ) -> Application:
-        pending, admission = not pod.spec.node_name, terms.admission
-        if found.refusal and pending:
-            raise Rejected(found.refusal)
-        name, user = naming.job_name(pod, terms), metadata.user_of(pod)
-        application = self._application(pod, name, user, found.path or RECOVERY, now)
-        if admission and pending and naming.beyond_admission(application, admission):
-            self._beyond_admission.add(application)
-            pods = f"{admission.pods} pod(s)" + (admission.pod_set and f" of {admission.pod_set}")
-            raise Rejected(f"Kueue admitted its Workload {name} with {pods}, and it has those")
-        return application
-
-    def _application(self, pod: Pod, name: str, user: User, path: str, now: float) -> Application:
-        application = self._applications.get(pod.namespace, name, user, path)
-        if application is None:
-            leaf = self._leaf(path, pod.namespace)
-            id_ = distinct_id(name, pod.namespace, self.applications)
-            application = Application(id_, name, leaf, user, pod, next(self._serials), now)
-            self._applications.add(application)
-            leaf.applications[id_] = application
-            accounts.open_accounts(application)
-            self.usage.attach(application)
-        return application
-
-    def _place(self, pod: Pod, namespace: Namespace | None, user: User) -> str:
-        meta = pod.metadata
-        requested = metadata.requested_queue(meta.labels, meta.annotations)
-        parent = namespace.annotations.get(metadata.PARENT_QUEUE, "") if namespace else ""
-        key = user, requested, meta.namespace, parent
-        path = self._paths.get(key)
-        if path is None:
-            tags = {"namespace": meta.namespace, "namespace.parentqueue": parent}
-            submission = Submission(user, requested, tags, bool(pod.spec.node_name))
-            path = place(submission, self._partition.rules, self.queues)
-            if path != RECOVERY and len(self._paths) < _MAX_REMEMBERED:
-                self._paths[key] = path
-        return path
 
     def _leaf(self, path: str, namespace: str) -> Queue:
         """The queue at this path, made if need be, for an application of this namespace."""
@@ -333,7 +222,7 @@ class QueueTree:
         if leaf is None:
             leaf = self._hierarchy.create(path)
             leaf.flavors = self.models
-            self._queues_changed()
+            self._enrolment.queues_changed()
             for queue in leaf.lineage:
                 ordering.find_denominators(queue, self.capacity)
         if leaf.spec is not None or path in (RECOVERY, ADMITTED) or self.config.directory:
@@ -358,7 +247,7 @@ class QueueTree:
 
     def set_claimed(self, ask: Ask, devices: Resources, now: float) -> None:
         """Count these beside the pod's requests."""
-        ask.claimed, requests = devices, self._resources_of(ask.pod)
+        ask.claimed, requests = devices, self._enrolment.resources_of(ask.pod)
         if devices:
             requests = total_of([requests, devices])
         if requests != ask.requests:
@@ -378,10 +267,7 @@ class QueueTree:
         self.withdraw(ask)
         if ask.charged:
             accounts.uncharge(ask)
-        del ask.application.asks[ask]
-        if ask.admitted and ask.application in self._beyond_admission:
-            self._beyond_admission.remove(ask.application)
-            self._queues_changed()
+        self._enrolment.leave(ask)
         self._settle(ask, False, now)
 
     def commit(self, ask: Ask, now: float) -> None:
@@ -412,7 +298,7 @@ class QueueTree:
         if application.state is not State.RUNNING or not application.asks:
             self._advance(application, now)
         if self._partition.quota_preemption:
-            self._police(application.queue.lineage, now)
+            self._overdue.review(application.queue.lineage, now)
 
     def _advance(self, application: Application, now: float) -> None:
         state = application.state
@@ -447,7 +333,7 @@ class QueueTree:
         self.finished.append(application)
         self._hierarchy.prune(application.queue)
         if state is State.FAILED or application.queue.path not in self.queues:
-            self._queues_changed()
+            self._enrolment.queues_changed()
 
     # Turns
 
@@ -508,35 +394,10 @@ class QueueTree:
         queue = self.queues.get(RECOVERY)
         return [ask for each in queue.applications.values() for ask in each.asks] if queue else []
 
-    def _police(self, queues: Iterable[Queue], now: float) -> None:
-        enabled = self._partition.preemption and self._partition.quota_preemption
-        for queue in queues:
-            delay = queue.properties.quota_preemption_delay
-            if enabled and delay and queue.spec and queue.parent and preemption.excess_of(queue):
-                if queue.over_since is None:
-                    queue.over_since = now
-                due = queue.over_since + max(delay, _MIN_QUOTA_DELAY)
-                self._overdue.put(queue, (due, -len(queue.lineage), queue.serial))
-            else:
-                queue.over_since = None
-                self._overdue.discard(queue)
-
     def quota_preemptions(
         self, now: float, again: Callable[[float], float] = float
     ) -> list[Excess]:
-        """What is due to be freed.
-
-        A queue that stays over its maximum is due again a delay after the time `again(now)`, or
-        after one of its pods has come or gone.
-        """
-        due = []
-        while self._overdue.ranks and self._overdue.ranks[queue := self._overdue.first()][0] <= now:
-            due += preemption.divide_excess(queue)
-            queue.over_since = None
-            self._overdue.discard(queue)
-            if (later := again(now)) < math.inf:
-                self._police([queue], later)
-        return due
+        return self._overdue.take_due(now, again)
 
     # Time
 
@@ -552,12 +413,9 @@ class QueueTree:
 
     def next_time(self) -> float:
         """When `tick` or `quota_preemptions` next has something to do."""
-        times = []
-        if self._completing:
-            times.append(next(iter(self._completing)).since + COMPLETING_SECONDS)
-        if self._overdue.ranks:
-            times.append(self._overdue.ranks[self._overdue.first()][0])
-        return min(times, default=math.inf)
+        oldest = next(iter(self._completing), None)
+        completes = oldest.since + COMPLETING_SECONDS if oldest else math.inf
+        return min(completes, self._overdue.next_time())
 
     def recount(self) -> list[str]:
         """Work out every total afresh, and list those that differ from the running ones."""
