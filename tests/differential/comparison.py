@@ -49,7 +49,12 @@ def disagreements(objects, probes, verdicts, profiles):
         engine.apply(probe)
         actions = engine.step()
         engine.delete(probe)
-        judged = _judged(judgement.feasible, judgement.scores, str(judgement.cause or ""), theirs)
+        judged = _judged(
+            judgement.feasible,
+            judgement.scores,
+            judgement.cause.message if judgement.cause else "",
+            theirs,
+        )
         yield from _differences(probe.key, [*judged, *_acted(actions, theirs)])
         if any(isinstance(action, Evict) for action in actions):
             engine = new_engine(objects, profiles)
