@@ -187,9 +187,9 @@ def main() -> None:
     )
     add = parser.add_argument
     add("cases", nargs="*", metavar="CASE", help="all if none is given")
-    add("--nodes", type=int, nargs="+", help="cost: 200 and 2,000; helios: 110")
+    add("--nodes", type=int, nargs="+", help="cost: 200 and 2,000; helios: 135, its real size")
     add("--helios", type=Path, help="jobs.csv.gz, as for `full.py`, and with the column user")
-    add("--every", type=int, default=50, help="helios: forecast one in this many arrivals")
+    add("--every", type=int, default=10, help="helios: forecast one in this many arrivals")
     options = parser.parse_args()
     cases = options.cases or CASES
     if unknown := set(cases) - set(CASES):
@@ -200,7 +200,7 @@ def main() -> None:
         cost(nodes)
     if "agree" in cases:
         agree()
-    for nodes in options.nodes or (110,) if "helios" in cases and options.helios else ():
+    for nodes in options.nodes or (135,) if "helios" in cases and options.helios else ():
         forecast_error.measure(options.helios, nodes, options.every)
 
 
