@@ -22,6 +22,8 @@ class Contact:
 
     def problem(self) -> str | None:
         """As of the last request."""
+        if time.monotonic() > self._next_at + 2 * _PATIENCE_SECONDS:
+            self._problem = None  # nobody has asked for a while, so that is old news
         if not self._trying and time.monotonic() >= self._next_at:
             self._trying, self._next_at = True, time.monotonic() + _EVERY_SECONDS
             self._lifetime.spawn("check on the API server", self._try())

@@ -157,6 +157,8 @@ def _nodes(prefix: str, count: int, allocatable: dict[str, str]) -> list[Manifes
 async def _start_moorage(lifetime: Lifetime, plane: ControlPlane, listen: str) -> Process:
     flags = ["--kubeconfig", str(plane.kubeconfig), "--namespace", demo.NAMESPACE]
     flags += ["--history", f"sqlite:///{plane.folder / 'history.db'}"]
+    # Losing the Lease would end the demo, and a busy laptop can stall for longer than is usual.
+    flags += ["--leader-elect-lease-duration=5m", "--leader-elect-renew-deadline=4m"]
     command = [sys.executable, "-m", "moorage", "run", *flags, "--listen", listen]
     process = plane.processes.start(lifetime, "moorage", command)
     deadline = time.monotonic() + START_TIMEOUT_SECONDS

@@ -141,7 +141,7 @@ async def test_long_names_keep_their_ends(page, url):
     await page.goto(f"{url}/#view=jobs&q=resnet&sort=job")
     for number in (1, 2):
         cell = page.locator("#jobs td.title").nth(number - 1)
-        end = cell.locator(".name > b")
+        end = cell.locator(".name > :last-child")
         await expect(end).to_contain_text(f"seed{number}")
         inner, outer = await end.bounding_box(), await cell.bounding_box()
         assert inner["x"] + inner["width"] <= outer["x"] + outer["width"] < 700

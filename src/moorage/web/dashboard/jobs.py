@@ -1,5 +1,6 @@
 """A row for each job, from the engine's pods."""
 
+import math
 from collections.abc import Hashable, Mapping, Sequence
 
 from moorage.engine.view import Task, View
@@ -62,13 +63,15 @@ def _row(view: View, name: str, tasks: Sequence[Task], node_rows: Mapping[str, i
         row.running = sum(not task.placeholder for task in staying)
         row.leaving = sum(task.leaving and not task.placeholder for task in placed)
         row.used, row.started = _amounts(staying), min(task.since for task in placed)
+        if (last := max(task.since + task.limit for task in placed)) < math.inf:
+            row.deadline = last
         nodes = {node_rows.get(task.placed.node) for task in placed if task.placed}
         row.nodes = [node for node in nodes if node is not None]
     if pending := [task for task in tasks if task.placed is None and not task.leaving]:
         row.pending, row.waits = _amounts(pending), _waits(view, pending)
         row.waiting_since = min(task.pod.created or task.seen_at for task in pending)
-        deciding = dict.fromkeys([*pending, *(task.job for task in pending)])
-        if kept := [view.reservations[job] for job in deciding if job in view.reservations]:
+        deciding = {*pending, *(task.gang for task in pending)}
+        if kept := [each for job, each in view.reservations.items() if job in deciding]:
             row.reserved = [node_rows[n] for each in kept for n in each.held if n in node_rows]
     return row
 

@@ -100,6 +100,8 @@ class JobRow(Struct, omit_defaults=True):
     pending: Amounts = {}
     nodes: list[int] = []
     started: float = 0.0
+    deadline: float = 0.0
+    """When the last of its running pods reaches its time limit, if all have one."""
     waits: list[Wait] = []
     waiting_since: float = 0.0
     foreign: bool = False

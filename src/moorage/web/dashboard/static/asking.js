@@ -4,7 +4,7 @@
 const PULSE_MS = 1500;
 const PULSE_TIMEOUT_MS = 3000;
 const TIMEOUT_MS = 120_000;
-const PODS_AND_NODES_PER_SECOND = 2500;
+const PODS_AND_NODES_PER_SECOND = 1500;
 const REST_PER_FORECAST_SECOND = 30;
 const OLDEST_SECONDS = 60;
 
@@ -27,10 +27,8 @@ const link = {
   pulse: null,
   trouble: null,
   paused: false,
-  /** When the scheduler was last known to be well. */
-  wellAt: 0,
-  /** When the view was first seen to be out of date, if it is. */
-  behindSince: 0,
+  /** The latest time at which the view is known to have been true. */
+  trueAt: 0,
 };
 /** By the scheduler's clock, since the reader's may be wrong. */
 const now = () => Math.max(link.pulse?.time ?? 0, view?.time ?? 0);
@@ -92,7 +90,8 @@ const questions = {
   view: new Question("dashboard/view", {
     rest: viewRest,
     arrived(body) {
-      [view, link.behindSince] = [complete(body), 0];
+      view = complete(body);
+      if (!link.pulse.problem) link.trueAt = Math.max(link.trueAt, body.time);
       addForecast(view, questions.forecast.body);
     },
   }),
@@ -118,8 +117,7 @@ async function takePulse() {
   if (trouble?.status !== 401) timer = setTimeout(takePulse, PULSE_MS);
   if (link.paused) return;
   [link.pulse, link.trouble] = [body ?? link.pulse, trouble];
-  if (body && !body.problem) link.wellAt = body.time;
-  if (body && view && body.version !== view.version) link.behindSince ||= body.time;
+  if (body && !body.problem && body.version === view?.version) link.trueAt = body.time;
   draw();
   if (trouble?.status === 401) $("token").focus();
 }

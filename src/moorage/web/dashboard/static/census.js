@@ -12,6 +12,7 @@ const EMPTY_JOB = {
   pending: {},
   nodes: [],
   started: 0,
+  deadline: 0,
   waits: [],
   waiting_since: 0,
   foreign: false,
@@ -65,6 +66,7 @@ function addForecast(view, forecast) {
     const job = owner(each);
     // A job that is newer than the forecast only shares a name with the one in it.
     if (!job?.waiting || job.waiting_since > secondsOf(forecast.time) + 1) continue;
+    each.told ??= job.waits[0].cause.message;
     job.turns.push(stay(each, each.expected_start));
     job.lead = job.turns[0];
   }
@@ -86,11 +88,16 @@ const positionOf = (job) => job.lead?.position ?? (job.position || Infinity);
 const inTurn = (a, b) =>
   positionOf(a) - positionOf(b) || a.waiting_since - b.waiting_since || byName(a.id, b.id);
 
-/** The forecast assesses every job afresh, while the engine keeps the cause of its last attempt. */
-const causeOf = (job) => (job.waits.length === 1 && job.lead?.cause) || job.waits[0].cause;
+/** The forecast assesses every job afresh. The engine's cause is newer if it has changed since. */
+function causeOf({ waits, lead }) {
+  const unchanged = waits.length === 1 && lead?.told === waits[0].cause.message;
+  return (unchanged && lead.cause) || waits[0].cause;
+}
 
 /** When the last of a job's running pods is expected to end, if all of them are. */
-function endOf({ runs, running }) {
+function endOf({ runs, running, deadline }) {
+  // It started after the forecast was made, or there is none yet.
+  if (!runs.length && deadline > now()) return { end: deadline, basis: "limits" };
   const known = runs.length && runs.every((run) => run.end) && sum(runs, (r) => r.pods) >= running;
   return known ? runs.reduce((a, b) => (b.end > a.end ? b : a)) : null;
 }

@@ -8,7 +8,13 @@ function causeCell(job) {
   const cause = causeOf(job);
   const others = job.waits.length > 1 && h("b", `${count(job.waits.length)} causes: `);
   const title = printable(cause.message);
-  return h("p.clip.muted", { title }, outlookChip(job), " ", others, briefly(job.name, cause));
+  return h(
+    "p.clip.muted",
+    { title },
+    outlookChip(job),
+    " ",
+    h("span.minor", others, briefly(job.name, cause)),
+  );
 }
 
 function lineColumns() {

@@ -20,7 +20,8 @@ function fullName(name) {
   return h(
     "span.name",
     { title: printable(name) },
-    h("span.clip", namespace && h("span.muted", `${namespace}/`), h("b", start)),
+    namespace && h("span.clip.muted", `${namespace}/`),
+    h("b.clip", start),
     h("b", end),
   );
 }

@@ -10,7 +10,7 @@ const PATIENCE_SECONDS = 10;
 
 /** The chip's text and tone, and why the page is stale if it is. */
 function condition() {
-  const { trouble, pulse, behindSince } = link;
+  const { trouble, pulse, trueAt } = link;
   if (trouble?.status === 401) return ["Locked", "muted"];
   if (trouble?.status === 503) return ["Not ready", "wait", trouble.message];
   if (trouble) return ["Unreachable", "bad", trouble.message];
@@ -18,17 +18,24 @@ function condition() {
     return ["Cut off", "bad", `The scheduler cannot follow the API server: ${pulse.problem}`];
   if (link.paused) return ["Paused", "wait"];
   if (questions.view.problem) return ["Behind", "wait", questions.view.problem];
-  if (behindSince && now() - behindSince > viewRest() + PATIENCE_SECONDS)
-    return ["Behind", "wait", "The scheduler is busy, and scheduling goes before this page."];
+  if (live && view && now() - trueAt > 2 * viewRest() + PATIENCE_SECONDS)
+    return ["Behind", "wait", "It is catching up. While the scheduler is busy, that takes longer."];
   return view ? ROLES[view.source.role] : ["Connecting", "muted"];
 }
 
 /** Returns whether the page is stale. */
 function drawStatus() {
   const [word, tone, stale] = condition();
-  const asOf = view && Math.min(link.behindSince ? view.time : Infinity, link.wellAt || view.time);
-  const at = view && live && ` · ${clockOf(asOf, true)}`;
-  show($("status"), chip(word, tone), view && h("span.muted.clip", view.source.name, at));
+  const at = view && live && clockOf(link.trueAt || view.time, true);
+  show(
+    $("status"),
+    chip(word, tone),
+    view &&
+      h(
+        "span.muted.clip",
+        live ? [h("span.minor", `${view.source.name} · `), at] : view.source.name,
+      ),
+  );
   $("pause").hidden = !live;
   $("pause").ariaPressed = link.paused;
   const waiting = view?.waiting.length && `${count(view.waiting.length)} waiting`;
@@ -39,6 +46,7 @@ function drawStatus() {
   show(
     $("banners"),
     stale && banner(view ? "This is not up to date. " : "There is nothing to show yet. ", stale),
+    !view && word === "Connecting" && h("p.empty", "Reading the cluster…"),
     refusals.map(({ source, problem }) =>
       banner(`The last edit of ${SOURCES[source]} was refused, and nothing changed. `, problem),
     ),

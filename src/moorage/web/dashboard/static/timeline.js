@@ -39,7 +39,7 @@ function outlookOf(jobs, resource, edges) {
       hold(job, amount, from, run.end);
       left -= amount;
     }
-    hold(job, left, from, null);
+    hold(job, left, from, endOf(job)?.end);
     for (const turn of job.turns) if (turn.start) hold(job, size(turn), turn.start, turn.end);
   }
   const running = (deltas, held = 0) => deltas.slice(0, -1).map((delta) => (held += delta));
@@ -152,7 +152,7 @@ function timelineView(found) {
       items.length > 0 && h("div", { "data-key": title }, heading, h("ul", rows.map(draw)), more)
     );
   };
-  const untimed = waiting.length - booked.length;
+  const untimed = questions.forecast.body ? waiting.length - booked.length : 0;
   const ranges = [["", "Auto"], ...[...HORIZONS.keys()].map((name) => [name, name])];
   return panel(
     "timeline",

@@ -25,6 +25,7 @@ const BASES = {
 };
 // Trying remedies costs the scheduler time, so on a larger cluster it waits for a click.
 const MOST_NODES_TRIED_UNASKED = 500;
+const LATE_SECONDS = 30;
 const MOST_CAUSES_SHOWN = 5;
 /** By pod, the questions about the open job. */
 const whys = new Map();
@@ -41,6 +42,7 @@ const briefly = (name, { message }) =>
 /** A guess from past runs is marked with a tilde. */
 function expected(time, basis) {
   const wait = time - now();
+  if (wait < -LATE_SECONDS) return h("span.muted", `was due ${timeOf(time)}`);
   return h(
     "span",
     { title: `${timeOf(time, true)}, ${BASES[basis]}` },
