@@ -11,6 +11,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import aiohttp
 import pytest
 
 from moorage.kube.client import connect
@@ -83,7 +84,7 @@ def test_it_fails_when_one_of_its_programs_does():
     assert not programs_in(told["logs"])
 
 
-async def test_the_demo_schedules_gangs_and_plain_pods_of_every_team():
+async def test_the_demo_runs_every_team_and_has_a_line_with_expected_starts_and_a_history():
     with sandbox("--demo", "--listen", f"127.0.0.1:{free_port()}") as (_, told):
         async with Lifetime() as lifetime:
             client = await connect(lifetime, load_credentials(Path(told["kubeconfig"])))
@@ -94,6 +95,19 @@ async def test_the_demo_schedules_gangs_and_plain_pods_of_every_team():
                 return teams == {"vision", "speech", "serving", "analytics"}
 
             await eventually(every_team_runs)
+
+        async def ask(name):
+            async with aiohttp.request("GET", f"{told['moorage']}/moorage/v1/{name}") as answer:
+                return await answer.json()
+
+        async def has_a_line():
+            forecast = await ask("queue")
+            untimed = [job for job in forecast["jobs"] if not job["expected_start"]]
+            assert [job["cause"]["outlook"] for job in untimed] == ["never"]
+            return len(forecast["jobs"]) > 10 and forecast["windows"]
+
+        await eventually(has_a_line, pause=0.5)
+        assert (await ask("history"))["complete_since"] is None
 
 
 def refusal(*flags):
