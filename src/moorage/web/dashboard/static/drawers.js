@@ -65,6 +65,8 @@ function nodeDrawer(name) {
       ),
       resources.map((resource) => cell(pod, resource)),
     );
+  const size = (pod) => amountIn(pod.requests, resources[0]);
+  const largest = detail.pods.toSorted((a, b) => size(b) - size(a) || byName(a.pod, b.pod));
   const headings = h(
     "tr",
     h("th", "Pod"),
@@ -74,7 +76,7 @@ function nodeDrawer(name) {
     top,
     h("h3", counted(detail.pods.length, "pod")),
     detail.pods.length > 0 &&
-      h("div.scroll", h("table", h("thead", headings), h("tbody", detail.pods.map(row)))),
+      h("div.scroll", h("table", h("thead", headings), h("tbody", largest.map(row)))),
     detail.taints.length > 0 && [
       h("h3", "Taints"),
       h(
