@@ -20,6 +20,7 @@ from tests.support.builders import (
     pod,
     pod_group,
     queues,
+    stamp,
     task_group_member,
 )
 from tests.support.world import World
@@ -265,3 +266,58 @@ def test_an_executor_never_evicts_its_driver():
     running = spark("driver", on="a", at=5), borrower("other", priority=1)
     world = World(node("a", 2), *running, spark("executor", priority=5), queues=config, now=100)
     assert world.run().evicted == ["other"]
+
+
+def test_a_declared_total_does_not_count_on_room_that_another_has_evicted_for():
+    running = [pod(name, 4, on=name) for name in "ab"]
+    world = World(node("a"), node("b"), *running, pod("first", 4, priority=9)).run()
+    group = make(VolcanoPodGroup, "spark", spec={"minMember": 1, "minResources": {"cpu": "4"}})
+    driver = pod("driver", 0, annotations={"scheduling.k8s.io/group-name": "spark"}, priority=5)
+    assert sorted(world.add(group, driver).run().evicted) == ["a", "b"]
+
+
+def test_a_queue_that_eviction_takes_below_its_guarantee_goes_before_borrowers():
+    """The gang of `lent` frees more than `owner` needs, and the rest is owed to `lent` again."""
+    properties = {"preemption.delay": "1s", "moorage.dev/priority-preemption": "true"}
+    tree = queues(
+        *({"name": name, "resources": {"guaranteed": {"vcore": 4}}} for name in ("lent", "owner")),
+        {"name": "other", "resources": {"guaranteed": {"vcore": 4}}},
+        properties=properties,
+    )
+    lent = [pod_group("g", 2), *members("g", 2, in_queue("lent", "g"), on="ab", cpu=4)]
+    running = [*lent, pod("old", 4, on="c", labels=in_queue("other"))]
+    waiting = [
+        pod(name, 4, labels=in_queue(name, f"new-{name}")) for name in ("owner", "other", "lent")
+    ]
+    world = World(*map(node, "abc"), *running, *waiting, queues=tree, now=100).run()
+    world.finish(*world.evicted).run(60)
+    assert sorted(world.evicted) == ["g-0", "g-1"] and {"owner", "lent"} <= set(world.placed)
+
+
+def two_teams(guarantee, **properties):
+    teams = ({"name": name, "resources": {"guaranteed": {"vcore": guarantee}}} for name in "xy")
+    return queues(*teams, properties={"preemption.delay": "1s"} | properties)
+
+
+def driver_of(name, total):
+    group = make(VolcanoPodGroup, name, spec={"minMember": 1, "minResources": {"cpu": str(total)}})
+    member = {"scheduling.k8s.io/group-name": name}
+    return group, pod(name, 1, annotations=member, labels=in_queue("x", name))
+
+
+@pytest.mark.parametrize(("totals", "evictions"), [([4], 4), ([5], 0), ([3, 3], 3), ([2, 2], 4)])
+def test_declared_totals_are_reclaimed_only_within_the_guarantee(totals, evictions):
+    running = [pod(f"old-{n}", 1, on="a", labels=in_queue("y")) for n in range(12)]
+    drivers = [each for n, total in enumerate(totals) for each in driver_of(f"d{n}", total)]
+    world = World(node("a", 12), *running, *drivers, queues=two_teams(4), now=100).run(10)
+    assert len(world.evicted) == evictions
+
+
+def test_a_borrower_gets_no_hold_on_room_that_is_coming_free_anyway():
+    tree = two_teams(4, **{"moorage.dev/priority-preemption": "true"})
+    running = [pod(name, 4, on=name, labels=in_queue("y")) for name in "ab"]
+    world = World(node("a"), node("b"), *running, queues=tree, now=100).run()
+    world.edit("a", metadata={"deletionTimestamp": stamp(130)})
+    world.add(pod("borrower", 4, labels=in_queue("y"))).run(2)
+    world.add(pod("owner", 4, labels=in_queue("x"))).run(2).finish("a").run(10)
+    assert world.evicted == [] and set(world.placed) == {"b", "owner"}

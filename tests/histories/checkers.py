@@ -7,7 +7,6 @@ from collections import Counter
 from msgspec.structs import replace
 
 from moorage.engine import actions
-from moorage.engine.causes import QuotaReserved
 from moorage.jobs.conventions.coscheduling import CoschedulingPodGroup
 from moorage.jobs.model import DISRUPTION, INTERRUPTIBLE
 from moorage.objects.node import ZONE, Node
@@ -279,7 +278,8 @@ class NoPodLeftBehind(Checker):
         for pod in history.pods(bound=False):
             if in_gang(pod):
                 continue
-            if isinstance(history.engine.view.tasks[pod.uid].cause, QuotaReserved):
+            # Under quota by model, that may be the cause on some of the nodes only.
+            if "quota that it needs is reserved" in str(history.engine.view.tasks[pod.uid].cause):
                 assert any(each.accounts for each in history.engine.view.reservations.values())
                 continue
             for node in history.nodes():

@@ -75,6 +75,8 @@ class History:
         for pod in self.pods(bound=True)[:2]:
             self.end(pod)
         self.advance(60)
+        for _ in range(4):  # a gang that has just started may time out, and free room for the next
+            self.advance(25 * any(pod.terminating for pod in self.pods(bound=True)))
         for checker in self.checkers:
             checker.at_rest()
         return self

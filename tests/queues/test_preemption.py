@@ -46,7 +46,7 @@ def take_all(world, claim, lacking=("cpu",)):
 
 
 def reclaimable(world, path="owner", **fields):
-    return take_all(world, world.tree.reclaim([world.add("asker", path, **fields)]))
+    return take_all(world, world.tree.reclaim([world.add("asker", path, **fields)], {}))
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_victims_stop_at_their_guarantee_counting_those_already_leaving():
     world = Harness(owner(), queue("b", queue("x"), guaranteed=cores(2)))
     occupy(world, "root.b.x", 5)
     world.tree.set_preempted(world.asks["v4"], True)
-    claim = world.tree.reclaim([world.add("asker", "owner")])
+    claim = world.tree.reclaim([world.add("asker", "owner")], {})
     assert take_all(world, claim) == ["v3", "v2"]
 
 
@@ -90,7 +90,7 @@ def test_victims_stop_at_their_guarantee_counting_those_already_leaving():
 def test_a_guarantee_shields_only_what_it_covers_and_the_asker_lacks(guaranteed, lacking, taken):
     world = Harness(owner(), queue("b", guaranteed=guaranteed))
     occupy(world, "b", 4, requests={"memory": "1Gi", GPU: 1})
-    claim = world.tree.reclaim([world.add("asker", "owner")])
+    claim = world.tree.reclaim([world.add("asker", "owner")], {})
     assert len(take_all(world, claim, lacking)) == taken
 
 

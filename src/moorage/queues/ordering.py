@@ -99,7 +99,7 @@ def _within_guarantee(queue: Queue, ask: Ask) -> bool:
     within = False
     for name, guaranteed in queue.guaranteed.items():
         if needed := ask.resources.get(name):
-            if queue.account.used.get(name, 0) + needed > guaranteed:
+            if queue.staying(name) + needed > guaranteed:
                 return False
             within = True
     return within

@@ -91,13 +91,14 @@ def _may_preempt(asks: Sequence[Ask]) -> bool:
     return all(ask.may_preempt and not (ask.pinned or ask.admitted) for ask in asks)
 
 
-def guarantor(asks: Sequence[Ask]) -> Queue | None:
+def guarantor(asks: Sequence[Ask], to_come: Resources) -> Queue | None:
     """The nearest queue that guarantees what these asks need, if they stay within that."""
     guaranteed = [queue for queue in asks[0].application.queue.lineage if queue.guaranteed]
     if not guaranteed:
         return None
-    nearest, more = None, demand_of(asks)  # those for which room is held are charged already
-    for name in dict.fromkeys(name for ask in asks for name in ask.resources):
+    # Those for which room is held are charged already.
+    nearest, more = None, total_of([demand_of(asks), to_come])
+    for name in dict.fromkeys([*(name for ask in asks for name in ask.resources), *to_come]):
         if queue := next((each for each in guaranteed if name in each.guaranteed), None):
             if queue.staying(name) + more.get(name, 0) > queue.guaranteed[name]:
                 return None
@@ -105,12 +106,12 @@ def guarantor(asks: Sequence[Ask]) -> Queue | None:
     return nearest
 
 
-def reclaim(asks: Sequence[Ask]) -> Claim | None:
+def reclaim(asks: Sequence[Ask], to_come: Resources) -> Claim | None:
     """The claim of asks within their queue's guarantee on queues that are beyond theirs."""
     leaf = asks[0].application.queue
     if not any(queue.guaranteed for queue in leaf.lineage) or not _may_preempt(asks):
         return None
-    demand = demand_of(asks)
+    demand = total_of([demand_of(asks), to_come])
     claim = Claim(_due(asks), "", charged_as=demand)
     priority = min(ask.priority for ask in asks)
     judged: list[str] = []

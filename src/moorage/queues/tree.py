@@ -381,9 +381,9 @@ class QueueTree:
 
     # Preemption
 
-    def reclaim(self, asks: Sequence[Ask]) -> Claim | None:
-        """What these uncharged asks may take back for their queue's guarantee."""
-        return preemption.reclaim(asks) if self._partition.preemption else None
+    def reclaim(self, asks: Sequence[Ask], to_come: Resources) -> Claim | None:
+        """What these uncharged asks may take back, if their guarantee covers `to_come` too."""
+        return preemption.reclaim(asks, to_come) if self._partition.preemption else None
 
     def outrank(self, asks: Sequence[Ask]) -> Claim | None:
         """What these uncharged asks may take from pods of lower priority in their leaf."""

@@ -22,6 +22,7 @@ from moorage.engine.state.running import Reach
 from moorage.engine.state.shared import EnginePart, SharedState
 from moorage.engine.state.tasks import Task, priority_of
 from moorage.jobs.terms import HIGHEST_PRIORITY
+from moorage.objects.resources import Resources, total_of
 from moorage.queues import Claim, Queue
 from moorage.queues.accounts import demand_of
 
@@ -45,7 +46,7 @@ class Shields(EnginePart):
         if assessment.never_preempts:
             return []
         if tree is not None:
-            return self._reclaim.rights(tree, self._want, Wake())
+            return self._reclaim.rights(tree, assessment, Wake())
         return [] if assessment.below is None else [by_priority(assessment.below)]
 
     def main(self) -> Shield:
@@ -127,7 +128,7 @@ class Shields(EnginePart):
             return details.PreemptionOff()
         if self._asks[0].admitted:
             return details.AdmittedElsewhere()
-        claim, demand = self._claim, demand_of(self._asks)
+        claim, demand = self._claim, total_of([demand_of(self._asks), self._to_come])
         if claim is not None and claim.widens is not None:
             queue = claim.widens[0]
             for name, most in queue.guaranteed.items():
@@ -149,7 +150,11 @@ class Shields(EnginePart):
         if self._asks and self._asks[0].pinned:
             return next((each.claim for each in self.rights if isinstance(each, ByClaim)), None)
         tree = self._ledger.tree
-        return tree.reclaim(self._asks) if tree and self._asks else None
+        return tree.reclaim(self._asks, self._to_come) if tree and self._asks else None
+
+    @cached_property
+    def _to_come(self) -> Resources:
+        return self._reclaim.to_come(self._assessment, Wake())
 
     def _borrows(self, task: Task) -> bool:
         guards = (

@@ -10,9 +10,10 @@ from moorage.engine.making_room.victims.rules import ByClaim, Rules, by_priority
 from moorage.engine.placing.assessment import Assessment
 from moorage.engine.state import topics
 from moorage.engine.state.backlog import Wake
-from moorage.engine.state.reservations import Purpose, Standing
-from moorage.engine.state.tasks import Want, priority_of
+from moorage.engine.state.reservations import Purpose, Reservations, Standing
+from moorage.engine.state.tasks import priority_of
 from moorage.objects.kinds import SYSTEM_NAMESPACE
+from moorage.objects.resources import Resources, total_of
 from moorage.queues import Claim, QueueTree
 from moorage.queues.preemption import room_on_node, system_room_on_node
 
@@ -29,17 +30,36 @@ class Reclaim(Strategy):
         if tree is None or assessment.never_preempts or isinstance(cause, QuotaReserved):
             return None
         announced = None
-        for rules in self.rights(tree, assessment.want, wake):
+        for rules in self.rights(tree, assessment, wake):
             if rules.claim and rules.claim.due > self._clock.now:
                 wake.by(rules.claim.due)
                 announced = announced or self._announce(assessment, rules)
                 continue
             self._outbox.preemption_attempts += 1
-            if room := self._look(assessment, self.hunt(assessment, rules)):
+            if (room := self._look(assessment, self.hunt(assessment, rules))) is None:
+                continue
+            if room.victims or not _would_borrow(tree, assessment):
                 return room
+            # Nobody passes a hold, so it must not get one on room that others have paid for.
+            wake.topics.add(topics.POD_LEFT)
+            break
         return announced
 
-    def rights(self, tree: QueueTree, want: Want, wake: Wake) -> list[Rules]:
+    def to_come(self, assessment: Assessment, wake: Wake) -> Resources:
+        """Its own later pods, and those of started gangs in its leaf, use the guarantee too."""
+        job, lead = assessment.job, assessment.want.tasks[0]
+        leaf, own = lead.ask and lead.ask.application.queue, job.to_come
+        amounts = [own]
+        for each in self._reservations.by_job.values():
+            started = each.purpose is Purpose.TOTAL and each.job not in (job, lead.gang)
+            if started and each.standing.leaf is leaf:
+                needed = {*own, *(name for t in assessment.want.tasks for name in t.pod.requests)}
+                amounts.append({name: n for name, n in each.demand.items() if name in needed})
+                wake.topics.add((Reservations, each.job))
+        return total_of(amounts)
+
+    def rights(self, tree: QueueTree, assessment: Assessment, wake: Wake) -> list[Rules]:
+        want = assessment.want
         pods = [task.pod for task in want.tasks]
         # Whatever the queues say, a cluster needs its critical pods. Other rights come first.
         critical = all(pod.critical for pod in pods)
@@ -50,7 +70,7 @@ class Reclaim(Strategy):
             system = critical or pods[0].namespace == SYSTEM_NAMESPACE
             claims = [(system_room_on_node if system else room_on_node)(asks[0])]
         elif asks:
-            claims = [tree.reclaim(asks), tree.outrank(asks)]
+            claims = [tree.reclaim(asks, self.to_come(assessment, wake)), tree.outrank(asks)]
         for claim in filter(None, claims):
             if claim.promised or asks[0].pinned:
                 wake.topics.add(topics.QUEUES)
@@ -82,3 +102,9 @@ class Reclaim(Strategy):
         reservation.until = rules.claim.due
         assessment.wake.lacks += assessment.arranger.demand.any_slot()
         return replace(room, when=When.LATER, reservations=[reservation])
+
+
+def _would_borrow(tree: QueueTree, assessment: Assessment) -> bool:
+    who = Standing.of(assessment.job, assessment.want)
+    entitled = who.guarantor or who.exempt or assessment.want.tasks[0].pod.critical
+    return not entitled and any(queue.guaranteed for queue in tree.queues.values())

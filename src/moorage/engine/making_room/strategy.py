@@ -53,6 +53,6 @@ class Strategy(EnginePart, ABC):
                     staying = used - queue.preempting.get(name, 0)
                     debts.append(Debt(queue, name, staying + demand[name] - most))
         for name, amount in self._assessor.needed_in_sum(job, want).items():
-            coming = running.usage([name], running.in_state(DEPARTING)).sum()
-            debts.append(Debt(None, name, round(amount - self._ledger.free_in_sum(name) - coming)))
+            free = running.free_without(name, running.in_state(DEPARTING))
+            debts.append(Debt(None, name, round(amount - free)))
         return [debt for debt in debts if debt.amount > 0]

@@ -192,11 +192,11 @@ class Assessor(EnginePart):
             wake = Wake({(Reservations, holder) for holder in held.holders})
             wake.when(held.account.queue, held.is_free)
             asks = [task.ask for task in tasks if task.ask]
-            if guarantor(asks) is None:  # once within its guarantee, it may pass a borrower
+            if guarantor(asks, rest) is None:  # once within its guarantee, it may pass a borrower
                 for queue in (
                     each for each in asks[0].application.queue.lineage if each.guaranteed
                 ):
-                    wake.when(queue, lambda: guarantor(asks) is not None)
+                    wake.when(queue, lambda: guarantor(asks, rest) is not None)
             return Assessment(
                 job, want, QuotaReserved(held.holders[0].title), wake=wake, reserved_by=held.holders
             )

@@ -156,7 +156,7 @@ class Flavors(EnginePart):
     def _charged(self, task: Task, choice: Choice, owed: bool) -> bool:
         assert task.ask is not None
         self._ledger.choose(task, choice)
-        passes = not find_blocked([task.ask]) and not (owed and guarantor([task.ask]) is None)
+        passes = not find_blocked([task.ask]) and not (owed and guarantor([task.ask], {}) is None)
         if passes:
             self._ledger.charge(task)
         return passes

@@ -150,6 +150,8 @@ class Ledger:
         task.leaving = leaving
         if task.ask is not None:
             QueueTree.set_preempted(task.ask, leaving)
+            if task.ask.charged and self.tree is not None:  # its queue's turn may come sooner
+                self.tree.commit(task.ask, self.now)
         self.departing.pop(task, None)
         if task.placed is None:
             return

@@ -89,7 +89,7 @@ class Standing(NamedTuple):
             job,
             priority_of(tasks),
             application.queue if application else None,
-            guarantor(asks) if asks else None,
+            guarantor(asks, job.to_come) if asks else None,
             (application_rank(asks[0].application, lead.ask) if asks else (), first),
             application.share if application else None,
             max(task.lasts for task in tasks),

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from moorage.cluster.columns import Floats, Ints, Mask
+from moorage.cluster.nodes import Nodes
 from moorage.engine.state.ledger import Ledger
 from moorage.engine.state.tasks import BY_SERIAL, NEVER, Gang, Job, Task
 from moorage.jobs.dependents import depends_on, known_as
@@ -250,6 +251,11 @@ class Running:
         count, rows = len(self._ledger.cluster.table.names), self.rows[chosen]
         sums = [np.bincount(rows, each, count) for each in self.requests(names, chosen)]
         return np.array(sums, float).reshape(len(names), count)
+
+    def free_without(self, name: str, pods: Mask) -> float:
+        """What the nodes would have free in all. Room that is held already counts only once."""
+        free = Nodes(self._ledger.cluster).free(name) + self.usage([name], pods)[0]
+        return float(free.clip(0).sum())
 
     def dependents(self, task: Task) -> list[Task]:
         """The pods that end if this one does."""

@@ -9,7 +9,7 @@ from moorage.engine.state.reservations import (
     Reservation,
     Standing,
 )
-from moorage.engine.state.running import DEPARTING, Reach
+from moorage.engine.state.running import DEPARTING, HELD, Reach
 from moorage.objects.resources import total_of
 
 # It is kept from every node at once, so one gang has it at a time, and first waits longer.
@@ -24,10 +24,9 @@ class ReserveTotal(Reserving):
         needs = total_of([job.to_come, *(task.pod.requests for task in want.cheapest())])
         needs = {name: needs[name] for name in job.to_come}
         going = running.reached(Reach(ending=True)) | running.in_state(DEPARTING)
-        coming = running.usage(list(needs), going).sum(axis=1).tolist()
+        held = running.in_state(HELD)  # those pods will end too
         assessment.hopeless = any(
-            amount > self._ledger.free_in_sum(name) + more
-            for (name, amount), more in zip(needs.items(), coming, strict=True)
+            amount > running.free_without(name, going | held) for name, amount in needs.items()
         )
         if assessment.hopeless:
             return None
