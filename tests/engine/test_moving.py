@@ -100,3 +100,14 @@ def test_no_pod_moves_for_one_that_a_declared_total_keeps_out():
     driver = pod("driver", on="a", annotations={"scheduling.k8s.io/group-name": "x"})
     world = World(node("a"), node("b"), group, driver, server("s1", "b"), server("s2")).run(60)
     assert (world.evicted, sorted(world.placed)) == ([], ["driver", "s1"])
+
+
+def test_under_strict_fifo_a_moved_pod_does_not_take_the_turn_of_the_job_that_moved_it():
+    config = queues({"name": "q", "properties": {"moorage.dev/strict-fifo": "true"}})
+    older = {"labels": in_queue("q", "older"), "at": -10}
+    world = scattered(*(server(f"{on}1", on, **older) for on in "abc"), queues=config).run()
+    first, second = world.evicted
+    replacement = server("again", cpu=3, **older)  # it finds no room, and so stays in line
+    world.add(pod("filler", 3, on=({*"abc"} - {first[0], second[0]}).pop())).add(replacement)
+    assert "g-0" in world.finish(first, second).run(5).placed
+    assert world.evicted == [first, second]

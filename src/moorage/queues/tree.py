@@ -364,12 +364,11 @@ class QueueTree:
             if queue.is_leaf:
                 self._offers.changed.update(dict.fromkeys(ordering.heads(queue)))
 
-    def blocked(self, asks: Sequence[Ask]) -> Blocked | None:
+    def blocked(self, asks: Sequence[Ask], had_turn: bool = False) -> Blocked | None:
         """Why these asks may not start together. Those that are charged are not counted twice."""
         application = asks[0].application
-        if application.queue.line.ranks and (
-            earlier := ordering.find_earlier(application, tuple(asks))
-        ):
+        in_line = application.queue.line.ranks and not had_turn
+        if in_line and (earlier := ordering.find_earlier(application, tuple(asks))):
             return earlier
         return accounts.find_blocked(asks)
 

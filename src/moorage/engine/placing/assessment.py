@@ -146,7 +146,7 @@ class Assessor(EnginePart):
     ) -> Sequence[Task] | Assessment:
         paid = all(task.hold and task.hold.kind is HoldKind.SLOT for task in want.tasks)
         with self._holds.trial(want.tasks) as trial:
-            if not paid and (found := self._quota(job, want, want.cheapest())):
+            if not paid and (found := self._quota(job, want, want.cheapest(), bool(held))):
                 return found
             if before_placing:
                 before_placing(want, held)
@@ -158,7 +158,7 @@ class Assessor(EnginePart):
                 plan = arranger.plan(want)
             if not plan.placed:
                 return self._no_room(job, want, plan, arranger)
-            if not paid and (found := self._quota(job, want, plan.placed)):
+            if not paid and (found := self._quota(job, want, plan.placed, bool(held))):
                 return found
             if keep:
                 trial.keep()
@@ -170,7 +170,7 @@ class Assessor(EnginePart):
         self, task: Task, want: Want, before_placing: BeforePlacing | None
     ) -> Sequence[Task] | Assessment:
         """The common case, which needs no trial."""
-        if task.ask is not None and (found := self._quota(task, want, want.tasks)):
+        if task.ask is not None and (found := self._quota(task, want, want.tasks, False)):
             return found
         if before_placing:
             before_placing(want, {})
@@ -182,15 +182,16 @@ class Assessor(EnginePart):
         self._placer.put(task, row)
         return want.tasks
 
-    def _quota(self, job: Job, want: Want, tasks: Sequence[Task]) -> Assessment | None:
-        rest, blocked = job.to_come, self._ledger.blocked(tasks)
+    def _quota(self, job: Job, want: Want, tasks: Sequence[Task], held: bool) -> Assessment | None:
+        # A job that has evicted has had its turn, or its victims' replacements would go before it.
+        rest, blocked = job.to_come, self._ledger.blocked(tasks, had_turn=held)
         if rest and not blocked:
             blocked = find_blocked_with([task.ask for task in tasks if task.ask], rest)
         if blocked:
             return Assessment(job, want, OverQuota(blocked))
-        if self._reservations.respected and (held := self._reservations.holding_quota(tasks, rest)):
-            wake = Wake({(Reservations, holder) for holder in held.holders})
-            wake.when(held.account.queue, held.is_free)
+        if self._reservations.respected and (kept := self._reservations.holding_quota(tasks, rest)):
+            wake = Wake({(Reservations, holder) for holder in kept.holders})
+            wake.when(kept.account.queue, kept.is_free)
             asks = [task.ask for task in tasks if task.ask]
             if guarantor(asks, rest) is None:  # once within its guarantee, it may pass a borrower
                 for queue in (
@@ -198,7 +199,7 @@ class Assessor(EnginePart):
                 ):
                     wake.when(queue, lambda: guarantor(asks, rest) is not None)
             return Assessment(
-                job, want, QuotaReserved(held.holders[0].title), wake=wake, reserved_by=held.holders
+                job, want, QuotaReserved(kept.holders[0].title), wake=wake, reserved_by=kept.holders
             )
         return None
 

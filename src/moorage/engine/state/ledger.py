@@ -45,10 +45,10 @@ class Ledger:
     def now(self) -> float:
         return self.clock.now
 
-    def blocked(self, tasks: Iterable[Task]) -> Blocked | None:
+    def blocked(self, tasks: Iterable[Task], had_turn: bool = False) -> Blocked | None:
         """The bound, if any, that keeps these pods from starting together."""
         asks = [task.ask for task in tasks if task.ask] if self.tree else None
-        return self.tree.blocked(asks) if self.tree and asks else None
+        return self.tree.blocked(asks, had_turn) if self.tree and asks else None
 
     def set_hopeless(self, tasks: Iterable[Task], hopeless: bool) -> None:
         """Pods that cannot start however long they wait hold back nobody under strict FIFO."""
