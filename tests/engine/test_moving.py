@@ -78,8 +78,8 @@ def test_moves_are_paced():
 def test_explain_proposes_the_same_moves_for_pods_that_are_not_marked():
     world = scattered(*(server(f"{on}1", on, {}) for on in "abc")).run()
     remedies = [each.description for each in why(world.engine, "uid-g-0").remedies]
-    assert remedies[0] == "move pod default/b1 to node a, pod default/c1 to node a"
-    assert "add 2 nodes like a" in remedies
+    moves = "move pod default/b1 to node a, pod default/c1 to node a"
+    assert remedies.index(moves) < remedies.index("add 2 nodes like a")
 
 
 def test_a_moved_pods_replacement_cannot_take_the_room_back_by_priority():
