@@ -338,6 +338,9 @@ class Backlog:
         if job.alike != key:
             self._leave_alike(job)
         old = self.alike.get(key)
+        if old is not None and _turn(old.first) < _turn(job):
+            self._leave_alike(job)
+            return None  # the one ahead may pass a reservation that keeps this one out
         self._add_alike(key, new)
         if old is not None:
             new.followers, new.mixed = old.followers, old.mixed
