@@ -200,7 +200,8 @@ async def test_all_that_it_says_of_ten_thousand_jobs_is_true(page):
     nodes = (node(f"n-{n}", gpu=8, labels={"zone": f"z{n % 3}"}) for n in range(5000))
     # The oldest hold the GPUs, so a list of the newest would miss them.
     pods = (pod(f"p-{n}", gpu=max(3 - n, 0), on=f"n-{n // 2}", at=n) for n in range(10_000))
-    async with serving(RecordedWorld(*nodes, *pods, now=10_000)) as site:
+    world = RecordedWorld(*nodes, *pods, now=10_000).add(pod("large", 5, at=10_000))
+    async with serving(world) as site:
         await page.goto(f"{site.url}/#group=zone")
         await sees(page, "#nodes-head", "5,000")
         canvas = page.locator("#map")
@@ -209,7 +210,7 @@ async def test_all_that_it_says_of_ten_thousand_jobs_is_true(page):
         await expect(page.locator("#tip b")).to_have_text("n-0")
 
         await open_tab(page, "Jobs")
-        await sees(page, "#jobs .head", "10,000 jobs · using 6 GPU, 10,000 CPU")
+        await sees(page, "#jobs .head", "10,001 jobs · using 6 GPU, 10,000 CPU · waiting for 5 CPU")
         await page.locator("th a", has_text="GPU").click()
         await sees(page, "#jobs [data-row]", "default/p-0")
         assert await page.locator("*").count() < 2000
@@ -217,3 +218,6 @@ async def test_all_that_it_says_of_ten_thousand_jobs_is_true(page):
         await sees(page, "#jobs .head", "111 jobs · using 111 CPU")
         await page.goto(f"{site.url}/#job=default/p-1")
         await sees(page, "#drawer .head", "p-1Running")
+        await page.goto(f"{site.url}/#job=default/large")  # which a fork explains
+        await sees(page, "#drawer .remedy", "request at most 2 cpu")
+        assert (await site.ask("/moorage/dashboard/why?pod=default/p-1")).status == 404

@@ -18,7 +18,8 @@ from moorage.web.dashboard.model import Pulse, Source
 from moorage.web.dashboard.nodes import node_detail
 from moorage.web.dashboard.page import render
 from moorage.web.dashboard.recent import Recent
-from moorage.web.explaining import explain, explain_with_fellows
+from moorage.web.dashboard.whys import Whys
+from moorage.web.explaining import explain
 
 _MOST_NAMES = 100
 _JOBS_AT_ONCE = 200
@@ -60,11 +61,6 @@ def dashboard_routes(
             raise refusal(404, "Node not found")
         yield encode(found)
 
-    def why(request: web.Request) -> Body:
-        if not (found := (yield from explain_with_fellows(view, request.query.get("pod", "")))):
-            raise refusal(404, "It no longer waits.")
-        yield encode(found)
-
     def explanation(request: web.Request) -> Body:
         pods, jobs = request.query.getall("pod", []), request.query.getall("job", [])
         if len(pods) + len(jobs) > _MOST_NAMES:
@@ -86,6 +82,6 @@ def dashboard_routes(
         web.get("/moorage/dashboard/pulse", pulse),
         serving("/moorage/dashboard/view", state),
         serving("/moorage/dashboard/node", node, "name"),
-        serving("/moorage/dashboard/why", why, "pod"),
+        web.get("/moorage/dashboard/why", Whys(view, answers).serve),
         serving("/moorage/v1/explain", explanation, "pod", "job"),
     ]

@@ -23,8 +23,6 @@ const BASES = {
   limits: "if every job runs to its time limit",
   past_runs: "going by how long such jobs have run",
 };
-// Trying remedies costs the scheduler time, so on a larger cluster it waits for a click.
-const MOST_NODES_TRIED_UNASKED = 500;
 const LATE_SECONDS = 30;
 const MOST_CAUSES_SHOWN = 5;
 /** By pod, the questions about the open job. */
@@ -55,17 +53,17 @@ function startOf(job) {
   if (job.lead?.start) return expected(job.lead.start, job.lead.basis);
   if (job.foreign || causeOf(job).outlook === "never") return h("span.muted", "–");
   if (!job.lead) return h("span.muted", { title: "The next forecast will have it" }, "…");
-  return h("span.muted", { title: "Nothing that it waits for has a known end" }, "unknown");
+  return h("span.muted", { title: "The forecast found no start for it" }, "unknown");
 }
 
 function askWhy(pod, again = false) {
-  if (!whys.has(pod)) whys.set(pod, new Question("dashboard/why", { rest: () => 15 }));
+  if (!whys.has(pod))
+    whys.set(pod, new Question("dashboard/why", { rest: ({ took }) => 15 + 30 * took }));
   return whys.get(pod).want({ pod }, again);
 }
 
 function remediesOf(job, wait, why, asked) {
-  const again =
-    live && h("button.link", does("retry", wait.pod), why ? "Try again" : "Try changes");
+  const again = live && h("button.link", does("retry", wait.pod), "Try again");
   if (!why) {
     if (asked?.busy) return h("p.muted", "Trying changes…");
     const note = live ? asked?.problem : "Not tried: ask moorage explain about this pod.";
@@ -118,10 +116,9 @@ function holdersOf(why) {
 }
 
 function whyOf(job) {
-  const unasked = view.nodes.names.length <= MOST_NODES_TRIED_UNASKED;
   const one = (wait) => {
-    const asked = live && !job.foreign && (unasked ? askWhy(wait.pod) : whys.get(wait.pod));
-    const why = wait.why ?? (asked ? asked.body : undefined);
+    const asked = live && !job.foreign ? askWhy(wait.pod) : null;
+    const why = wait.why ?? asked?.body;
     const cause = why?.cause ?? (job.waits.length > 1 ? wait.cause : causeOf(job));
     const which = [wait.pod, wait.pods > 1 && ` and ${count(wait.pods - 1)} more`];
     const miss = why?.nearest_miss;
@@ -136,7 +133,7 @@ function whyOf(job) {
         ["In use", why?.in_use],
         ["Held by", holdersOf(why)],
         ["Nearest miss", miss && [nodeLink(miss.node), `: ${miss.reasons.join("; ")}`]],
-        ["To start it", !job.foreign && remediesOf(job, wait, why, asked || null)],
+        ["To start it", !job.foreign && remediesOf(job, wait, why, asked)],
       ]),
     );
   };
