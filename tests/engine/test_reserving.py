@@ -384,3 +384,40 @@ def test_a_guest_goes_once_a_declared_total_is_no_longer_in_the_way_too():
     assert "guest" in world.add(pod("guest", annotations=INTERRUPTIBLE, at=15)).run().placed
     assert world.add(node("b", 0)).run(800).evicted == []
     assert world.run(100).evicted == ["guest"]
+
+
+def limited(cpus, kind="queue"):
+    most = {"vcore": cpus}
+    if kind == "user":
+        return {"name": "big", "limits": [{"users": ["*"], "maxresources": most}]}
+    return {"name": "big", "resources": {"max": most}}
+
+
+def edit_queues(world, *children):
+    world.engine.configure(world.engine.profiles, queues(*children))
+    return world.run(60)
+
+
+@pytest.mark.parametrize(("cpus", "kept"), [(9, True), (7, False)])
+def test_reserved_nodes_outlive_an_edit_of_the_queues_unless_the_job_then_cannot_start(cpus, kept):
+    big, other = in_queue("big", "g"), {"name": "other"}
+    busy = pod("busy", 4, on="a", labels=in_queue("other", "busy"))
+    elder = pod("elder", 1, on="c", labels=big)  # so that the other queues' turns come first
+    cluster = node("a"), node("b"), node("c", 1), busy, elder
+    world = World(*cluster, *gang("g", 2, cpu=4, labels=big), queues=queues(limited(9), other))
+    world.run().add(pod("small", labels=in_queue("idle"), at=11)).run(5)
+    edit_queues(world, {"name": "idle"}, limited(cpus), other)
+    assert (bool(world.reserved), "small" in world.placed) == (kept, not kept)
+    assert ("g-0" in world.finish("busy").run().placed) == kept
+
+
+@pytest.mark.parametrize("kind", ["queue", "user"])
+def test_reserved_quota_outlives_an_edit_of_the_queues(kind):
+    busy = pod("busy", 4, on="a", labels=in_queue("big", "busy"))
+    waiting = gang("g", 2, cpu=4, labels=in_queue("big", "g"))
+    world = World(node("a", 64), busy, *waiting, queues=queues(limited(8, kind))).run()
+    (before,) = world.engine.view.reservations.values()
+    world.add(pod("small", labels=in_queue("big", "small"), at=11)).run(5)
+    edit_queues(world, limited(8, kind), {"name": "new"})
+    assert list(world.engine.view.reservations.values()) == [before]
+    assert world.finish("busy").run().placed.keys() == {"g-0", "g-1"}

@@ -200,8 +200,7 @@ class Engine:
                 self._intake.rebook(ask.owner)
         self._gangs.scheduler_names = tuple(profiles.by_name)
         self._state.running.reset()
-        for job in list(self._state.reservations.by_job):  # the order of turns may have changed
-            self._state.reservations.drop(job)
+        self._state.reservations.reconfigured(from_scratch=readmit)
         self._backlog.wake_all()
         for gang in self._memberships.gangs.values():
             self._memberships.mark(gang)

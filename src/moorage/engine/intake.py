@@ -10,6 +10,7 @@ from moorage.engine.causes import Failure, Gated, NoQueue, Unsupported
 from moorage.engine.gangs.membership import Memberships
 from moorage.engine.gangs.terms import TermsReader
 from moorage.engine.state import topics
+from moorage.engine.state.reservations import owner_of
 from moorage.engine.state.shared import EnginePart, SharedState
 from moorage.engine.state.tasks import HoldKind, Stage, Task
 from moorage.framework.profile import Profile, Profiles
@@ -27,6 +28,7 @@ from moorage.queues.naming import destination_of, must_move
 _NAMESPACE_WAIT_SECONDS = 2.0
 # Or before its Job, whose annotations may make it a gang's.
 _OWNER_WAIT_SECONDS = 0.5
+_MAX_MISSED = 16384
 
 
 class Intake(EnginePart):
@@ -52,6 +54,7 @@ class Intake(EnginePart):
         self._take_all = take_all
         self._also_ours = also_ours
         self._terms = TermsReader(state.ledger.cluster)
+        self._missed: dict[str, float] = {}
 
     def profile_for(self, pod: Pod) -> Profile | None:
         name = pod.spec.scheduler_name
@@ -224,11 +227,17 @@ class Intake(EnginePart):
                 self._backlog.park(task, [Namespace], until, Stage.GATED)
                 return True
         if task.terms.owner_unseen and not self._take_all and task.gang is None:
-            until = task.seen_at + _OWNER_WAIT_SECONDS
+            until = self._first_missed(task) + _OWNER_WAIT_SECONDS
             if ledger.now < until:
                 self._backlog.park(task, OWNER_KINDS, until, Stage.GATED)
                 return True
         return False
+
+    def _first_missed(self, task: Task) -> float:
+        """When a pod first named this one's owner. One that never comes is waited for once."""
+        if len(self._missed) >= _MAX_MISSED:
+            self._missed.clear()
+        return self._missed.setdefault(owner_of(task), task.seen_at)
 
     def enrol(self, task: Task) -> None:
         """Give a pod of ours its queue and its gang. Raises Rejected, unless it is bound."""

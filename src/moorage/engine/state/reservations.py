@@ -387,6 +387,30 @@ class Reservations:
         if own := self.by_job.get(job):
             own.node_version = -1
 
+    def reconfigured(self, from_scratch: bool) -> None:
+        """Keep those whose jobs still wait in the same queue, with the standing that they have now.
+
+        Each is checked at its job's next attempt, and gives way to a job that has come before it.
+        """
+        for job, own in list(self.by_job.items()):
+            if from_scratch or not (own.purpose is Purpose.MOVE or self._renewed(own)):
+                self.drop(job)
+
+    def _renewed(self, own: Reservation) -> bool:
+        job, want = own.job, own.job.want
+        if own.purpose is Purpose.TOTAL or not want.tasks:
+            return False  # a gang's review makes that one again
+        leaves = {task.ask and task.ask.application.queue for task in want.tasks}
+        if own.standing.leaf not in leaves or (len(leaves) > 1 and None in leaves):
+            return False
+        own.standing, own.node_version = Standing.of(job, want), -1
+        if own.demand and (ask := want.tasks[0].ask):
+            own.accounts = ask.application.bounded
+        if isinstance(old := own.line, Account):  # those of users and groups are made afresh
+            own.line = old.queue.limited.get((old.kind, old.name), old)
+            return own.line in own.accounts
+        return True
+
     def overtaken_by(self, task: Task) -> list[Job]:
         """The jobs that may never start now that this pod is placed, since it may never end."""
         waiting = OUTLASTING if task.is_service else ()
