@@ -1,11 +1,11 @@
 import compileall
-import os
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import moorage
+from tests.support import TEST_DATA
 
 pytest_plugins = ["tests.support.sandbox", "tests.support.postgres"]
 
@@ -27,8 +27,6 @@ def pytest_sessionstart():
 @pytest.fixture(scope="session")
 def shared_data():
     """Other projects' configurations, recordings and traces, which are not ours to commit."""
-    default = Path(__file__).parents[2] / "shared" / "data"
-    folder = Path(os.environ.get("MOORAGE_TEST_DATA", default))
-    if not folder.is_dir():
+    if not TEST_DATA.is_dir():
         pytest.skip("no third-party test data; set MOORAGE_TEST_DATA to its folder")
-    return folder
+    return TEST_DATA

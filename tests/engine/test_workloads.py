@@ -155,3 +155,30 @@ def test_a_later_stage_starts_together_and_does_not_jump_the_line():
     world.add(of_job("w1", "workers", gpu=8), pod("high", gpu=8, priority=1)).run(5)
     assert world.placed.keys() == {"driver", "high"} and not world.evicted
     assert len(world.finish("high").run().placed) == 3
+
+
+def test_an_owner_that_never_comes_delays_only_its_first_pod():
+    def owned(name):
+        return pod(name, meta=owned_by("Job", "batch/v1"), schedulerName="moorage")
+
+    profile = {"schedulerName": "moorage"}
+    world = World(*nodes(1), owned("a"), take_all=False, profile=profile).run()
+    assert not world.placed and "a" in world.run(1).placed
+    assert "b" in world.finish("a").add(owned("b")).run().placed
+
+
+@pytest.mark.parametrize(("succeeded", "starts"), [(0, False), (4, True)])
+def test_a_jobs_last_pod_does_not_wait_for_those_that_ended_and_were_deleted(succeeded, starts):
+    spec, said = {"parallelism": 3, "completions": 5}, {"moorage.dev/min-member": "all"}
+    job = make(Job, "job", annotations=said, spec=spec, status={"succeeded": succeeded})
+    world = World(*nodes(3), job, pod("last", meta=owned_by("Job", "batch/v1"))).run(5)
+    assert bool(world.placed) == starts
+
+
+@pytest.mark.parametrize(("succeeded", "placed"), [(0, 0), (1, 2)])
+def test_nor_does_a_jobset_wait_for_a_job_that_has_succeeded(succeeded, placed):
+    (manifest,) = workloads.jobset(2, meta={"namespace": "default"})
+    manifest["status"] = {"replicatedJobsStatus": [{"name": "driver", "succeeded": succeeded}]}
+    labels = {JobSet.NAME_LABEL: "job", JobSet.ROLE_LABELS[0]: "workers"}
+    pods = [pod(f"w{n}", gpu=8, labels=labels) for n in range(2)]
+    assert len(World(*nodes(2), msgspec.convert(manifest, JobSet), *pods).run(5).placed) == placed

@@ -9,8 +9,9 @@ from moorage.queues.sources import SOURCES
 from moorage.queues.sources.kai import KaiQueue
 from tests.support import manifests
 from tests.support import queue_objects as make
+from tests.support.crds import definition_of
 from tests.support.queue_objects import GPU, QUEUE_LABELS
-from tests.support.sandbox import definition, eventually, node, pod
+from tests.support.sandbox import eventually, node, pod
 
 ANY = make.flavor("any")
 QUEUES = {
@@ -20,19 +21,8 @@ QUEUES = {
 }
 
 
-def ours(project):
-    kinds = (each for each in SOURCES[project].kinds if each.API_VERSION != "v1")
-    return [definition(each, {"status": {}}) for each in kinds]
-
-
-@pytest.fixture
-def definitions(request):
-    """The projects' own CRDs, or where the test data is missing, ones with no schema."""
-    try:
-        folder = request.getfixturevalue("shared_data") / "batch/crds"
-    except pytest.skip.Exception:
-        return ours
-    return lambda project: [each.read_text() for each in folder.glob(f"{project}*.yaml")]
+def definitions(project):
+    return [definition_of(each) for each in SOURCES[project].kinds if each.API_VERSION != "v1"]
 
 
 def member(name, project, queue, **more):
@@ -57,7 +47,7 @@ async def gpus(cluster):
 
 
 @pytest.mark.parametrize("project", QUEUES)
-async def test_a_cap_holds_through_edits_faults_and_a_restart(cluster, definitions, project):
+async def test_a_cap_holds_through_edits_faults_and_a_restart(cluster, project):
     queue = QUEUES[project]
     await cluster.apply(*definitions(project), queue("a", 4), member("a-0", project, "a"))
     moorage = await cluster.run_moorage("--leader-elect=false")
@@ -90,7 +80,7 @@ async def test_a_source_installed_later_is_picked_up_and_a_second_is_refused(clu
     await cluster.apply(member("a-0", "kai", "a"))
     moorage = await cluster.run_moorage()
     await cluster.wait_bound("default/a-0")
-    await cluster.apply(ours("kai"), QUEUES["kai"]("a", 4))
+    await cluster.apply(definitions("kai"), QUEUES["kai"]("a", 4))
     await wait_for_event(cluster, "ConfigurationReloaded", "Queue a")
     await cluster.apply(member("a-1", "kai", "a"))
     await cluster.wait_unscheduled("default/a-1", "maximum of 4")
@@ -116,15 +106,15 @@ async def test_volcanos_configuration_decides_whether_a_parent_counts(cluster):
     space = manifests.manifest("Namespace", "volcano-system")
     tree = make.volcano_queue("top", capability={GPU: 0}), make.volcano_queue("a", parent="top")
     config = make.volcano_config("allocate", "{name: capacity, enableHierarchy: true}")
-    await cluster.apply(ours("volcano"), space, config, *tree, member("a-0", "volcano", "a"))
+    await cluster.apply(definitions("volcano"), space, config, *tree, member("a-0", "volcano", "a"))
     await cluster.run_moorage()
     await cluster.wait_unscheduled("default/a-0", "root.top has a maximum of 0")
     await cluster.apply(make.volcano_config("allocate", "proportion"))
     await cluster.wait_bound("default/a-0")
 
 
-async def test_beneath_kueue(cluster, definitions):
-    workloads = definition(KueueWorkload, {"status": {}})
+async def test_beneath_kueue(cluster):
+    workloads = definition_of(KueueWorkload)
     held = make.kueue_workload("y", "a", 1, why="insufficient unused quota")
     await cluster.apply(*definitions("kueue"), workloads, QUEUES["kueue"]("a", 4))
     await cluster.apply(make.kueue_workload("x", "a", 3, admitted=2), held)
@@ -140,3 +130,26 @@ async def test_beneath_kueue(cluster, definitions):
     asking = cluster.start_moorage("explain", "--server", moorage.url, "--job", "y", "-o", "json")
     await eventually(lambda: asking.exit_code == 0)
     assert "insufficient unused" in json.loads(asking.log())["why"]["default/y"]["cause"]["message"]
+
+
+async def test_a_shared_gpu_is_counted_and_never_given_and_a_deployment_names_the_queue(cluster):
+    shared = {"labels": {QUEUE_LABELS["kai"]: "a"}, "annotations": {"gpu-fraction": "0.25"}}
+    await cluster.apply(definitions("kai"), QUEUES["kai"]("a", 4.2))
+    await cluster.apply(pod("runs", nodeName="n", **shared), pod("waits", **shared))
+    moorage = await cluster.run_moorage("--leader-elect=false")
+    await cluster.wait_unscheduled("default/waits", "gpu-fraction")
+    template = manifests.pod_spec(gpu=4, schedulerName="moorage")
+    deployment = manifests.workload("Deployment", "d", template=template, meta=shared, replicas=0)
+    replicas = manifests.workload("ReplicaSet", "d-1", template=template, replicas=0)
+    await cluster.apply(deployment, owned(replicas, "Deployment", "d"))
+    await cluster.apply(owned(pod("d-1-a", resources={GPU: "4"}), "ReplicaSet", "d-1"))
+    await cluster.wait_unscheduled("default/d-1-a", "root.a past its maximum of 4.2")
+    for page in ("/ws/v1/partition/default/queues", "/ws/v1/config", "/moorage/dashboard/view"):
+        assert (await moorage.get(page))[0] == 200
+    await cluster.delete_pod("default/runs")
+    await cluster.wait_bound("default/d-1-a")
+
+
+def owned(manifest, kind, name):
+    owner = {"apiVersion": "apps/v1", "kind": kind, "name": name, "uid": name, "controller": True}
+    return manifest | {"metadata": manifest["metadata"] | {"ownerReferences": [owner]}}

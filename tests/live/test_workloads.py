@@ -1,16 +1,10 @@
 """Each family of workloads on a real API server, under the shipped rights.
 
-No operator runs: the test creates the pods that `plan` says the operator would. A kind's real
-definition is used if the folder MOORAGE_TEST_CRDS has it, and otherwise one with no schema.
+No operator runs: the test creates the pods that `plan` says the operator would.
 """
-
-import os
-from functools import cache
-from pathlib import Path
 
 import msgspec
 import pytest
-import yaml
 
 from moorage.jobs.conventions import GROUP_KINDS, TEMPLATE_KINDS, WORKLOAD_KINDS
 from moorage.jobs.conventions.koordinator import KoordinatorPodGroup
@@ -19,8 +13,9 @@ from moorage.objects.pod import Pod
 from moorage.offline.reading.creation import create_all
 from moorage.offline.reading.reader import Reader
 from tests.support import workloads
+from tests.support.crds import definition_of
 from tests.support.manifests import manifest
-from tests.support.sandbox import definition, eventually, node, pod, priority_class
+from tests.support.sandbox import eventually, node, pod, priority_class
 from tests.support.workloads import BUILDERS, GPU
 
 KINDS = {
@@ -29,19 +24,9 @@ KINDS = {
 FAMILIES = "PyTorchJob MPIJob TrainJob LeaderWorkerSet RayJob SparkApplication VolcanoJob"
 
 
-@cache
-def real_definition(name):
-    folder = os.environ.get("MOORAGE_TEST_CRDS")
-    path = Path(folder, f"{name}.yaml") if folder else None
-    return yaml.load(path.read_text(), yaml.CSafeLoader) if path and path.exists() else None
-
-
 async def define(cluster, manifests):
-    for kind in {KINDS[each["apiVersion"], each["kind"]] for each in manifests}:
-        if "." in kind.API_VERSION:
-            made = definition(kind, {})
-            made["spec"]["scope"] = "Namespaced" if kind.NAMESPACED else "Cluster"
-            await cluster.apply(real_definition(made["metadata"]["name"]) or made)
+    kinds = {KINDS[each["apiVersion"], each["kind"]] for each in manifests}
+    await cluster.apply([definition_of(kind) for kind in kinds if "." in kind.API_VERSION])
 
 
 def as_manifest(obj):

@@ -109,6 +109,7 @@ class NodeTable:
         self.rows: dict[str, int] = {}
         self.layout = 0
         """Changes whenever rows are added or moved, or a resource gets its columns."""
+        self.wider_levels: dict[str, tuple[str, ...]] = {}
         self._length = 16
         self.zeros = Column(self._blank())
         self.unschedulable = Column(self._blank())
@@ -116,7 +117,7 @@ class NodeTable:
         # Only resources that some node has: a pod cannot make us allocate a column.
         self.allocatable = {"pods": Column(self._blank())}
         self.requested = {"pods": Usage(self._blank())}
-        self._interned: dict[str | None, Interned] = {}
+        self._interned: dict[Hashable, Interned] = {}
         self.dense_counters: deque[Any] = deque()
         """The NodeCounters that keep an array over these rows, the oldest first."""
 
@@ -195,10 +196,21 @@ class NodeTable:
     def label(self, key: str) -> Interned:
         return self._interned.get(key) or self._intern(key, lambda node: node.labels.get(key))
 
+    def domains(self, key: str) -> Interned:
+        """As `label`, but that racks of one name in different blocks are different racks."""
+        if not (above := self.wider_levels.get(key)):
+            return self.label(key)
+        path = key, *above
+
+        def read(node: Node) -> Hashable:
+            return tuple(map(node.labels.get, path)) if key in node.labels else None
+
+        return self._interned.get(path) or self._intern(path, read)
+
     def taints(self) -> Interned:
         return self._interned.get(None) or self._intern(None, lambda n: n.spec.taints or None)
 
-    def _intern(self, key: str | None, read: Callable[[Node], Hashable]) -> Interned:
+    def _intern(self, key: Hashable, read: Callable[[Node], Hashable]) -> Interned:
         if len(self._interned) >= _MAX_LABEL_COLUMNS:
             del self._interned[next(iter(self._interned))]
         column = self._interned[key] = Interned(read, self.nodes, self._length)

@@ -90,12 +90,15 @@ class Intake(EnginePart):
             old, new, task.written = task.written.metadata, pod.metadata, pod
             before = task.pod
             self._update(task, pod if task.terms is NO_TERMS else task.terms.amended(pod))
-            if old.labels != new.labels or old.annotations != new.annotations:
+            bound_by_another = (
+                task.terms.unsupported and pod.spec.node_name != before.spec.node_name
+            )
+            if old.labels != new.labels or old.annotations != new.annotations or bound_by_another:
                 self._follow(task, self._terms.read(pod), before)
 
     def object_changed(self, obj: Object) -> None:
         """A group, an owner or a PriorityClass may now say something else of some pods."""
-        for uid in self._terms.readers(obj):
+        for uid in self._terms.outdated_by(obj):
             task = self._ledger.tasks[uid]
             self._follow(task, self._terms.read(task.written), task.pod)
 
@@ -254,7 +257,7 @@ class Intake(EnginePart):
                     raise
         if task.ask is not None and (task.placed is not None or task.nominated):
             ledger.settle(task, True)
-        if pod.spec.resource_claims:
+        if pod.spec.resource_claims or task.terms.shares:
             self._state.devices.count([task])
         if task.gang is None:
             self._memberships.join(task)

@@ -11,6 +11,7 @@ from moorage.engine.state import topics
 from moorage.engine.state.listeners import Listeners
 from moorage.engine.state.shared import EnginePart, SharedState
 from moorage.jobs.conventions import GROUP_KINDS, LABELS_NODES
+from moorage.jobs.topology import Topology, wider_levels
 from moorage.objects.kinds import Namespace, PodDisruptionBudget
 from moorage.objects.meta import Object
 from moorage.objects.node import Node
@@ -139,6 +140,10 @@ class Objects(EnginePart):
             self._on_edit(obj)
         if type(obj) in LABELS_NODES:
             self._labellers[type(obj)], self.unlabelled = None, bool(cluster.table.names)
+        if isinstance(obj, Topology):
+            kinds = [kind for kind in GROUP_KINDS if issubclass(kind, Topology)]
+            cluster.table.wider_levels = wider_levels(t for k in kinds for t in cluster.all(k))
+            self._backlog.wake_all()
         if isinstance(obj, PodDisruptionBudget) and self._ledger.budgets.update(old, new):
             self._running.reset()
         if isinstance(obj, Namespace):

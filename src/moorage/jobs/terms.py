@@ -9,6 +9,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from moorage.jobs.yunikorn_labels import QUEUE
+from moorage.objects.duration import parse_duration
 from moorage.objects.pod import Pod
 
 HIGHEST_PRIORITY = 1_000_000_000
@@ -34,6 +35,11 @@ class Terms(NamedTuple):
     """False is a veto, which only critical pods pass."""
     preemptible_below: int | None = None
     """If nothing sets `preemptible`, the priority from which it is False."""
+    min_run_time: float = 0.0
+    preemption_delay: float = 0.0
+    """Where these are longer than its queue's, they count."""
+    shares: Mapping[str, float] | None = None
+    """Parts of devices that it was given without requesting them, and that its queue pays for."""
     node_selector: Mapping[str, str] | None = None
     inherited: Mapping[str, str] | None = None
     """Annotations of its owner, which count as the pod's own."""
@@ -79,6 +85,14 @@ class Terms(NamedTuple):
 
 
 NO_TERMS = Terms()
+
+
+def seconds_in(duration: str) -> float:
+    """As in Volcano and KAI, one that cannot be read is none."""
+    try:
+        return max(parse_duration(duration), 0.0) if duration else 0.0
+    except ValueError:
+        return 0.0
 
 
 def first_said(terms: Iterable[Terms]) -> Terms:

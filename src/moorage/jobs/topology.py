@@ -2,12 +2,13 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from moorage.jobs.model import Group, JobError, JobSpec
 from moorage.objects.errors import printable
+from moorage.objects.meta import Object, Part
 from moorage.objects.pod import Pod
 
 RANK_LABELS = (
@@ -21,6 +22,7 @@ RANK_LABELS = (
 )
 """Slices are cut from pods in the order of these, and then of age."""
 MAX_POD_SETS = 128
+_MAX_LEVELS = 16
 _COUNT = re.compile(r"[0-9]{1,9}")
 
 
@@ -43,6 +45,36 @@ class Levels(NamedTuple):
 
 
 NO_LEVELS = Levels()
+
+
+class TopologyLevel(Part, frozen=True):
+    node_label: str = ""
+    alias: str = ""
+
+
+class TopologySpec(Part, frozen=True):
+    levels: tuple[TopologyLevel, ...] = ()
+    """The widest first."""
+
+
+class Topology(Object, frozen=True):
+    """KAI and Kueue each have such a kind."""
+
+    KIND = "Topology"
+    PLURAL = "topologies"
+    NAMESPACED = False
+
+    spec: TopologySpec = TopologySpec()
+
+
+def wider_levels(topologies: Iterable[Topology]) -> dict[str, tuple[str, ...]]:
+    """By node label, those above it in every Topology that has it."""
+    found: dict[str, tuple[str, ...]] = {}
+    for topology in topologies:
+        labels = [each.node_label for each in topology.spec.levels[:_MAX_LEVELS]]
+        for depth, label in enumerate(labels):
+            found[label] = tuple(key for key in found.get(label, labels) if key in labels[:depth])
+    return {label: above for label, above in found.items() if above}
 
 
 def count_in(marks: Mapping[str, str], key: str, least: int = 1) -> int:

@@ -77,7 +77,8 @@ class Recording:
         before = record.job, record.queue, record.requests, record.started, record.evicted
         record.requests = _requests(pod)
         if task.ask is not None and task.ask.claimed:
-            record.requests = encode_requests(total_of([pod.requests, task.ask.claimed]))
+            whole = {name: int(count) for name, count in task.ask.claimed.items()}
+            record.requests = encode_requests(total_of([pod.requests, whole]))
         if record.started is None:
             self._describe(record, task)
             if pod.spec.node_name:

@@ -1,6 +1,7 @@
 """The small kinds of object that placement reads besides pods and nodes."""
 
 from msgspec import field
+from msgspec.structs import force_setattr
 
 from moorage.objects.meta import Int32, Object, Part, Time
 from moorage.objects.selectors import LabelSelector
@@ -61,6 +62,12 @@ class ReplicationController(Object, frozen=True):
     spec: MapSelectorSpec = MapSelectorSpec()
 
 
+class Deployment(Object, frozen=True):
+    API_VERSION = "apps/v1"
+    KIND = "Deployment"
+    PLURAL = "deployments"
+
+
 class ReplicaSet(Object, frozen=True):
     API_VERSION = "apps/v1"
     KIND = "ReplicaSet"
@@ -85,6 +92,11 @@ class JobCounts(Part, frozen=True):
 
 class JobStart(Part, frozen=True):
     start_time: Time | None = None
+    succeeded: Int32 = 0
+    """1 if any pod has, so that the Job does not change with each."""
+
+    def __post_init__(self) -> None:
+        force_setattr(self, "succeeded", min(self.succeeded, 1))
 
 
 class Job(Object, frozen=True):

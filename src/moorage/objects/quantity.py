@@ -61,7 +61,7 @@ def format_amount(resource: str, amount: int) -> str:
         sizes += [(letter, 1000**n) for n, letter in enumerate("kMGTPE", 1)]
         exact = [f"{amount // size}{suffix}" for suffix, size in sizes if amount % size == 0]
         return min([*exact, str(amount)], key=len)
-    return str(amount)
+    return str(amount) if isinstance(amount, int) else f"{amount:.2f}".rstrip("0").rstrip(".")
 
 
 def parse_integer(text: str, bits: int = 64) -> int:

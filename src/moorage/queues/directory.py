@@ -26,6 +26,8 @@ class Destination(NamedTuple):
     """Why it may not start there. One that runs already is booked all the same."""
     classes: Choice = ()
     admitted: bool = False
+    protected: bool = False
+    """By its queue's rules, it is not to be evicted."""
 
 
 @dataclass(frozen=True)

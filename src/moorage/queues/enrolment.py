@@ -71,7 +71,10 @@ class Enrolment:
         if application.state is State.FAILING and not pod.spec.node_name:
             raise Rejected(f"application {printable(application.name)} has failed")
         ask = Ask(pod, application, resources, next(self._serials))
+        ask.terms = terms
         if found:
+            if found.protected:
+                ask.terms = terms._replace(preemptible=False)
             ask.admitted, ask.classes = found.admitted, found.classes
             billing.bill(ask, resources, ())
         annotations = pod.metadata.annotations

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from enum import StrEnum
 from typing import Any, Literal
 
+from moorage.jobs.terms import NO_TERMS
 from moorage.objects.pod import Pod
 from moorage.objects.resources import MAX_AMOUNT, Resources
 from moorage.queues.access import User
@@ -323,6 +324,7 @@ class Ask:
         "rank",
         "requests",
         "resources",
+        "terms",
     )
 
     def __init__(
@@ -340,6 +342,8 @@ class Ask:
         """Flavours that it has wherever it runs."""
         self.resources = resources
         """What it is charged: `requests`, and those again under its flavours' names."""
+        self.terms = NO_TERMS
+        """Its job's, with what its queue adds."""
         self.admitted = False
         """Another system gave it its quota, so ours neither holds it back nor evicts for it."""
         self.priority = pod.spec.priority or 0
@@ -377,16 +381,20 @@ class Ask:
         return self.pod.spec.preemption_policy != "Never"
 
     @property
+    def preemption_delay(self) -> float:
+        return max(self.application.queue.properties.preemption_delay, self.terms.preemption_delay)
+
+    @property
     def is_originator(self) -> bool:
         first, own = self.application.originator.metadata, self.pod.metadata
         return own.uid == first.uid and own.name == first.name and own.namespace == first.namespace
 
     @property
     def protected_until(self) -> float:
-        """The end of its queue's minimum run time."""
+        """The end of its own or its queue's minimum run time."""
         started = self.pod.status.start_time
         start = started.timestamp() if started else self.placed_at or 0.0
-        min_run_time = self.application.queue.properties.min_run_time
+        min_run_time = max(self.application.queue.properties.min_run_time, self.terms.min_run_time)
         return start + min_run_time if min_run_time else float("-inf")
 
 

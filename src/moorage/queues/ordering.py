@@ -272,7 +272,7 @@ def peers(ask: Ask, size: int) -> Hashable:
         line = line, application.namespace, owner_of(ask.pod)
     elif properties.fair and len(application.asks) > size:
         line = application  # whose rank moves as its other pods start and end
-    billing = ask.admitted, ask.classes, *ask.claimed.items()
+    billing = ask.admitted, ask.classes, ask.terms.preemption_delay, *ask.claimed.items()
     return line, application.bounded, ask.pinned, application.share, billing
 
 

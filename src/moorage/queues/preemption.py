@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
+from moorage.jobs.terms import HIGHEST_PRIORITY
 from moorage.objects.resources import Resources, total_of
 from moorage.objects.size import is_extended
 from moorage.queues.accounts import demand_of
@@ -84,7 +85,7 @@ def _keeps_guarantee(queue: Queue, lost: Resources, judged: Collection[str]) -> 
 
 
 def _due(asks: Sequence[Ask]) -> float:
-    return min(ask.created for ask in asks) + asks[0].application.queue.properties.preemption_delay
+    return min(ask.created for ask in asks) + asks[0].preemption_delay
 
 
 def _may_preempt(asks: Sequence[Ask]) -> bool:
@@ -158,7 +159,7 @@ def _reach_into(claim: Claim, queue: Queue, priority: float, guards: tuple[Queue
     for child in queue.children.values():
         _reach_into(claim, child, priority, guards)
     if queue.is_leaf and properties.preemption_policy != "disabled":
-        claim.leaves[queue] = priority
+        claim.leaves[queue] = min(priority, HIGHEST_PRIORITY)  # above are the critical and marked
         claim.guards[queue] = guards
 
 

@@ -92,7 +92,7 @@ class Shields(EnginePart):
         for rules in self.rights:
             hunt, claim = self._reclaim.hunt(self._assessment, rules), rules.claim
             if claim is not None and claim.due > now:
-                yield hunt.eligible, details.Delayed(self._leaf.properties.preemption_delay)
+                yield hunt.eligible, details.Delayed(self._asks[0].preemption_delay)
             elif claim is not None and any(claim.guards.values()) and self._demand.plain:
                 yield hunt.eligible, details.Guaranteed()
             else:

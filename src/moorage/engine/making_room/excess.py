@@ -15,7 +15,7 @@ from moorage.queues import Excess
 def over_maximum(ledger: Ledger, running: Running, excess: Excess) -> Iterator[list[Task]]:
     """The cheapest pods first, each with all that go with it. Evict each lot before the next."""
     tasks = [ask.owner for ask in excess.candidates(ledger.now) if ask.owner.placed]
-    tasks = [task for task in tasks if not task.terms.protects(task.pod)]
+    tasks = [task for task in tasks if not task.protected]
     indices = [running.index[task] for task in tasks]
     eligible = np.zeros(running.facts.shape[1], bool)
     eligible[indices] = True

@@ -125,7 +125,7 @@ class Demand:
         """Each node's domain. 0 is none, and with no key all nodes are in one."""
         table = self._cluster.table
         count = len(table.names)
-        domains = table.label(key).values[:count] if key else np.ones(count, np.int64)
+        domains = table.domains(key).values[:count] if key else np.ones(count, np.int64)
         anchor = next((table.rows[node] for node in anchors if node in table.rows), None)
         if key and anchor is not None:
             domains = np.where(domains == domains[anchor], domains, 0)

@@ -1,4 +1,4 @@
-"""The devices that pods take through ResourceClaims, which count against their queues too."""
+"""The devices that pods share or take through ResourceClaims, which their queues pay for too."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -22,7 +22,11 @@ class ClaimedDevices:
 
     def count(self, tasks: Sequence[Task]) -> None:
         """These pods are about to be tried together, or are placed. Never inside a trial."""
-        affected = {task: None for task in tasks if task.pod.spec.resource_claims and task.ask}
+        affected = {
+            task: None
+            for task in tasks
+            if (task.pod.spec.resource_claims or task.terms.shares) and task.ask
+        }
         if not affected:
             return
         trying = set(affected)
@@ -52,7 +56,7 @@ class ClaimedDevices:
         ledger, cluster = self._ledger, self._ledger.cluster
         if task.ask is None or ledger.tree is None:
             return
-        devices: Counter[str] = Counter()
+        devices: Counter[str] = Counter(task.terms.shares)
         for namespace, name in _claims_of(task.pod):
             claim = cluster.get(ResourceClaim, name, namespace)
             if claim is not None and self._payer.get((namespace, name)) is task:

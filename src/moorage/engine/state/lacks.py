@@ -206,7 +206,7 @@ class Lacks:
         lack, table = self._lacks[index][0], self._ledger.cluster.table
         slots = np.maximum(self._slots[index, : len(table.names)], 0)
         if lack.topology:
-            domains = table.label(lack.topology).values[: len(slots)]
+            domains = table.domains(lack.topology).values[: len(slots)]
             most = np.bincount(domains, slots)[1:].max(initial=0)
         else:
             most = slots.sum()

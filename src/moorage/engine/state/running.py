@@ -241,7 +241,9 @@ class Running:
 
     def charges(self, name: str, pods: Ints) -> Floats:
         """What these pods' queues are charged of a resource, which may be a flavour or a device."""
-        if "@" not in name and not self._ledger.cluster.objects.get(DeviceClass):
+        directory = (tree := self._ledger.tree) and tree.config.directory
+        indirect = directory and name in directory.COUNTS_AS.values()
+        if not ("@" in name or indirect or self._ledger.cluster.objects.get(DeviceClass)):
             return np.asarray(self.requests([name], pods)[0])
         return np.array([self.tasks[index].charges.get(name, 0) for index in pods.tolist()], float)
 

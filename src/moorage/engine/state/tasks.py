@@ -235,7 +235,7 @@ class Task(Job):
         """Whether it may be moved, or run in reserved room until that is needed."""
         said = self.pod.metadata.annotations.get(INTERRUPTIBLE)
         if said is None and self.ask is not None:
-            return self.ask.application.queue.properties.interruptible
+            return self.ask.application.queue.properties.interruptible and not self.protected
         return said is not None and said.strip().lower() == "true"
 
     @property
@@ -243,11 +243,14 @@ class Task(Job):
         return self.ask.resources if self.ask else {**self.pod.requests, "pods": 1}
 
     @property
+    def protected(self) -> bool:
+        terms = self.ask.terms if self.ask else self.terms
+        return terms is not NO_TERMS and terms.protects(self.pod)
+
+    @property
     def victim_priority(self) -> int:
         """A pod that its job marks as not to be evicted is above all but the critical ones."""
-        if self.terms is not NO_TERMS and self.terms.protects(self.pod):
-            return max(self.priority, HIGHEST_PRIORITY + 1)
-        return self.priority
+        return max(self.priority, HIGHEST_PRIORITY + 1) if self.protected else self.priority
 
     @property
     def is_service(self) -> bool:
@@ -272,7 +275,9 @@ class Task(Job):
         if limit < math.inf or self.ask is None:
             return limit
         default = self.ask.application.queue.properties.default_time_limit
-        return default if default < math.inf and not self.is_service else math.inf
+        return (
+            default if default < math.inf and not (self.is_service or self.protected) else math.inf
+        )
 
     @property
     def _stated_limit(self) -> float:

@@ -33,8 +33,8 @@ from moorage.jobs.model import JobError, JobSettings, JobSpec, MissingGroup
 from moorage.jobs.terms import NO_TERMS, Terms, first_said
 from moorage.jobs.topology import RANK_LABELS
 from moorage.jobs.workload import Derived, Workload
-from moorage.objects.kinds import PriorityClass
-from moorage.objects.meta import Object
+from moorage.objects.kinds import Deployment, PriorityClass
+from moorage.objects.meta import Object, OwnerReference
 from moorage.objects.pod import Pod
 
 CONVENTIONS: tuple[Convention[Any], ...] = (
@@ -59,7 +59,7 @@ CONVENTIONS: tuple[Convention[Any], ...] = (
 )
 BY_KIND = {each.kind: each for each in CONVENTIONS if each.kind is not None}
 RELATED_KINDS = tuple(dict.fromkeys(kind for each in CONVENTIONS for kind in each.related))
-GROUP_KINDS: tuple[type[Object], ...] = (*RELATED_KINDS, *BY_KIND)
+GROUP_KINDS: tuple[type[Object], ...] = (Deployment, *RELATED_KINDS, *BY_KIND)
 """All that the engine is to be told of."""
 WORKLOAD_KINDS: tuple[type[Workload], ...] = (
     trainer.TrainJob,
@@ -74,6 +74,8 @@ DISPENSABLE_KINDS = (
     *WORKLOAD_KINDS,
     kueue_workloads.KueueWorkload,
     kueue_workloads.WorkloadPriorityClass,
+    kueue.KueueTopology,
+    Deployment,
     HyperNode,
     koordinator.KoordinatorPodGroup,
 )
@@ -114,30 +116,33 @@ def _is_marked(obj: Object) -> bool:
     return not (_SAID_BY.isdisjoint(meta.labels) and _SAID_BY.isdisjoint(meta.annotations))
 
 
-def may_have_terms(pod: Pod) -> bool:
-    """Called for every pod, so it must be quick."""
-    spec = pod.spec
-    return bool(
-        pod.metadata.owner_references
-        or spec.scheduling_group
+def is_plain(pod: Pod, controller: OwnerReference | None) -> bool:
+    """Whether only its controller could say anything of it. Called for every pod."""
+    spec, meta = pod.spec, pod.metadata
+    return not (
+        spec.scheduling_group
         or spec.scheduler_name in _SCHEDULERS
-        or _is_marked(pod)
+        or (controller and controller.kind in _OWNED_BY)
+        or (meta.labels and not _SAID_BY.isdisjoint(meta.labels))
+        or (meta.annotations and not _SAID_BY.isdisjoint(meta.annotations))
     )
 
 
 def terms_of(pod: Pod, objects: Lookup) -> Terms:
     """What the pod's group, its owner and its own marks say of it, in that order."""
-    ref, spec = pod.controller, pod.spec
+    ref = pod.controller
     kind = ref and owners.KINDS.get((ref.api_version, ref.kind))
     owner = objects.get(kind, ref.name, pod.namespace) if ref and kind else None
     own = _OWNER_UNSEEN if kind and owner is None else NO_TERMS
     annotations = owner.metadata.annotations if owner else None
     if annotations and (keys := owners.INHERITED.intersection(annotations)):
         own = Terms(inherited={key: annotations[key] for key in keys})
-    marked = _is_marked(pod) or spec.scheduler_name in _SCHEDULERS or (owner and _is_marked(owner))
-    if not (marked or spec.scheduling_group or (ref and ref.kind in _OWNED_BY)):
-        return with_limits(own, pod, [owner]) if owner else own
     said, carriers = [own], [owner] if owner else []
+    # A ReplicaSet gets its Deployment's annotations, but not its labels.
+    if owner and (top := owner.controller) and top.kind == Deployment.KIND:
+        carriers[:0] = filter(None, [objects.get(Deployment, top.name, pod.namespace)])
+    if is_plain(pod, ref) and not any(map(_is_marked, carriers)):
+        return with_limits(own, pod, carriers)
     if (gang := membership_of(own.amended(pod))) and (kind := gang.convention.kind):
         if group := objects.get(kind, gang.name, gang.namespace):
             said.append(gang.convention.terms(group))

@@ -45,6 +45,14 @@ class JobSetSpec(Part, frozen=True):
     suspend: bool = False
 
 
+class ReplicatedJobStatus(Named, frozen=True):
+    succeeded: Int32 = 0
+
+
+class JobSetStatus(Conditions, frozen=True):
+    replicated_jobs_status: tuple[ReplicatedJobStatus, ...] = ()
+
+
 class JobSet(Workload, frozen=True):
     API_VERSION = "jobset.x-k8s.io/v1alpha2"
     KIND = "JobSet"
@@ -53,7 +61,7 @@ class JobSet(Workload, frozen=True):
     ROLE_LABELS = (f"{_PREFIX}replicatedjob-name",)
 
     spec: JobSetSpec = JobSetSpec()
-    status: Conditions = Conditions()
+    status: JobSetStatus = JobSetStatus()
 
     @classmethod
     def role_of(cls, pod: Pod) -> str:
@@ -66,7 +74,11 @@ class JobSet(Workload, frozen=True):
         if not self.spec.replicated_jobs:
             raise JobError("has no spec.replicatedJobs")
         in_order, before = self.spec.startup_policy.startup_policy_order == "InOrder", ""
+        done = {each.name: each.succeeded for each in self.status.replicated_jobs_status}
+        present = {pod.labels.get(self.ROLE_LABELS[0]) for pod in pods}
         for number, job in enumerate(self.spec.replicated_jobs):
+            if job.name not in present and done.get(job.name, 0) >= max(job.replicas, 1):
+                continue  # its pods have been deleted, and nothing makes them again
             fields, said = job.template.spec, self.annotations | job.template.metadata.annotations
             size = min(fields.parallelism, fields.completions or fields.parallelism)
             after = (

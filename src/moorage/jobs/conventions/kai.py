@@ -1,13 +1,15 @@
 """The PodGroup of NVIDIA's KAI scheduler."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 from moorage.jobs.convention import Lookup, Membership, WithMinMember
 from moorage.jobs.model import Group, JobError, JobSettings, JobSpec, job_spec
-from moorage.jobs.terms import Terms
-from moorage.jobs.topology import NO_LEVELS, Levels, Slice, count_in
+from moorage.jobs.terms import NO_TERMS, Terms, seconds_in
+from moorage.jobs.topology import NO_LEVELS, Levels, Slice, Topology, count_in
 from moorage.objects.errors import printable
 from moorage.objects.meta import Int32, Object, Part
+from moorage.objects.node import Node
 from moorage.objects.pod import Pod
 
 _MAX_DEPTH = 16
@@ -19,7 +21,11 @@ _TOPOLOGY, _SEGMENT_SIZE = f"{_KAI}topology", f"{_KAI}segment-size"
 _LEVELS = f"{_KAI}topology-required-placement", f"{_KAI}topology-preferred-placement"
 _SEGMENT_LEVELS = tuple(key.replace("/", "/segment-") for key in _LEVELS)
 _SHARED_CARD = "runai-gpu-group"
-_SHARES = "gpu-fraction", "gpu-memory"
+_SHARES = _FRACTION, _MEMORY = "gpu-fraction", "gpu-memory"
+_CARDS, _CARD_MEMORY = "gpu-fraction-num-devices", "nvidia.com/gpu.memory"
+GPU, NOT_PREEMPTIBLE_FROM = "nvidia.com/gpu", 100
+CARD_PARTS = 2**20
+"""Parts of a GPU are counted in these, so that floats add and subtract them exactly."""
 _IF_ITS_OWN = "project", "priorityClassName"
 """Labels with names so common that they count only for pods that name KAI as their scheduler."""
 TOPOLOGY_KEYS = *_LEVELS, _SEGMENT_SIZE
@@ -57,6 +63,7 @@ class KaiSpec(Part, frozen=True):
     queue: str = ""
     priority_class_name: str = ""
     preemptibility: str = ""
+    preemption_delay: str = ""
 
 
 class KaiPodGroup(Object, frozen=True):
@@ -67,29 +74,15 @@ class KaiPodGroup(Object, frozen=True):
     spec: KaiSpec = KaiSpec()
 
 
-class KaiLevel(Part, frozen=True):
-    node_label: str = ""
-    alias: str = ""
-
-
-class KaiTopologySpec(Part, frozen=True):
-    levels: tuple[KaiLevel, ...] = ()
-
-
-class KaiTopology(Object, frozen=True):
+class KaiTopology(Topology, frozen=True):
     API_VERSION = "kai.scheduler/v1alpha1"
-    KIND = "Topology"
-    PLURAL = "topologies"
-    NAMESPACED = False
-
-    spec: KaiTopologySpec = KaiTopologySpec()
 
 
 class PodGroups(WithMinMember[KaiPodGroup]):
     kind = KaiPodGroup
     joined_by = ("pod-group-name",)
     marked_by = (
-        *(_ROLE, _QUEUE, _PREEMPTIBILITY, _NODE_POOL, _SHARED_CARD, *_SHARES),
+        *(_ROLE, _QUEUE, _PREEMPTIBILITY, _NODE_POOL, _SHARED_CARD, *_SHARES, _CARDS),
         *(*TOPOLOGY_KEYS, *LEVEL_DETAILS, *_IF_ITS_OWN),
     )
     related = (KaiTopology,)
@@ -125,7 +118,13 @@ class PodGroups(WithMinMember[KaiPodGroup]):
     def terms(self, group: KaiPodGroup) -> Terms:
         fields = group.spec
         preemptible = _PREEMPTIBLE.get(fields.preemptibility)
-        return Terms(fields.queue, fields.priority_class_name, preemptible=preemptible)
+        delay = seconds_in(fields.preemption_delay)
+        return Terms(
+            fields.queue,
+            fields.priority_class_name,
+            preemptible=preemptible,
+            preemption_delay=delay,
+        )
 
     def marks(self, obj: Object, pod: Pod) -> Terms:
         labels, its_own = obj.labels, pod.spec.scheduler_name == self.scheduler_name
@@ -137,10 +136,26 @@ class PodGroups(WithMinMember[KaiPodGroup]):
             labels.get(_QUEUE) or project,
             priority_class,
             preemptible=preemptible,
-            preemptible_below=100 if its_own else None,
+            preemptible_below=NOT_PREEMPTIBLE_FROM if its_own else None,
             node_selector={_NODE_POOL: labels[_NODE_POOL]} if labels.get(_NODE_POOL) else None,
             unsupported=_share(pod) if obj is pod else "",
         )
+
+    def looked_up(self, terms: Terms, pod: Pod, objects: Lookup) -> Terms:
+        if not (terms.unsupported and pod.spec.node_name and _share(pod)):
+            return NO_TERMS
+        said, node = pod.annotations, objects.get(Node, pod.spec.node_name)
+        try:
+            if _FRACTION in said:
+                part = float(said[_FRACTION])
+            else:
+                card = int(node.labels.get(_CARD_MEMORY, "") if node else "")
+                part = -(-100 * int(said[_MEMORY]) // card) / 100
+            cards = int(said.get(_CARDS, "1"))
+            gpus = math.floor(min(part, 1) * CARD_PARTS) * min(cards, 1024) / CARD_PARTS
+        except (ValueError, ArithmeticError):  # KAI would not have started it
+            return NO_TERMS
+        return Terms(shares={GPU: gpus}) if gpus > 0 else NO_TERMS
 
     def levels(self, said: Mapping[str, str], objects: Lookup) -> Levels:
         if said.keys().isdisjoint(TOPOLOGY_KEYS):

@@ -6,7 +6,7 @@ import msgspec
 
 from moorage.jobs.convention import Convention, Lookup, Membership
 from moorage.jobs.model import JobError, JobSettings, JobSpec, job_spec
-from moorage.jobs.topology import NO_LEVELS, Levels, Slice, count_in
+from moorage.jobs.topology import NO_LEVELS, Levels, Slice, Topology, count_in
 from moorage.objects.pod import Pod
 
 _KUEUE = "kueue.x-k8s.io/"
@@ -25,16 +25,22 @@ class _Layer(msgspec.Struct):
     size: int
 
 
+class KueueTopology(Topology, frozen=True):
+    API_VERSION, OTHER_VERSIONS = f"{_KUEUE}v1beta2", (f"{_KUEUE}v1beta1", f"{_KUEUE}v1alpha1")
+
+
+def is_staged(pod: Pod) -> bool:
+    return any(pod.annotations.get(key) == "true" for key in _STAGED)
+
+
 class PlainPods(Convention[Pod]):
+    related = (KueueTopology,)
     joined_by = (_NAME,)
     marked_by = (*TOPOLOGY_KEYS, *_STAGED, _TOTAL, _SIZE, _SHARED, _ADMITTED)
 
     def membership(self, pod: Pod, settings: JobSettings) -> Membership | None:
-        said = pod.annotations
-        name = pod.labels.get(_NAME) or said.get(_NAME)
-        if not name or any(said.get(key) == "true" for key in _STAGED):
-            return None
-        return Membership(self, pod.namespace, name)
+        name = pod.labels.get(_NAME) or pod.annotations.get(_NAME)
+        return Membership(self, pod.namespace, name) if name and not is_staged(pod) else None
 
     def read(self, group: Pod, gang: Membership, pods: Sequence[Pod], objects: Lookup) -> JobSpec:
         return job_spec(count_in(group.annotations, _TOTAL))

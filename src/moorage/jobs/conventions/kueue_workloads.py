@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import msgspec
 
 from moorage.jobs.convention import Convention, Lookup, Membership
+from moorage.jobs.conventions.kueue import is_staged
 from moorage.jobs.model import MIN_MEMBER, Disruption, Group, JobSettings, JobSpec
 from moorage.jobs.terms import NO_TERMS, Admission, Terms
 from moorage.jobs.workload import no_gang
@@ -19,7 +20,6 @@ _CLUSTER_QUEUE, _MANAGED = f"{_KUEUE}cluster-queue-name", f"{_KUEUE}managed"
 _LOCAL_QUEUE = f"{_KUEUE}queue-name", f"{_KUEUE}local-queue-name"
 _CLASS, _GROUP = f"{_KUEUE}priority-class", f"{_KUEUE}pod-group-name"
 _PARTIAL = f"{_KUEUE}job-min-parallelism"
-_STAGED = f"{_KUEUE}pod-group-serving", f"{_KUEUE}pod-group-fast-admission"
 
 
 class PodCount(Part, frozen=True):
@@ -143,9 +143,7 @@ class Admitted(Convention[KueueWorkload]):
     def membership(self, pod: Pod, settings: JobSettings) -> Membership | None:
         said, owner = pod.annotations, pod.controller
         # These make a pod only once the last is ready.
-        staged = (owner and owner.kind == "StatefulSet") or any(
-            said.get(k) == "true" for k in _STAGED
-        )
+        staged = (owner and owner.kind == "StatefulSet") or is_staged(pod)
         if _WORKLOAD not in said or staged:
             return None
         return Membership(self, pod.namespace, said[_WORKLOAD], pod.labels.get(_POD_SET, ""))
@@ -189,7 +187,5 @@ class Admitted(Convention[KueueWorkload]):
                 admission=Admission(queue, name, pod_set if pod_set in counts else "", count)
             )
         class_ = terms.workload_class and objects.get(WorkloadPriorityClass, terms.workload_class)
-        return Terms(priority=class_.value) if class_ and not was_admitted(pod) else NO_TERMS
-
-    def with_minimum(self, group: KueueWorkload, members: int) -> KueueWorkload:
-        return group
+        queued = terms.local_queue and not was_admitted(pod)  # or it would outrank any pod
+        return Terms(priority=class_.value) if class_ and queued else NO_TERMS

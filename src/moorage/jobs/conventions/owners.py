@@ -1,6 +1,7 @@
 """The pods of any other controller, once an annotation gives them a minimum or a topology."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from moorage.jobs.convention import Convention, Lookup, Membership
@@ -64,10 +65,12 @@ class Owners(Convention[Any]):
                     "it makes one pod at a time, so they cannot start together; "
                     "set spec.podManagementPolicy to Parallel"
                 )
-        if written is None or written == ALL:
-            return job_spec(size)
+        least = size if written is None or written == ALL else written
+        if self.kind is Job and group.start.succeeded and len(pods) < least:
+            # Its last pods may be all that are to come, and those that ended may have been deleted.
+            return replace(job_spec(len(pods)), by_presence=True)
         # A rollout gives a new ReplicaSet a few replicas, and waits for those to run.
-        return job_spec(min(written, size) if self.kind is ReplicaSet else written)
+        return job_spec(min(least, size) if self.kind is ReplicaSet else least)
 
     def without_object(self, pods: Sequence[Pod]) -> JobSpec:
         return of_those_present(pods)

@@ -8,8 +8,9 @@ from moorage.jobs.convention import Lookup, MemberCounts, Membership, WithMinMem
 from moorage.jobs.conventions._phases import PhaseStatus
 from moorage.jobs.conventions.volcano_topology import HyperNode, NetworkTopology, labeller
 from moorage.jobs.model import REQUIRED_TOPOLOGY, Group, JobError, JobSettings, JobSpec, job_spec
-from moorage.jobs.terms import Terms
+from moorage.jobs.terms import Terms, seconds_in
 from moorage.jobs.topology import MAX_POD_SETS, NO_LEVELS, Levels, bound_by
+from moorage.objects.kinds import SYSTEM_NAMESPACE
 from moorage.objects.meta import Int32, Object, Part
 from moorage.objects.node import Node
 from moorage.objects.pod import Pod
@@ -20,7 +21,7 @@ ROLE = "volcano.sh/task-spec"
 NUMA_POLICY = "volcano.sh/numa-topology-policy"
 MODE, TIER = "volcano.sh/network-topology-mode", "volcano.sh/network-topology-highest-tier"
 _QUEUES = "scheduling.volcano.sh/queue-name", "volcano.sh/queue-name"
-_PREEMPTABLE = "volcano.sh/preemptable"
+_PREEMPTABLE, _COOLDOWN = "volcano.sh/preemptable", "volcano.sh/cooldown-time"
 _TRUE = "1", "t", "T", "true", "True", "TRUE"
 # Volcano's controller also lists each request under the names that ResourceQuota uses.
 _QUOTA_NAMES = ("requests.", "limits.", "count/")
@@ -58,7 +59,7 @@ class VolcanoPodGroup(Object, frozen=True):
 class PodGroups(WithMinMember[VolcanoPodGroup]):
     kind = VolcanoPodGroup
     joined_by = ("scheduling.k8s.io/group-name", "scheduling.volcano.sh/group-name")
-    marked_by = (ROLE, *_QUEUES, _PREEMPTABLE, NUMA_POLICY, MODE, TIER)
+    marked_by = (ROLE, *_QUEUES, _PREEMPTABLE, _COOLDOWN, NUMA_POLICY, MODE, TIER)
     related = (HyperNode,)
     describes_nodes = HyperNode
     scheduler_name = "volcano"
@@ -91,9 +92,13 @@ class PodGroups(WithMinMember[VolcanoPodGroup]):
             for name in container.resources.requests:
                 if name.startswith(_SHARES):
                     unsupported = f"{name} is not supported: only Volcano can choose its card"
+        preemptible = said[_PREEMPTABLE] in _TRUE if _PREEMPTABLE in said else None
+        if (pod.namespace, pod.spec.scheduler_name) == (SYSTEM_NAMESPACE, self.scheduler_name):
+            preemptible = False
         return Terms(
             named_queue(next(filter(None, map(said.get, _QUEUES)), "")),
-            preemptible=said[_PREEMPTABLE] in _TRUE if _PREEMPTABLE in said else None,
+            preemptible=preemptible,
+            min_run_time=seconds_in(said.get(_COOLDOWN, "")),
             unsupported=unsupported,
         )
 

@@ -196,6 +196,7 @@ class Controllers:
             selector = selector_of(workload)
             selector = replace(selector, match_labels=selector.match_labels | {_HASH_LABEL: digest})
             meta = ObjectMeta(name, workload.namespace, owner.uid, annotations=workload.annotations)
+            meta = replace(meta, owner_references=(_reference(workload),))
             yield ReplicaSet(meta, LabelSelectorSpec(selector, role.count))
         elif isinstance(workload, BatchJob):
             ids = {"job-name": workload.name, "controller-uid": workload.uid}

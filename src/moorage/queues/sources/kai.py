@@ -2,9 +2,10 @@
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, cast
 
 from moorage.jobs.conventions import membership_of
+from moorage.jobs.conventions.kai import CARD_PARTS, GPU, NOT_PREEMPTIBLE_FROM
 from moorage.jobs.terms import Terms
 from moorage.objects.duration import parse_duration
 from moorage.objects.kinds import Namespace
@@ -12,12 +13,11 @@ from moorage.objects.meta import Int32, Object, Part
 from moorage.objects.pod import Pod
 from moorage.objects.quantity import MAX_CAPACITY
 from moorage.queues.config import QueueConfig, Quota
-from moorage.queues.directory import Destination, Directory
+from moorage.queues.directory import OUTSIDE, Destination, Directory
 from moorage.queues.flavors import Flavor
 from moorage.queues.sources.source import Entry, Found, Source, assemble, link, weight
 
-_GPU = "nvidia.com/gpu"
-_UNITS = {"gpu": (_GPU, 1), "cpu": ("cpu", 1), "memory": ("memory", 10**6)}
+_UNITS = {"gpu": (GPU, 1), "cpu": ("cpu", 1), "memory": ("memory", 10**6)}
 _UNLIMITED = -1
 ALL_GPUS = 1_000_000
 """Stands for an unlimited quota, which must shield a queue as any other does."""
@@ -58,7 +58,7 @@ class KaiQueue(Object, frozen=True):
 @dataclass(frozen=True)
 class _Names(Directory):
     NOUN, SCHEDULER_NAME = "KAI's Queue", "kai-scheduler"
-    COUNTS_AS: ClassVar = {"amd.com/gpu": _GPU}
+    COUNTS_AS: ClassVar = {"amd.com/gpu": GPU}
 
     def destination(self, pod: Pod, terms: Terms, namespace: Namespace | None) -> Destination:
         if name := self.named_by(pod, terms):
@@ -68,7 +68,9 @@ class _Names(Directory):
             grouped = kind and kind.API_VERSION.startswith("scheduling.run.ai/")
             belongs = bool(grouped) or pod.spec.scheduler_name == self.SCHEDULER_NAME
             found = self.by_default(pod, _DEFAULT, belongs)
-        return found._replace(classes=(_CLASS,)) if terms.protects(pod) else found
+        if found.path != OUTSIDE:  # whatever its scheduler's name
+            terms = terms._replace(preemptible_below=NOT_PREEMPTIBLE_FROM)
+        return found._replace(classes=(_CLASS,), protected=True) if terms.protects(pod) else found
 
 
 class Kai(Source):
@@ -101,13 +103,13 @@ def _entry(queue: KaiQueue) -> Entry:
             most[name] = limit
         if quota is not None:
             most[f"{name}@{NOT_PREEMPTIBLE}"] = quota
-        elif name == _GPU:
+        elif name == GPU:
             quota = ALL_GPUS
         if quota and limit != 0:
             owed[name] = min(quota, limit or quota)
     weights = (getattr(spec.resources, key).over_quota_weight for key in _UNITS)
     properties = {
-        "moorage.dev/weight": weight(next(weights) if most.get(_GPU) != 0 else max(weights)),
+        "moorage.dev/weight": weight(next(weights) if most.get(GPU) != 0 else max(weights)),
         "priority.policy": "fence",
         "priority.offset": str(spec.priority),
     }
@@ -119,11 +121,13 @@ def _entry(queue: KaiQueue) -> Entry:
 
 
 def _amount(where: str, number: float, unit: int) -> int | None:
-    """None is unlimited. A part of a GPU is of no use to pods that take whole ones."""
+    """None is unlimited."""
     if number == _UNLIMITED:
         return None
     if not 0 <= number < math.inf:
         raise ValueError(f"{where}: {number:g} is neither -1 nor an amount")
+    if where.startswith("spec.resources.gpu") and number % 1:
+        return cast(int, math.ceil(number * CARD_PARTS) / CARD_PARTS)
     return int(min(number * unit, MAX_CAPACITY))
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from moorage.jobs.conventions.kueue_workloads import KueueWorkload, cluster_queue_of, was_admitted
@@ -53,10 +53,11 @@ class _Names(Directory):
     def destination(self, pod: Pod, terms: Terms, namespace: Namespace | None) -> Destination:
         name = terms.local_queue
         if terms.admission or was_admitted(pod):
-            own = terms.admission.queue if terms.admission else cluster_queue_of(pod)
-            path = self.paths.get(own or self.local.get(f"{pod.namespace}/{name}", [""])[0], "")
-            return Destination(path if path in self.terms else ADMITTED, admitted=True)
-        if not name and (path := self.path_of(self.named_by(pod, terms))) in self.terms:
+            own = cluster_queue_of(pod) or self.local.get(f"{pod.namespace}/{name}", [""])[0]
+            path = self.paths.get(terms.admission.queue if terms.admission else own, "")
+            billed = path in self.terms if terms.admission else self._is_open_to(pod, path)
+            return Destination(path if billed else ADMITTED, admitted=True)
+        if not name and self._is_open_to(pod, path := self.path_of(self.named_by(pod, terms))):
             return self._judged(path, pod, namespace)
         # A running Kueue labels the jobs that a namespace's default LocalQueue is to have.
         daemon = pod.controller is not None and pod.controller.kind == "DaemonSet"
@@ -75,6 +76,16 @@ class _Names(Directory):
         if policy != "None":
             return Destination(path, f"LocalQueue {key}: spec.stopPolicy is {printable(policy)}")
         return self._judged(path, pod, namespace)
+
+    def _is_open_to(self, pod: Pod, path: str) -> bool:
+        """A pod's own word reaches only the ClusterQueues that its namespace has LocalQueues of."""
+        if path not in self.terms:
+            return False
+        return not self.local or (pod.namespace, self.terms[path].name) in self._reached
+
+    @cached_property
+    def _reached(self) -> set[tuple[str, str]]:
+        return {(key.partition("/")[0], own) for key, (own, _) in self.local.items()}
 
     def _judged(self, path: str, pod: Pod, namespace: Namespace | None) -> Destination:
         name, selector, covered = self.terms[path]
