@@ -434,3 +434,36 @@ def test_jobs_that_have_no_pods_yet_take_turns_by_their_own_age(plan):
     (new,) = w.volcano_job(1, meta={"name": "new", "creationTimestamp": "2026-01-02T00:00:00Z"})
     (old,) = w.volcano_job(1, meta={"name": "old", "creationTimestamp": "2026-01-01T00:00:00Z"})
     assert "default/old-worker-0" in plan(*gpu_nodes(1), new, old)["placed"]
+
+
+def of_kai(value):
+    return {"annotations": {"kai.scheduler/batch-min-member": value}}
+
+
+@pytest.mark.parametrize(
+    ("fields", "placed"),
+    [({"meta": of_kai("1")}, 1), ({"meta": of_kai("2")}, 0), ({"of_job": of_kai("2")}, 3)],
+)
+def test_kais_minimum_counts_a_jobsets_jobs_or_one_jobs_pods(plan, fields, placed):
+    assert len(plan(*gpu_nodes(2), *w.jobset(3, **fields))["placed"]) == placed
+
+
+@pytest.mark.parametrize(("least", "placed"), [(1, 2), (2, 0)])
+def test_spark_with_dynamic_allocation_needs_room_only_for_its_fewest(plan, least, placed):
+    job = w.spark(3, dynamicAllocation={"enabled": True, "minExecutors": least})
+    assert len(plan(*gpu_nodes(1), *job)["placed"]) == placed
+
+
+def test_a_sub_group_policy_with_no_keys_makes_one_sub_group(plan):
+    policy = {"name": "p", "subGroupSize": 2, "minSubGroups": 1, "labelSelector": {}}
+    spec = {"minMember": 1, "subGroupPolicy": [policy]}
+    group = manifest("PodGroup", "g", "scheduling.volcano.sh/v1beta1", spec=spec)
+    meta = {"annotations": {"scheduling.k8s.io/group-name": "g"}}
+    pods = [pod(f"p{n}", gpu=8, meta=meta) for n in range(2)]
+    assert [len(plan(*gpu_nodes(n), group, *pods)["placed"]) for n in (1, 2)] == [0, 2]
+
+
+def test_an_absurd_workload_in_a_cluster_stops_no_plan(plan):
+    job = w.pytorch_job(2**31 - 1, meta={"resourceVersion": "1", "uid": "u"})
+    outcome = plan(*gpu_nodes(1), *job, pod("other"))
+    assert list(outcome["placed"]) == ["default/other"] and "500,000" in outcome["warnings"][0]

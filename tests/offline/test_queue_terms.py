@@ -124,3 +124,18 @@ def test_racks_of_one_name_in_two_blocks_are_two_racks(plan, version):
     said = {f"{KUEUE}podset-required-topology": "rack"}
     assert set(plan(*objects, *batch_job(2, said))["placed"].values()) == {"n0", "n2"}
     assert not plan(*objects, *batch_job(3, said))["placed"]
+
+
+def test_an_admitted_job_is_whole_even_if_its_workload_is_not_in_the_dump(plan):
+    marks = make.admitted_marks("x")
+    pods = [pod(f"x-{n}", gpu=8, labels=marks["labels"], meta=marks) for n in range(2)]
+    assert [len(plan(*gpu_nodes(n), *pods)["placed"]) for n in (1, 2)] == [0, 2]
+
+
+@pytest.mark.parametrize(("name", "placed"), [("job-x-ab1a6", 2), ("job-x-other", 0)])
+def test_pods_that_kueue_has_not_marked_are_admitted_by_their_jobs_workload(plan, name, placed):
+    meta = {"uid": "uid-x", "labels": {QUEUE_LABELS["kueue"]: "a"}}
+    job = workload("Job", "x", template=pod_spec(gpu=8), meta=meta, parallelism=2)
+    admitted = make.kueue_workload("x", "a", 2, admitted=2)
+    admitted["metadata"]["name"] = name
+    assert len(plan(*gpu_nodes(2), *OWED["kueue"]("a", 8), job, admitted)["placed"]) == placed

@@ -73,7 +73,8 @@ class Marks:
             levels, path = self._levels(each.unit_annotations), spec.paths.get(each.role)
             if not (each.unit and path):
                 continue
-            optional = each.unit > 1 and each.minimum is not None and not path[-1].groups
+            whole = each.minimum is not None and each.minimum % each.unit == 0
+            optional = each.unit > 1 and whole and not path[-1].groups
             if optional or levels != NO_LEVELS:
                 slices = Slice(each.unit, levels.required, levels.preferred), *levels.slices
                 spec = bound_by(spec, each.role, self._with_role(each.role), Levels(slices=slices))

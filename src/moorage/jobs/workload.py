@@ -26,11 +26,8 @@ from moorage.objects.pod import Pod
 from moorage.objects.pod_parts import PodSpec
 from moorage.objects.resources import add
 
-MINIMUM_KEYS = (
-    MIN_MEMBER,
-    "scheduling.volcano.sh/group-min-member",
-    "kai.scheduler/batch-min-member",
-)
+KAI_MINIMUM = "kai.scheduler/batch-min-member"
+MINIMUM_KEYS = MIN_MEMBER, "scheduling.volcano.sh/group-min-member", KAI_MINIMUM
 _ENDED = ("Complete", "Completed", "Succeeded", "Failed", "SuccessCriteriaMet", "FailureTarget")
 
 
@@ -77,8 +74,8 @@ class Replicas:
     """The others are of no use without these, however low the job's minimum is."""
     after: tuple[str, ...] = ()
     """The roles that must run before its controller makes these pods."""
-    needs_room: bool = False
-    """The earlier pods are of no use without these, so they start only if there is room for all."""
+    needs_room: int = 0
+    """The earlier pods are of no use without this many, so they start only if those have room."""
     unit: int = 0
     """If given, so many pods form one whole, such as a Job of a JobSet."""
     unit_annotations: Mapping[str, str] = field(default_factory=dict)
@@ -89,6 +86,8 @@ class Workload(Object, frozen=True):
     NAME_LABEL: ClassVar[str] = ""
     """The label by which its pods name it."""
     ROLE_LABELS: ClassVar[tuple[str, ...]] = ()
+    MINIMUM_KEYS: ClassVar[tuple[str, ...]] = MINIMUM_KEYS
+    """The annotations that count all its pods."""
     PART_LABEL: ClassVar[str] = ""
     """The label that tells its gangs apart, if it has several."""
     DISRUPTION: ClassVar[Disruption] = Disruption.ALL
@@ -178,7 +177,7 @@ class Derived(Convention[Workload]):
         self, group: Workload, gang: Membership, pods: Sequence[Pod], objects: Lookup
     ) -> JobSpec:
         sets = list(group.replica_sets("".join(gang.part), pods))
-        written = written_minimum([*pods, *self.carriers(group, objects)])
+        written = written_minimum([*pods, *self.carriers(group, objects)], group.MINIMUM_KEYS)
         if written == 0:
             return no_gang()
         if written == ALL:
@@ -197,10 +196,10 @@ class Derived(Convention[Workload]):
 ALL = -1
 
 
-def written_minimum(objects: Iterable[Object]) -> int | None:
+def written_minimum(objects: Iterable[Object], keys: Sequence[str] = MINIMUM_KEYS) -> int | None:
     """That of the first annotation which gives one: a number, or ALL. Raises JobError."""
     for each in objects:
-        for key in MINIMUM_KEYS:
+        for key in keys:
             if (text := each.annotations.get(key)) is not None:
                 return ALL if text.strip().lower() == "all" else count_in(each.annotations, key, 0)
     return None
@@ -248,7 +247,7 @@ def _gang_of(
         fits = sum(least.get(role, 0) for role in leaders) <= size
         least = {role: count * (fits and role in leaders) for role, count in least.items()}
     spec = job_spec(size, [Group(*each) for each in least.items() if each[0]])
-    to_come = any(each.needs_room and bound[each.role] < each.count for each in sets)
+    to_come = any(bound[each.role] < each.needs_room for each in sets)
     total = _total(each for each in sets if each.needs_room or not each.after) if to_come else {}
     unpromised = {each.after for each in sets if each.after and not each.needs_room}
     between = bool(begun & unpromised - under_way)
@@ -266,7 +265,7 @@ def _total(sets: Iterable[Replicas]) -> dict[str, int]:
             requests = Pod(spec=default_pod_spec(each.template.spec)).requests
         except ValueError as error:
             raise JobError(f"{each.path}: {error}") from None
-        add(total, requests, each.count if each.needs_room else _least(each))
+        add(total, requests, each.needs_room or _least(each))
     return {name: amount for name, amount in total.items() if amount > 0}
 
 

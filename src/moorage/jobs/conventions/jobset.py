@@ -1,12 +1,24 @@
 """A JobSet: copies of several Jobs, some of which may be made only once others run."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
+from moorage.jobs.convention import Lookup
 from moorage.jobs.conventions._exclusive import exclusive
-from moorage.jobs.model import JobError
-from moorage.jobs.workload import Conditions, PodTemplate, Replica, Replicas, Workload
-from moorage.objects.meta import Int32, ObjectMeta, Part
+from moorage.jobs.model import JobError, JobSpec
+from moorage.jobs.workload import (
+    ALL,
+    KAI_MINIMUM,
+    MINIMUM_KEYS,
+    Conditions,
+    PodTemplate,
+    Replica,
+    Replicas,
+    Workload,
+    written_minimum,
+)
+from moorage.objects.meta import Int32, Object, ObjectMeta, Part
 from moorage.objects.pod import Pod
 from moorage.objects.pod_parts import Named
 
@@ -60,6 +72,8 @@ class JobSet(Workload, frozen=True):
     NAME_LABEL = f"{_PREFIX}jobset-name"
     ROLE_LABELS = (f"{_PREFIX}replicatedjob-name",)
 
+    MINIMUM_KEYS = tuple(key for key in MINIMUM_KEYS if key != KAI_MINIMUM)
+
     spec: JobSetSpec = JobSetSpec()
     status: JobSetStatus = JobSetStatus()
 
@@ -84,6 +98,7 @@ class JobSet(Workload, frozen=True):
             after = (
                 (before,) if in_order and before else tuple(sorted(d.name for d in job.depends_on))
             )
+            least = written_minimum([Object(job.template.metadata)], [KAI_MINIMUM])
             path = f"spec.replicatedJobs[{number}].template.spec.template"
             # With a domain to itself, a Job's other pods are refused until its first has a node.
             first = min(size, 1) if _EXCLUSIVE in said and _BY_SELECTOR not in said else size
@@ -93,6 +108,7 @@ class JobSet(Workload, frozen=True):
                 fields.template,
                 job.replicas * first,
                 partial(self._nth, job, range(first)),
+                None if least in (None, ALL) else job.replicas * min(least or 0, first),
                 after=after,
                 unit=first,
                 unit_annotations=job.template.metadata.annotations,
@@ -101,7 +117,13 @@ class JobSet(Workload, frozen=True):
                 nth, count = partial(self._nth, job, range(1, size)), job.replicas * (size - 1)
                 role = f"{job.name} followers"
                 yield Replicas(
-                    role, path, fields.template, count, nth, after=(job.name,), needs_room=not after
+                    role,
+                    path,
+                    fields.template,
+                    count,
+                    nth,
+                    after=(job.name,),
+                    needs_room=0 if after else count,
                 )
             before = job.name if job.replicas and size else before
 
@@ -122,6 +144,13 @@ class JobSet(Workload, frozen=True):
             spec = job.template.spec.template.spec
             spec = exclusive(spec, said[_EXCLUSIVE], f"{_PREFIX}job-key", name)
         return Replica(f"{name}-{index}", labels, copied, spec)
+
+    def refined(self, spec: JobSpec, pods: Sequence[Pod], objects: Lookup) -> JobSpec:
+        """On the JobSet itself, KAI's minimum counts replicated jobs rather than pods."""
+        jobs = written_minimum([self], [KAI_MINIMUM])
+        if jobs is None or not 0 <= jobs < len(spec.root.groups):
+            return spec
+        return replace(spec, root=replace(spec.root, min_members=1, min_groups=jobs))
 
     @property
     def suspended(self) -> bool:

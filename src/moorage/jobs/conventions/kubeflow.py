@@ -97,7 +97,7 @@ class KubeflowJob(Workload, frozen=True):
                 partial(self._nth, role),
                 leads=role in _LEADERS,
                 after=("worker",) if late else (),
-                needs_room=late,
+                needs_room=each.replicas * late,
             )
 
     def _nth(self, role: str, index: int) -> Replica:

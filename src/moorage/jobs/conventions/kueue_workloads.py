@@ -9,7 +9,7 @@ from moorage.jobs.convention import Convention, Lookup, Membership
 from moorage.jobs.conventions.kueue import is_staged
 from moorage.jobs.model import MIN_MEMBER, Disruption, Group, JobSettings, JobSpec
 from moorage.jobs.terms import NO_TERMS, Admission, Terms
-from moorage.jobs.workload import no_gang
+from moorage.jobs.workload import no_gang, of_those_present
 from moorage.objects.errors import printable
 from moorage.objects.meta import Int32, Object, Part
 from moorage.objects.pod import Pod
@@ -123,12 +123,25 @@ def minimum_of(job: Object, pod: Pod) -> dict[str, str]:
     return {MIN_MEMBER: job.annotations.get(_PARTIAL, "all")}
 
 
-def _workload_name(pod: Pod) -> str:
-    said = pod.annotations.get(_WORKLOAD) or pod.labels.get(_GROUP) or pod.annotations.get(_GROUP)
-    if said or not _is_gated(pod):
-        return said or ""
-    key = f"Pod\n\n{pod.name}\n{pod.uid}".encode()  # as Kueue names that of a lone pod
-    return f"{f'pod-{pod.name}'[:247]}-{hashlib.sha1(key, usedforsecurity=False).hexdigest()[:5]}"
+def _workload_name(pod: Pod, terms: Terms) -> str:
+    """Gated pods do not name theirs, and nor do those of an older Kueue's jobs."""
+    if (
+        said := pod.annotations.get(_WORKLOAD)
+        or pod.labels.get(_GROUP)
+        or pod.annotations.get(_GROUP)
+    ):
+        return said
+    if _is_gated(pod):
+        return workload_name("Pod", "", pod.name, pod.uid)
+    if terms.local_queue and (job := pod.controller):
+        return workload_name(job.kind, job.api_version.rpartition("/")[0], job.name, job.uid)
+    return ""
+
+
+def workload_name(kind: str, group: str, name: str, uid: str) -> str:
+    """As Kueue names the Workload of this object."""
+    digest = hashlib.sha1("\n".join((kind, group, name, uid)).encode(), usedforsecurity=False)
+    return f"{f'{kind.lower()}-{name}'[:247]}-{digest.hexdigest()[:5]}"
 
 
 class Admitted(Convention[KueueWorkload]):
@@ -165,7 +178,7 @@ class Admitted(Convention[KueueWorkload]):
         return JobSpec(root, disruption=Disruption.SINGLE, by_presence=bool(needs.keys() - present))
 
     def without_object(self, pods: Sequence[Pod]) -> JobSpec:
-        return no_gang()
+        return of_those_present(pods, Disruption.SINGLE)
 
     def marks(self, obj: Object, pod: Pod) -> Terms:
         said = obj.annotations | obj.labels
@@ -173,7 +186,7 @@ class Admitted(Convention[KueueWorkload]):
         return Terms(local_queue=name, workload_class=said.get(_CLASS, ""))
 
     def looked_up(self, terms: Terms, pod: Pod, objects: Lookup) -> Terms:
-        name, gated = _workload_name(pod), _is_gated(pod)
+        name, gated = _workload_name(pod, terms), _is_gated(pod)
         workload = objects.get(KueueWorkload, name, pod.namespace) if name else None
         if workload and (held := workload.why_held) and (gated or was_admitted(pod)):
             return Terms(held=held)

@@ -71,7 +71,7 @@ class LeaderWorkerSet(Workload, frozen=True):
             size - 1,
             partial(self._nth, part, worker, 1),
             after=("leader",) if late else (),
-            needs_room=late,
+            needs_room=(size - 1) * late,
         )
 
     def _nth(self, part: str, template: PodTemplate, first: int, number: int) -> Replica:

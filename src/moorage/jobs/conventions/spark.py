@@ -115,17 +115,20 @@ class SparkApplication(Workload, frozen=True):
             count = int(written[:9])
         if dynamic.enabled or fields.spark_conf.dynamic == "true":
             count = max(count or 0, dynamic.initial_executors, dynamic.min_executors)
+            needed = min(count, max(dynamic.min_executors, 1))
+        else:
+            needed = count = 2 if count is None else count
         driver, executor = self._template("driver"), self._template("executor")
         yield Replicas("driver", "spec.driver", driver, 1, partial(self._nth, "driver"), leads=True)
         yield Replicas(
             "executor",
             "spec.executor",
             executor,
-            2 if count is None else count,
+            count,
             partial(self._nth, "executor"),
             minimum=0,
             after=("driver",),
-            needs_room=True,
+            needs_room=needed,
         )
 
     def _nth(self, role: str, index: int) -> Replica:

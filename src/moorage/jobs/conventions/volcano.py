@@ -157,9 +157,9 @@ def _with_sub_groups(
     roles, tasks = {}, set()
     for pod in pods:
         values = [pod.labels.get(key, "") for key in policy.match_label_keys]
-        matches = values and all(values) and policy.label_selector.matches(pod.labels)
+        matches = all(values) and policy.label_selector.matches(pod.labels)
         if matches and pod.name not in spec.role_of:
-            roles[pod.name] = f"{policy.name} sub-group {' '.join(values)}"
+            roles[pod.name] = " ".join((policy.name, "sub-group", *values))
             tasks.add(role_of(pod))
     topology, field = policy.network_topology, f"the networkTopology of {policy.name[:80]}"
     levels = topology.labels(objects, field) if topology else ("", "")

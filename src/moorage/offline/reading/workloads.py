@@ -88,8 +88,9 @@ class Controllers:
         total = 0
         for source, each in workloads:
             with suppress(JobError):
-                wanted = each.parts * sum(max(role.count, 0) for role in _roles(each))
-                total += max(wanted - len(self.pods_of(each)), 0)
+                wanted = _size(each)
+                if wanted <= MAX_EXPANDED_PODS or not each.metadata.resource_version:
+                    total += max(wanted - len(self.pods_of(each)), 0)
             if total > MAX_EXPANDED_PODS:
                 raise InputError(f"{source}: {each.KIND} {each.key}: spec: {_TOO_MANY}")
 
@@ -326,7 +327,13 @@ def _roles(workload: Workload, part: str = "0") -> list[Replicas]:
     return list(workload.replica_sets(part)) if _is_active(workload) else []
 
 
+def _size(workload: Workload) -> int:
+    return workload.parts * sum(max(role.count, 0) for role in _roles(workload))
+
+
 def _check(workload: Workload) -> None:
+    if _size(workload) > MAX_EXPANDED_PODS:  # one that a cluster holds must not stop its plan
+        raise FieldError("spec", _TOO_MANY)
     if isinstance(workload, Controller):
         check_workload(workload)
     for role in _roles(workload):
