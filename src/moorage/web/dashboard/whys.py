@@ -25,7 +25,7 @@ _GONE = "It no longer waits."
 
 
 class Whys:
-    """On a large cluster, copies of the process answer: one at a time, and half the time at most."""
+    """On a large cluster forks answer: one at a time, and for half of the time at most."""
 
     def __init__(self, view: View, answers: Answers) -> None:
         self._view, self._answers = view, answers

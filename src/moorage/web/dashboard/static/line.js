@@ -71,7 +71,7 @@ function forecastNote() {
     "p.note",
     `Forecast ${age < 10 ? "just now" : `${span(age)} ago`}, supposing that nothing more arrives and that jobs run to their time limits. `,
     "A ~ marks a time that rests on past runs.",
-    body.warnings.map((each) => h("span.wait.sentence", ` ${each}.`)),
+    body.warnings.map((each) => h("span.wait", ` ${each[0].toUpperCase()}${each.slice(1)}.`)),
   );
 }
 

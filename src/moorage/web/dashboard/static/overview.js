@@ -24,7 +24,7 @@ const tile = (title, figure, picture, note, tone = "") =>
     h("h2.clip", title),
     h(`strong.${tone}`, figure),
     picture ?? h("span"),
-    h("p.clip", { title: note }, note),
+    h("p", note),
   );
 
 /** Only on the nodes that take new pods. */
