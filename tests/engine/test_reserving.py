@@ -421,3 +421,15 @@ def test_reserved_quota_outlives_an_edit_of_the_queues(kind):
     edit_queues(world, limited(8, kind), {"name": "new"})
     assert list(world.engine.view.reservations.values()) == [before]
     assert world.finish("busy").run().placed.keys() == {"g-0", "g-1"}
+
+
+def test_a_holder_whose_node_is_taken_by_a_job_ahead_of_it_plans_afresh():
+    busy = pod("x", 4, on="a"), pod("y1", 2, on="c"), pod("y2", 2, on="c")
+    world = World(node("a"), node("b"), node("c"), node("d"), *busy, pod("z", 4, on="d"))
+    world.edit("z", spec={"activeDeadlineSeconds": 9000}).edit(
+        "x", spec={"activeDeadlineSeconds": 900}
+    )
+    assert world.add(*gang("g", 2, cpu=4)).run(5).reserved == {"gang default/g": {"a", "b"}}
+    assert world.add(pod("urgent", 4, priority=9)).run(5).placed["urgent"] == "b"
+    assert world.finish("y1", "y2").run(5).reserved == {"gang default/g": {"a", "c"}}
+    assert "small" not in world.add(pod("small", at=15)).run(5).placed

@@ -373,7 +373,7 @@ class Reservations:
             guest = guest and not (who.exempt or outranks(who, each.standing))
             if guest and any(map(each.is_taken_by, tasks)):
                 each.job.guests = [*each.job.staying_guests, *tasks]
-            elif each.is_often_passed and self._ledger.now + who.lasts > each.until:
+            elif each not in self.respected and self._ledger.now + who.lasts > each.until:
                 spots = (task.placed for task in tasks if task.placed)
                 if any(spot.node in each.claims for spot in spots):
                     self.doubt(each.job)  # or it keeps nodes idle for a plan that is out of date
