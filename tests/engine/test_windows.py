@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from moorage.engine import actions
 from tests.support.builders import START, in_queue, members, node, pod, pod_group, queues, stamp
-from tests.support.world import World
+from tests.support.world import World, why
 
 INTERRUPTIBLE = {"moorage.dev/interruptible": "true"}
 TEAMS = [{"name": "a", "queues": [{"name": "x"}]}, {"name": "b"}]
@@ -149,3 +149,55 @@ def test_no_pod_runs_into_a_window_and_none_is_left_behind(seed):
             start, end, queue = windows[world.placed[name]]
             assert ends[name] + 30 <= start or began >= end or each.labels["queue"] == queue
         world.finish(*[name for name in world.placed if ends[name] <= now]).run(100)
+
+
+def _asker(kind, **said):
+    if kind == "gang":
+        return pod_group("p", 1), *members("p", 1, cpu=4, priority=9, **said)
+    return (pod("p-0", 4, priority=9, **said),)
+
+
+@pytest.mark.parametrize("kind", ["pod", "gang"])
+@pytest.mark.parametrize(("grace", "evicts"), [(30, True), (300, False)])
+def test_nobody_is_evicted_from_a_node_that_closes_before_they_have_gone(kind, grace, evicts):
+    low = pod("low", 4, on="n", terminationGracePeriodSeconds=grace)
+    world = World(booked(), low, *_asker(kind, activeDeadlineSeconds=800)).run(grace)
+    assert world.evicted == ["low"] * evicts
+    assert ("p-0" in world.finish("low").run(5).placed) == evicts
+
+
+@pytest.mark.parametrize("kind", ["pod", "gang"])
+def test_a_dearer_victim_goes_instead_if_its_node_stays_open(kind):
+    low = pod("low", 4, on="n", terminationGracePeriodSeconds=300)
+    others = node("m"), pod("dearer", 4, on="m", priority=1)
+    world = World(booked(), low, *others, *_asker(kind, activeDeadlineSeconds=800)).run(5)
+    assert world.evicted == ["dearer"] and world.finish("dearer").run(5).placed["p-0"] == "m"
+
+
+@pytest.mark.parametrize(
+    ("start", "said", "evicts"),
+    [(1000, {}, False), (1000, {"activeDeadlineSeconds": 500}, True), (5000, {}, True)],
+)
+def test_a_guest_evicts_only_for_its_whole_run_or_an_hour(start, said, evicts):
+    asker = _asker("pod", annotations=INTERRUPTIBLE, **said)
+    world = World(booked(start=start, end=9000), pod("low", 4, on="n"), *asker).run(60)
+    assert world.evicted == ["low"] * evicts
+
+
+def test_no_pod_is_moved_to_a_node_whose_window_is_about_to_evict_it():
+    for start, moved in ((500, []), (5000, ["small"])):
+        small = pod("small", 2, on="m", owner="Job", annotations=INTERRUPTIBLE)
+        nodes = booked(start=start, end=9000, cpu=2), node("m")
+        assert World(*nodes, small, pod("p", 4)).run(60).evicted == moved
+
+
+@pytest.mark.parametrize("kind", ["pod", "gang"])
+def test_the_remedy_for_a_window_is_a_limit_that_ends_before_it(kind):
+    world = World(booked(start=10_000, end=20_000), *_asker(kind)).run(5)
+    remedy = why(world.engine, world.pods["p-0"].uid).remedies[0]
+    assert remedy.description == "give its pods a time limit, with activeDeadlineSeconds: 9600"
+    assert (
+        World(booked(start=10_000, end=20_000), *_asker(kind, activeDeadlineSeconds=9600), now=300)
+        .run()
+        .placed
+    )

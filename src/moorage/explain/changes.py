@@ -175,6 +175,16 @@ class Annotate(PodChange, frozen=True, tag="annotate"):
         return replace(pod, metadata=replace(pod.metadata, annotations=annotations))
 
 
+class LimitTime(PodChange, frozen=True, tag="limit_time"):
+    seconds: int
+
+    def __str__(self) -> str:
+        return f"give its pods a time limit, with activeDeadlineSeconds: {self.seconds}"
+
+    def edit(self, pod: Pod) -> Pod:
+        return replace(pod, spec=replace(pod.spec, active_deadline_seconds=self.seconds))
+
+
 class RelaxTopology(PodChange, frozen=True, tag="relax_topology"):
     job: str
     topology: str

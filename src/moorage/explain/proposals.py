@@ -11,6 +11,7 @@ from moorage.explain.changes import (
     Annotate,
     Change,
     LimitApplications,
+    LimitTime,
     OwnApplication,
     RaiseGuarantee,
     RaiseLimit,
@@ -35,6 +36,7 @@ from moorage.queues.accounts import APPLICATIONS
 from moorage.queues.flavors import plain
 
 _MOST_CLASSES = 3
+_LIMIT_STEP_SECONDS = 300
 
 
 def corrections(view: View, want: Want, cause: Cause) -> Iterator[Change]:
@@ -74,6 +76,8 @@ def ways_past_others(view: View, want: Want, cause: Cause) -> Iterator[Change]:
                 yield from _guarantee(lead.ask.application.queue, name, needs.get(name, 0))
             case details.Outranked() | details.OwnQueue():
                 yield from _higher_priorities(view, lead)
+            case details.ClosedByWindow() if not lead.is_service:
+                yield from _limits_before_windows(view, want)
 
 
 def within_quota(blocked: Blocked, pods: int) -> Iterator[Change]:
@@ -171,6 +175,19 @@ def _guarantee(queue: Queue, name: str, needed: int) -> Iterator[Change]:
     )
     if to <= queue.max.get(name, to) and to + siblings <= min(bounds):
         yield RaiseGuarantee(queue.path, name, format_amount(plain(name), to))
+
+
+def _limits_before_windows(view: View, want: Want) -> Iterator[Change]:
+    """Before the last window, then before them all. Each leaves time to submit the job again."""
+    stop = view.now + max(task.grace for task in want.tasks)
+    steps = {
+        (each.start - stop) // _LIMIT_STEP_SECONDS - 1
+        for each in view.windows.values()
+        if each.start > stop
+    }
+    if steps := {each for each in steps if each > 0}:
+        for each in dict.fromkeys((max(steps), min(steps))):
+            yield LimitTime(int(each) * _LIMIT_STEP_SECONDS)
 
 
 def _higher_priorities(view: View, task: Task) -> Sequence[Change]:

@@ -3,6 +3,7 @@
 To add a way, write a `Strategy` and put it in `STRATEGIES`.
 """
 
+from dataclasses import replace
 from itertools import product
 from typing import TypeVar
 
@@ -21,6 +22,7 @@ from moorage.engine.making_room.strategy import Strategy
 from moorage.engine.making_room.victims.rules import Order
 from moorage.engine.placing.assessment import Assessment, Assessor
 from moorage.engine.placing.placer import Placer
+from moorage.engine.state import topics
 from moorage.engine.state.shared import EnginePart, SharedState
 from moorage.engine.state.tasks import Gang, HoldKind, Job
 
@@ -67,12 +69,38 @@ class MakingRoom(EnginePart):
         with self._holds.trial(assessment.want.tasks):
             for strategy, tried in product(self._strategies, each_flavor):
                 take(tried.billing)
-                if room := strategy.find(tried):
+                if room := self._in_time(strategy, tried):
                     break
         if room is not None:
             take(tried.billing)
         assessment.hopeless = all(each.hopeless for each in each_flavor)
         assessment.line = next((each.line for each in each_flavor if each.line), None)
+        return room
+
+    def _in_time(self, strategy: Strategy, assessment: Assessment) -> Room | None:
+        """Its room, on nodes that no window will have closed by the time that the victims go."""
+        windows, wake = self._state.windows, assessment.wake
+        if not windows.by_node:
+            return strategy.find(assessment)
+        with self._ledger.undo.trial():
+            room, searched = strategy.find(assessment), -1.0
+        while room is not None and room.when is When.AFTER_EVICTIONS:
+            delay = max(map(self._ledger.time_to_leave, room.victims + room.departing), default=0)
+            places = [(place.node, task.pod) for task, place in room.places.items()]
+            moved = ((each.held, each.job.pending[0].pod) for each in room.reservations)
+            places += [(node, pod) for nodes, pod in moved for node in nodes]
+            with windows.after_evictions(delay):
+                if all(windows.is_open(*place) for place in places):
+                    break
+                if delay <= searched:
+                    return None
+                # What this search finds lacking holds only for this delay.
+                lacks, seen = list(wake.lacks), assessment.diagnosis
+                assessment.diagnosis = seen and replace(seen, futile={})
+                with self._ledger.undo.trial():
+                    room, searched = strategy.find(assessment), delay
+                wake.lacks, assessment.diagnosis = lacks, seen
+            wake.topics |= {topics.POD_LEFT, topics.NODE_ADDED}
         return room
 
     def take(self, job: Job, room: Room) -> None:

@@ -163,6 +163,11 @@ class Ledger:
                 self.departing[task] = end + _PATIENCE_SECONDS
         self.changed(task)
 
+    def time_to_leave(self, task: Task) -> float:
+        """The longest that we would wait for it, if it were evicted now."""
+        until = self.departing.get(task)
+        return task.grace + _PATIENCE_SECONDS if until is None else until - self.now
+
     def give_up_on_stuck(self) -> None:
         """A finalizer or a dead node can keep a deleted pod for ever. Stop counting on those."""
         for task in [task for task, limit in self.departing.items() if limit <= self.now]:

@@ -2,7 +2,8 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +12,7 @@ from moorage.cluster.columns import Mask
 from moorage.engine.state.clock import Alarms
 from moorage.engine.state.ledger import Ledger
 from moorage.engine.state.tasks import Gang, Task
+from moorage.jobs.limits import own_limit
 from moorage.objects.pod import Pod
 from moorage.objects.windows import Window
 
@@ -19,6 +21,7 @@ _DOWN = "node(s) were down for maintenance"
 _TOO_SOON = "node(s) had a window that begins before the pod is sure to end"
 _INSTANT = 0.001
 _MOST_KEPT = 256
+_WORTH_EVICTING_SECONDS = 3600.0
 
 
 @dataclass(eq=False)
@@ -43,6 +46,7 @@ class Windows:
         self._queues: set[str] = set()
         self._closures: dict[tuple[int, frozenset[str]], Closure] = {}
         self._guest_gang: tuple[Gang | None, float, int, bool] = None, 0.0, 0, False
+        self._delay: float | None = None
 
     def set(self, node: str, window: Window | None) -> None:
         """Also to be called when `due` names the node."""
@@ -73,11 +77,24 @@ class Windows:
             self._starts = sorted({window.start for window in self.by_node.values()})
             self._queues = {window.queue for window in self.by_node.values()}
         task = ledger.tasks.get(pod.uid) or Task(pod, None, ledger.now)
-        gone_by = self._gone_by(task)
+        gone_by = self._gone_by(task, pod)
         key = bisect_left(self._starts, gone_by), frozenset(self._queues & _queues_of(task))
         if key not in self._closures:
             self._closures[key] = self._closure(gone_by, key[1])
         return self._closures[key]
+
+    @contextmanager
+    def after_evictions(self, seconds: float) -> Iterator[None]:
+        """In here, pods are taken to start so much later, and at others' cost."""
+        self._delay = seconds
+        try:
+            yield
+        finally:
+            self._delay = None
+
+    def is_open(self, node: str, pod: Pod) -> bool:
+        closure = self.closed_to(pod)
+        return closure is None or bool(closure.open[self._ledger.cluster.table.rows[node]])
 
     def closing_time(self, tasks: Sequence[Task], nodes: Iterable[str]) -> float:
         """When the first of these nodes will close to these pods, if they have not started."""
@@ -86,7 +103,7 @@ class Windows:
         if first == math.inf:
             return first
         now = self._ledger.now
-        longest = max(map(self._gone_by, tasks)) - now
+        longest = max(self._gone_by(task, task.pod) for task in tasks) - now
         return self._ledger.clock.distant(max(first - longest, now) + 1)
 
     def guests_on(self, node: str) -> list[Task]:
@@ -100,10 +117,12 @@ class Windows:
             if self._is_guest(task) or all(each.overdue_at <= now for each in _with_fellows(task))
         ]
 
-    def _gone_by(self, task: Task) -> float:
-        """If it starts now. A guest goes when it is told to, and needs only time to stop."""
-        stay = task.grace if self._is_guest(task) else task.lasts
-        return self._ledger.now + max(stay, _INSTANT)
+    def _gone_by(self, task: Task, pod: Pod) -> float:
+        """`pod` is the task's, or one that a question has edited."""
+        run = task.limit if pod is task.pod else min(task.limit, own_limit(pod))
+        if self._is_guest(task):  # it goes when told to, but nobody should die for a moment of it
+            run = 0.0 if self._delay is None else min(run, _WORTH_EVICTING_SECONDS)
+        return self._ledger.now + (self._delay or 0.0) + max(run + task.grace, _INSTANT)
 
     def _is_guest(self, task: Task) -> bool:
         """A member takes its gang with it, so all of them must be interruptible."""
