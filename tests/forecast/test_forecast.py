@@ -1,6 +1,7 @@
 """When waiting jobs are expected to start, and on what basis."""
 
 import os
+import signal
 import time
 
 import msgspec
@@ -218,3 +219,25 @@ async def test_a_copy_changes_nothing_and_cannot_write_to_our_files(tmp_path):
 async def test_a_copy_that_fails_or_hangs_is_an_error(work, said):
     with pytest.raises(MoorageError, match=said):
         await on_a_copy(work, 2 if "longer" in said else None)
+
+
+@pytest.mark.parametrize("properties", [{}, {"moorage.dev/usage-half-life": "1d"}])
+def test_an_engine_that_has_taken_no_step_gives_the_same_order(properties):
+    def order(stepped):
+        teams = queues(*({"name": name, "properties": properties} for name in "ab"))
+        running = [limited(f"r{n}", 900, 1, on="n", labels=in_queue("a")) for n in range(4)]
+        pods = [limited(f"{q}{n}", 50, 1, labels=in_queue(q)) for q in "ab" for n in range(6)]
+        world = World(node("n"), *running, *pods, queues=teams)
+        return [job.job for job in forecast(world.run() if stepped else world).jobs]
+
+    assert order(stepped=False) == order(stepped=True)
+    assert order(stepped=False)[:4] == [f"default/b{n}" for n in range(4)]
+
+
+async def test_a_plugin_that_ignores_children_fails_the_forecast_alone():
+    before = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    try:
+        with pytest.raises(MoorageError, match="SIGCHLD"):
+            await on_a_copy(bytes)
+    finally:
+        signal.signal(signal.SIGCHLD, before)

@@ -289,6 +289,12 @@ def test_a_job_that_kueue_holds_is_explained_in_kueues_words(moorage, plan, tmp_
     assert said in " ".join(moorage("explain", tmp_path / "in.yaml", "--job", "x").out.split())
     fates = moorage("explain", tmp_path / "in.yaml", "-o", "json").json["why"]
     assert fates.keys() == {"default/x", "default/g"} and not fates["default/g"]["remedies"]
+    line = moorage("queue", tmp_path / "in.yaml", "-o", "json").json["jobs"]
+    assert [(job["position"], job["job"], job["pods"], job["expected_start"]) for job in line] == [
+        (1, "default/g", 1, None),
+        (2, "default/x", 2, None),
+    ]
+    assert said in line[1]["reason"]
 
 
 def test_validate_names_the_faulty_object(moorage, tmp_path):

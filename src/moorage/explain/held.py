@@ -1,6 +1,6 @@
 """The jobs that Kueue holds. Most have no pods yet, so the engine has nothing to say of them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from moorage.engine.causes import Gated
@@ -21,21 +21,25 @@ class Held(NamedTuple):
     """Whether nothing else was asked about."""
 
 
+def each_held(workloads: Iterable[KueueWorkload]) -> Iterator[tuple[str, KueueWorkload, Summary]]:
+    """Each job's name in its namespace, its Workload, and why it waits."""
+    for workload in workloads:
+        owner = next(iter(workload.metadata.owner_references), None)
+        if not (owner and owner.kind == "Pod") and (said := workload.why_held):
+            yield owner.name if owner else workload.name, workload, Summary.of(Gated((), said))
+
+
 def held_jobs(
     workloads: Iterable[KueueWorkload], pods: Sequence[str] = (), jobs: Sequence[str] = ()
 ) -> Held:
     """Those among `jobs`, or with no names all."""
     fates: dict[str, Fate] = {}
     others = dict.fromkeys(jobs)
-    for workload in workloads:
-        owner = next(iter(workload.metadata.owner_references), None)
-        if (owner and owner.kind == "Pod") or not (said := workload.why_held):
-            continue
-        name = owner.name if owner else workload.name
+    for name, workload, cause in each_held(workloads):
         key = f"{workload.namespace}/{name}"
         asked = {key, name, workload.key, workload.name}.intersection(jobs)
         if asked or not (pods or jobs or len(fates) >= _MOST):
-            fates[key] = Fate("waits", why=Why([key], Summary.of(Gated((), said))), job_name=key)
+            fates[key] = Fate("waits", why=Why([key], cause), job_name=key)
             others = {job: None for job in others if job not in asked}
     return Held(fates, list(others), bool(jobs) and not (others or pods))
 

@@ -340,17 +340,18 @@ class QueueTree:
     @property
     def ready(self) -> bool:
         """Whether `next` would give an ask."""
-        if self._shares_stale:
-            self._weigh_shares()
+        self.weigh_shares()
         return self._offers.any()
 
     def next(self) -> Ask | None:
         """Take the offered ask whose turn it is. Commit, block or park it before asking again."""
-        if self._shares_stale:
-            self._weigh_shares()
+        self.weigh_shares()
         return self._offers.take()
 
-    def _weigh_shares(self) -> None:
+    def weigh_shares(self) -> None:
+        """Call before comparing ranks."""
+        if not self._shares_stale:
+            return
         self._shares_stale = False
         changed = self._offers.changed
         for queue in self.queues.values():

@@ -12,6 +12,7 @@ Asks = tuple[Ask, ...]
 
 def in_turn(tree: QueueTree, jobs: Sequence[Asks]) -> list[Asks]:
     """As they would go if each started in its turn, and none ended. This changes nothing."""
+    tree.weigh_shares()
     ranks = {asks[0]: asks[0].rank for asks in jobs}
     order: list[Asks] = []
     supposed: list[Ask] = []

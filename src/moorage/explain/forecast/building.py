@@ -11,8 +11,10 @@ from moorage.engine.in_memory import END_OF_TIME
 from moorage.engine.view import Job, Task, View
 from moorage.explain.forecast.model import Forecast, NodeWindow, RunningJob, WaitingJob
 from moorage.explain.forecast.playing import NO_END, Future, last_of
+from moorage.explain.held import each_held
 from moorage.explain.selecting import requests_of
 from moorage.explain.summary import Summary
+from moorage.jobs.conventions.kueue_workloads import KueueWorkload
 from moorage.objects.resources import total_of
 from moorage.objects.size import accelerators
 from moorage.objects.windows import Window
@@ -35,6 +37,7 @@ class Forecasting:
         listed = [_running(*each, future) for each in largest]
         self._listed = [job for job, _ in largest]
         self._found = Forecast(_time(engine.now), [], listed, len(running), _windows(view), [])
+        future.step(0)  # a dump's engine, or a standby's, has yet to weigh its queues
         pending = _by_job(t for t in view.tasks.values() if view.waits(t) and not t.placeholder)
         self.waiting = {job: pending[job] for job in view.in_turn(pending)}
         self._finished = False
@@ -61,6 +64,7 @@ class Forecasting:
                 entry.nodes = list(start.nodes)
                 if (lost := self._future.evicted.get(job, -1)) >= start.time:
                     entry.expected_eviction = _time(lost)
+        found.jobs += _held_by_kueue(engine.view, self.waiting)
         evicted = {job: _time(time) for job, time in self._future.evicted.items()}
         for job, running in zip(self._listed, found.running, strict=True):
             running.expected_eviction = evicted.get(job)
@@ -124,21 +128,37 @@ def _waiting(
     begun = any(task.placed for task in tasks)
     why = Summary.of(cause(still[0])) if still and not begun else None
     return WaitingJob(
-        job.gang_name or job.title,
-        _queue(tasks[0]),
-        position,
-        len(tasks),
-        why.message if why else STARTS_NOW,
-        expected_start=None,
-        basis=None,
-        expected_end=None,
-        end_basis=None,
+        job=job.gang_name or job.title,
+        queue=_queue(tasks[0]),
+        position=position,
+        pods=len(tasks),
+        reason=why.message if why else STARTS_NOW,
         created=_time(min(task.pod.created for task in tasks)),
         requests=requests_of(task.pod for task in tasks),
-        nodes=[],
         reserved=job in view.reservations,
         cause=why,
     )
+
+
+def _held_by_kueue(view: View, waiting: dict[Job, list[Task]]) -> Iterator[WaitingJob]:
+    """Those that have no pods in the line come last, the oldest first. Only Kueue knows when."""
+    pods = [task.pod for tasks in waiting.values() for task in tasks]
+    listed = {job.gang_name or job.title for job in waiting}
+    listed |= {f"{pod.namespace}/{pod.controller.name}" for pod in pods if pod.controller}
+    held = each_held(
+        sorted(view.cluster.all(KueueWorkload), key=lambda each: (each.created, each.key))
+    )
+    unlisted = (each for each in held if f"{each[1].namespace}/{each[0]}" not in listed)
+    for position, (name, workload, why) in enumerate(unlisted, len(waiting) + 1):
+        yield WaitingJob(
+            job=f"{workload.namespace}/{name}",
+            queue="",
+            position=position,
+            pods=sum(workload.counts.values()),
+            reason=why.message,
+            created=_time(workload.created),
+            cause=why,
+        )
 
 
 def _windows(view: View) -> list[NodeWindow]:

@@ -36,14 +36,18 @@ async def on_a_copy(work: Callable[[], bytes], timeout: float | None = None) -> 
             transport, _ = await loop.connect_read_pipe(lambda: protocol, os.fdopen(pipe, "rb"))
             output = await reader.read()
     except BaseException as error:
-        os.kill(pid, signal.SIGKILL)
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
         if isinstance(error, TimeoutError):
             raise MoorageError(f"the forecast took longer than {timeout:g} s") from None
         raise
     finally:
         if transport is not None:
             transport.close()
-        _, status = await asyncio.to_thread(os.waitpid, pid, 0)
+        try:
+            _, status = await asyncio.to_thread(os.waitpid, pid, 0)
+        except ChildProcessError:
+            raise MoorageError("the forecast's exit was lost: a plugin handles SIGCHLD") from None
     if code := os.waitstatus_to_exitcode(status):
         why = output.decode(errors="replace") if code == _FAILED else f"exit status {code}"
         raise MoorageError(f"the forecast failed: {why}")

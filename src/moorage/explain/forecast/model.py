@@ -10,23 +10,23 @@ from moorage.explain.summary import Summary
 Basis = Literal["limits", "past_runs"]
 
 
-class WaitingJob(msgspec.Struct):
+class WaitingJob(msgspec.Struct, kw_only=True):
     job: str
     queue: str
     position: int
     pods: int
     reason: str
-    expected_start: datetime | None
-    basis: Basis | None
+    expected_start: datetime | None = None
+    basis: Basis | None = None
     """`limits` only if no run time had to be guessed on the way to its start."""
-    expected_end: datetime | None
-    end_basis: Basis | None
+    expected_end: datetime | None = None
+    end_basis: Basis | None = None
     created: datetime
-    requests: dict[str, int]
+    requests: dict[str, int] = {}
     """Of all its pods: millicores of cpu, and whole units of everything else."""
-    nodes: list[str]
+    nodes: list[str] = []
     """Where it is expected to start."""
-    reserved: bool
+    reserved: bool = False
     """Whether room or quota is being kept for it now."""
     cause: Summary | None = None
     """`reason` with its kind and outlook. None if it can start now."""

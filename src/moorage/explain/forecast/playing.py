@@ -92,19 +92,21 @@ class Future:
 
     def settle(self) -> Iterator[None]:
         """Do all that can be done at the present time."""
-        cluster, engine = self._cluster, self._engine
         while True:
-            for pod in cluster.due_exits():
+            for pod in self._cluster.due_exits():
                 self._leave(pod)
-            for action in engine.step(_SLICE):
-                cluster.carry_out(action)
-                if type(action) is actions.Bind:
-                    self._started(action)
-                elif type(action) is actions.Evict:
-                    self._evicted(action.pod)
+            self.step(_SLICE)
             yield
-            if not cluster.ready:
+            if not self._cluster.ready:
                 return
+
+    def step(self, decisions: int) -> None:
+        for action in self._engine.step(decisions):
+            self._cluster.carry_out(action)
+            if type(action) is actions.Bind:
+                self._started(action)
+            elif type(action) is actions.Evict:
+                self._evicted(action.pod)
 
     def _expect_end(self, task: Task) -> End:
         end = End(*self._view.expected_end(task))
