@@ -93,6 +93,21 @@ def test_a_signal_stops_the_program_and_a_second_changes_nothing(signum):
     assert closed == [1]
 
 
+@pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_a_computation_that_never_awaits(signum, monkeypatch):
+    monkeypatch.setattr(lifetimes, "_DEAF_SECONDS", 0.05)
+    events = []
+
+    async def main(lifetime):
+        lifetime.defer("thing", lambda: events.append("closed"))
+        os.kill(os.getpid(), signum)
+        events.append(sum(each for each in range(10**9)))
+
+    with pytest.raises(Interrupted, match=signum.name):
+        lifetimes.run(main)
+    assert events == ["closed"]
+
+
 def test_a_failing_task_ends_the_program_with_its_error():
     closed = []
 

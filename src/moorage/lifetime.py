@@ -4,11 +4,13 @@ Everything that starts registers its end with a `Lifetime`. Ends run in reverse 
 once, each within a timeout, whatever caused the stop and whichever of them fail.
 """
 
+import _thread
 import asyncio
 import inspect
 import logging
 import signal
 import threading
+import time
 import types
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable
 from concurrent.futures import Future
@@ -23,6 +25,8 @@ STEP_TIMEOUT_SECONDS = 5.0
 DEADLINE_SECONDS = 25.0
 # Past the deadline each remaining end still gets this long, so that none is skipped.
 _LAST_CHANCE_SECONDS = 0.25
+# After a signal, `main` may compute for this long without an await.
+_DEAF_SECONDS = 2.0
 
 
 class Interrupted(Exception):
@@ -234,21 +238,48 @@ class Lifetime:
         return problems
 
 
+class _Insisting:
+    """Handles a signal at once, whereas the loop's handler has to wait for an await."""
+
+    def __init__(self, task: asyncio.Task[Any], lifetime: Lifetime) -> None:
+        self._task, self._lifetime = task, lifetime
+        self._since: float | None = None
+
+    def __call__(self, signum: int, frame: types.FrameType | None) -> None:
+        if self._since is None:
+            self._since = time.monotonic()
+            threading.Thread(target=self._repeat, args=[signum], daemon=True).start()
+        late = time.monotonic() > self._since + _DEAF_SECONDS and self._is_unheard()
+        if late and asyncio.current_task(self._task.get_loop()) is self._task:
+            self._lifetime.request_stop(Interrupted(signum))
+            raise asyncio.CancelledError
+
+    def _is_unheard(self) -> bool:
+        return not (self._lifetime.stopping or self._task.done())
+
+    def _repeat(self, signum: int) -> None:
+        while self._is_unheard():
+            _thread.interrupt_main(signal.Signals(signum))
+            time.sleep(_LAST_CHANCE_SECONDS)
+
+
 def run(
     main: Callable[[Lifetime], Coroutine[Any, Any, T]], *, deadline: float = DEADLINE_SECONDS
 ) -> T:
     """Run `main` on a new event loop, then stop whatever it started.
 
-    SIGINT or SIGTERM cancels `main` and raises `Interrupted` once the stop is complete; a second
-    signal changes nothing. A failing task of the lifetime ends `main` with that task's error.
+    SIGINT or SIGTERM cancels `main`, even in the midst of a long computation, and raises
+    `Interrupted` once the stop is complete; a second signal changes nothing. A failing task of the
+    lifetime ends `main` with that task's error.
     """
     import uvloop
 
     async def supervise() -> T:
         lifetime = Lifetime(deadline=deadline)
+        task = asyncio.create_task(main(lifetime), name="main")
         for signum in signals:
             loop.add_signal_handler(signum, lifetime.request_stop, Interrupted(signum))
-        task = asyncio.create_task(main(lifetime), name="main")
+            signal.signal(signum, _Insisting(task, lifetime))  # the loop still hears of it
         task.add_done_callback(lambda _: lifetime.request_stop())
         try:
             await lifetime.wait()
