@@ -12,7 +12,7 @@ import time
 from functools import partial
 
 from moorage.kube.client import Client
-from moorage.kube.errors import KubeError, NotFound
+from moorage.kube.errors import Forbidden, KubeError, NotFound
 from moorage.lifetime import Lifetime
 from moorage.live.driver import Driver
 from moorage.objects.kinds import ConfigMap
@@ -49,7 +49,9 @@ async def write_memory(client: Client, namespace: str, scheduler: str, memory: M
 
 
 class Remembering:
-    def __init__(self, driver: Driver, namespace: str, scheduler: str) -> None:
+    def __init__(self, driver: Driver, namespace: str, scheduler: str, optional: bool) -> None:
+        """If it is `optional`, a role with no right to the ConfigMap is taken at its word."""
+        self._optional, self._off = optional, False
         self._driver, self._view = driver, driver.engine.view
         self._where = namespace, scheduler
         self._loaded = False
@@ -63,7 +65,11 @@ class Remembering:
             async with asyncio.timeout(_TIMEOUT_SECONDS):
                 memory = await read_memory(client, *self._where)
         except (KubeError, TooNew, TimeoutError) as error:
-            self._complain(error)
+            self._off = self._optional and isinstance(error, Forbidden)
+            if self._off:
+                log.info("storing no run times or past use: we may not read ConfigMaps")
+            else:
+                self._complain(error)
             return
         if memory is not None:
             await self._driver.ask(partial(self._driver.engine.remember, memory))
@@ -81,7 +87,7 @@ class Remembering:
 
     async def _keep(self, writer: Client) -> None:
         pause = _USAGE_SECONDS
-        while True:
+        while not self._off:
             await asyncio.sleep(pause)
             if not self._loaded:  # or we would overwrite what we could not read
                 await self.load(writer)

@@ -181,7 +181,9 @@ class Scheduler:
         if options.shadow:
             self.shadow = Shadow(engine, self.metrics.registry)
             driver.before_apply.append(self.shadow.judge)
-        self._remembering = Remembering(driver, self.namespace, lease_name(self.names[0]))
+        self._remembering = Remembering(
+            driver, self.namespace, lease_name(self.names[0]), optional=not options.config_maps
+        )
         self.records = Records(engine)
         driver.after_change.append(self.records.changed)
         driver.after_step.append(self.metrics.decided)
