@@ -108,6 +108,7 @@ def test_bad_input_is_named(moorage, url, flags, problem):
         "postgresql://127.0.0.1:99999/db?password=x@hunter2",
         "postgresql:/me:hunter2@127.0.0.1/db",
         "host=127.0.0.1 password=hunter2",
+        "postgresql://me:hunter2%00@127.0.0.1/db",
     ],
 )
 @pytest.mark.parametrize("read", [Database, _url], ids=["--history", "--server"])
@@ -115,6 +116,18 @@ def test_a_bad_url_shows_no_password(read, text):
     with pytest.raises(InputError, match=r"^--(history|server): ") as refused:
         read(text)
     assert "hunter2" not in str(refused.value)
+
+
+@pytest.mark.parametrize("words", [["usage"], ["history"], ["run"]])
+def test_nor_does_one_that_lacks_its_flag(moorage, words):
+    refused = moorage(*words, "postgresql://me:hunter2@127.0.0.1/db")
+    assert refused.code == 2 and "postgresql://***@127.0.0.1/db" in refused.err
+    assert "hunter2" not in refused.err
+
+
+def test_a_file_that_cannot_be_looked_at_is_named(moorage):
+    refused = moorage("usage", "--history", "sqlite:///" + "x" * 300)
+    assert refused.code == 2 and "xxx: File name too long" in refused.err
 
 
 def test_nor_does_a_refused_login(moorage, postgres):

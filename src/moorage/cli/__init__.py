@@ -4,15 +4,18 @@ import atexit
 import gc
 import io
 import os
+import re
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from moorage.cli._exit import despite_stray_threads
 from moorage.objects.errors import InputError, MoorageError
+from moorage.objects.urls import without_secrets
 
 COMMANDS = (
     "plan",
@@ -68,8 +71,22 @@ def _root(
     """One scheduler for a shared Kubernetes cluster: queues, gangs, nodes, CPUs, LLM requests."""
 
 
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        """A usage error quotes a misplaced argument, which may be a URL with a password."""
+        try:
+            return super().invoke(ctx)
+        except Exception as error:
+            if isinstance(said := vars(error).get("message"), str):
+                vars(error)["message"] = re.sub(
+                    r"\w+://.*", lambda url: without_secrets(url[0]), said
+                )
+            raise
+
+
 def build_app(names: Sequence[str] = COMMANDS) -> typer.Typer:
     app = typer.Typer(
+        cls=_Commands,
         no_args_is_help=True,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,

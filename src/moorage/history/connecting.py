@@ -89,6 +89,8 @@ def _parse(text: str, shown: str) -> URL:
         url = make_url(text)
     except (SQLAlchemyError, ValueError):
         raise InputError(f"--history: {shown!r} is not a database's URL; {_LIKE}") from None
+    if "%00" in text:  # libpq would drop all that follows it, the port and sslmode included
+        raise InputError(f"--history: {shown}: a URL cannot hold %00")
     if url.drivername in _POSTGRESQL and 0 < (url.port or 1) < 2**16:
         return url.set(drivername="postgresql+psycopg")
     only_a_file = not (url.host or url.username or url.query)
@@ -108,7 +110,11 @@ def _postgresql(url: URL) -> Engine:
 
 def _sqlite(url: URL, creates: bool) -> Engine:
     path = Path(url.database or "")
-    if path.is_dir() or not (path.parent.is_dir() if creates else path.exists()):
+    try:
+        unusable = path.is_dir() or not (path.parent.is_dir() if creates else path.exists())
+    except OSError as error:
+        raise InputError(f"--history: the file {path}: {error.strerror}") from None
+    if unusable:
         problem = "is a folder" if path.is_dir() else "is in no folder" if creates else "is missing"
         hint = "" if path.is_absolute() else "; an absolute path has four slashes, sqlite:////FILE"
         raise InputError(f"--history: the file {path} {problem}{hint}")

@@ -34,6 +34,7 @@ _PAUSE_SECONDS = 1.0
 _HEARTBEAT_SECONDS = 3.0
 _LONGEST_PAUSE_SECONDS = 8.0
 _STUCK_SECONDS = 10.0
+_WRITE_SECONDS = 30.0
 _PRUNE_SECONDS = 3600.0
 
 
@@ -90,8 +91,16 @@ class Archive(Collector):
     def start(self, lifetime: Lifetime) -> None:
         self._leading = True
         log.info("recording the history in %s", self._database.shown)
-        lifetime.defer("the last of the history", self._flush)
+        lifetime.defer("the last of the history", self._last_flush)
         lifetime.spawn("history", self._keep())
+
+    async def _last_flush(self) -> None:
+        """No standby can take over until this is done, so it does not wait for what hangs."""
+        if self._is_stuck():
+            left = len(self._present) + len(self._ended)
+            log.error("%s does not answer; %d records are unwritten", self._database.shown, left)
+        else:
+            await self._flush()
 
     async def _keep(self) -> None:
         pause = _PAUSE_SECONDS
@@ -133,7 +142,10 @@ class Archive(Collector):
         batch = list(islice(self._ended.values(), _BATCH))
         batch += islice(self._present.values(), _BATCH - len(batch))
         copies = [copy(record) for record in batch]
-        await self._call(partial(self._database.write, self._scheduler, copies, seen))
+        # One that gets through late does no harm, and another connection may do better.
+        await self._call(
+            partial(self._database.write, self._scheduler, copies, seen), _WRITE_SECONDS
+        )
         for record, written in zip(batch, copies, strict=True):
             if record == written:
                 (self._present if record.ended is None else self._ended).pop(record.uid, None)
@@ -144,20 +156,33 @@ class Archive(Collector):
             _PRUNE_SECONDS, self._retention
         ):
             began = time.monotonic()
-            while await self._call(partial(self._database.prune, now - self._retention)):
+            while await self._call(
+                partial(self._database.prune, now - self._retention), _WRITE_SECONDS
+            ):
                 if time.monotonic() > began + _PAUSE_SECONDS:
                     return  # for now, so that new records do not wait
             self._pruned = now
 
-    async def _call(self, work: Callable[[], bool | None]) -> bool | None:
-        self._busy_since = time.monotonic()
+    async def _call(
+        self, work: Callable[[], bool | None], timeout: float | None = None
+    ) -> bool | None:
+        def noting_its_end() -> bool | None:
+            try:
+                return work()
+            finally:
+                self._busy_since = math.inf
+
+        self._busy_since = min(self._busy_since, time.monotonic())
         try:
-            return await in_thread(work)
-        finally:
-            self._busy_since = math.inf
+            return await asyncio.wait_for(in_thread(noting_its_end), timeout)
+        except TimeoutError:
+            raise MoorageError(f"{self._database.shown}: no answer within {timeout:g} s") from None
+
+    def _is_stuck(self) -> bool:
+        return time.monotonic() > self._busy_since + _STUCK_SECONDS
 
     def collect(self) -> Iterator[Metric]:
-        up = not self._problem and time.monotonic() < self._busy_since + _STUCK_SECONDS
+        up = not (self._problem or self._is_stuck())
         backlog = len(self._present) + len(self._ended)
         figures = (
             ("up", "0 while the history cannot be written.", up),

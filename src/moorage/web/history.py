@@ -64,7 +64,9 @@ class HistoryApi:
         except InputError as error:
             raise refusal(400, str(error)) from None
         except (MoorageError, TimeoutError) as error:
-            raise refusal(503, f"The history cannot be read: {error or 'it timed out'}") from None
+            raise refusal(
+                503, f"The history cannot be read: {str(error) or 'it timed out'}"
+            ) from None
         finally:
             self._waiting -= 1
         return await self._answers.send(request, iter([body]), *PARAMETERS)
