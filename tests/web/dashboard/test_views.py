@@ -171,7 +171,10 @@ async def test_an_eviction_is_in_the_victims_story_and_usage_and_can_be_found(pa
     )
     async with serving(world) as site:
         world.add(*gang("one", 1, "a", "sue", 9000), *gang("two", 1, "b", "bob", 9000)).run(570)
-        world.add(*gang("taker", 2, "c", "cy", 9000, at=580)).run(30)
+        world.add(*gang("taker", 2, "c", "cy", 9000, at=580)).run()
+        await page.goto(f"{site.url}/#job=default/one")
+        await sees(page, ".story", "22:23:30Expected to be preempted")
+        world.run(30)
         world.finish("one-0", "two-0").run(600)
 
         await page.goto(f"{site.url}/#view=preemptions")
