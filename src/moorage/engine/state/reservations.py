@@ -373,10 +373,6 @@ class Reservations:
             guest = guest and not (who.exempt or outranks(who, each.standing))
             if guest and any(map(each.is_taken_by, tasks)):
                 each.job.guests = [*each.job.staying_guests, *tasks]
-            elif each not in self.respected and self._ledger.now + who.lasts > each.until:
-                spots = (task.placed for task in tasks if task.placed)
-                if any(spot.node in each.claims for spot in spots):
-                    self.doubt(each.job)  # or it keeps nodes idle for a plan that is out of date
         for each in self.by_job.values():
             if each.purpose is Purpose.MOVE and each.standing.owner == who.owner:
                 self.drop(each.job)  # a pod that was moved has come back
@@ -412,10 +408,19 @@ class Reservations:
         return True
 
     def overtaken_by(self, task: Task) -> list[Job]:
-        """The jobs that may never start now that this pod is placed, since it may never end."""
-        waiting = OUTLASTING if task.is_service else ()
-        own = (each for each in self.by_job.values() if each.purpose in waiting)
-        return [each.job for each in own if task not in each.job.guests and each.is_taken_by(task)]
+        """The jobs whose plans are out of date now that this pod is placed."""
+        own = (each for each in self.by_job.values() if each.purpose in OUTLASTING)
+        return [
+            each.job for each in own if self._delays(task, each) and task not in each.job.guests
+        ]
+
+    def _delays(self, task: Task, reservation: Reservation) -> bool:
+        if task.is_service:  # it may never end
+            return reservation.is_taken_by(task)
+        if task.placed is None or task.placed.node not in reservation.claims:
+            return False
+        respects = self._who and self._who.job is task.job and reservation in self.respected
+        return not respects and self._ledger.now + task.lasts > reservation.until
 
     # The lines
 
