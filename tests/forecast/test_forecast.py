@@ -9,6 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from moorage import PodPlugin
+from moorage.cli._queue_output import print_text
 from moorage.explain.forecast.building import Forecasting
 from moorage.explain.forecast.forking import on_a_copy
 from moorage.objects.errors import MoorageError
@@ -137,7 +138,13 @@ def test_queues_take_turns_in_the_line():
 
 def test_priority_orders_the_line_and_gated_pods_come_last():
     gated = pod("gated", schedulingGates=[{"name": "wait"}], priority=9)
-    world = World(node("a", 0), gated, pod("low", at=1), pod("high", at=2, priority=5))
+    world = World(
+        node("a"),
+        pod("busy", 4, on="a", priority=9),
+        gated,
+        pod("low", at=1),
+        pod("high", at=2, priority=5),
+    )
     assert list(starts(world)) == ["high", "low", "gated"]
 
 
@@ -241,3 +248,27 @@ async def test_a_plugin_that_ignores_children_fails_the_forecast_alone():
             await on_a_copy(bytes)
     finally:
         signal.signal(signal.SIGCHLD, before)
+
+
+@pytest.mark.parametrize("grace", [0, 30])
+def test_a_job_that_starts_by_evicting_names_its_victims(grace, capsys):
+    running = gang("low", 2, 1000, on=["a", "b"], terminationGracePeriodSeconds=grace)
+    found = forecast(World(node("a"), node("b"), *running, pod("high", 4, priority=9)))
+    [job] = found.jobs
+    assert (job.evicts, seconds(job.expected_start)) == (["default/low"], 10 + grace)
+    print_text(found, False)
+    said = "is expected to evict default/low" if grace else "starts now, by evicting default/low"
+    assert said in " ".join(capsys.readouterr().out.split())
+
+
+def test_a_job_that_can_never_start_is_last_in_the_line(capsys):
+    world = World(node("a"), limited("runs", 100, on="a"), pod("vast", 9), pod("next", 4, at=1))
+    found = forecast(world.run())
+    assert [(job.position, job.job) for job in found.jobs] == [
+        (1, "default/next"),
+        (2, "default/vast"),
+    ]
+    print_text(found, False)
+    out = " ".join(capsys.readouterr().out.split())
+    assert "1 can never start" in out and "default/vast 1 never" in out
+    assert "has no time" not in out

@@ -5,6 +5,8 @@ import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 
+from msgspec.structs import replace
+
 from moorage.engine.causes import Cause
 from moorage.engine.engine import Engine
 from moorage.engine.in_memory import END_OF_TIME
@@ -64,14 +66,19 @@ class Forecasting:
                 entry.nodes = list(start.nodes)
                 if (lost := self._future.evicted.get(job, -1)) >= start.time:
                     entry.expected_eviction = _time(lost)
-        found.jobs += _held_by_kueue(engine.view, self.waiting)
+            entry.evicts = list(self._future.victims.get(job, ()))
+            if entry.evicts and entry.cause is None:
+                entry.reason = f"it starts now, by evicting {_some(entry.evicts)}"
+        line = [*found.jobs, *_held_by_kueue(engine.view, self.waiting)]
+        line.sort(key=lambda each: each.cause is not None and each.cause.outlook == "never")
+        for position, entry in enumerate(line, 1):
+            entry.position = position
         evicted = {job: _time(time) for job, time in self._future.evicted.items()}
         for job, running in zip(self._listed, found.running, strict=True):
             running.expected_eviction = evicted.get(job)
         if expired := [job.gang_name or job.title for job in self._future.expired]:
-            more = f" and {len(expired) - 3:,} more" if expired[3:] else ""
             found.warnings.append(
-                f"{', '.join(expired[:3])}{more}: the Job's deadline comes before its start, "
+                f"{_some(expired)}: the Job's deadline comes before its start, "
                 "since that counts the wait too; put the deadline on its pod template"
             )
         if not self._finished:
@@ -84,14 +91,16 @@ class Forecasting:
         for defect in engine.take_defects()[:1]:
             log.error("a defect in Moorage", exc_info=defect)
             found.warnings.append(f"the forecast met a defect of Moorage's own: {defect!r}")
-        return found
+        return replace(found, jobs=line)
 
     def _describe(self) -> None:
-        view, line = self._engine.view, enumerate(self.waiting.items(), 1)
+        view = self._engine.view
         cause = view.present_causes()
-        self._found.jobs = [
-            _waiting(view, cause, job, tasks, number) for number, (job, tasks) in line
-        ]
+        self._found.jobs = [_waiting(view, cause, *each) for each in self.waiting.items()]
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if names[3:] else "")
 
 
 def _by_job(tasks: Iterable[Task]) -> dict[Job, list[Task]]:
@@ -121,7 +130,7 @@ def _running(job: Job, tasks: Sequence[Task], future: Future) -> RunningJob:
 
 
 def _waiting(
-    view: View, cause: Callable[[Task], Cause], job: Job, tasks: Sequence[Task], position: int
+    view: View, cause: Callable[[Task], Cause], job: Job, tasks: Sequence[Task]
 ) -> WaitingJob:
     """Call once the engine has decided all that it can at the present time."""
     still = [task for task in (*job.pending, *tasks) if view.waits(task)]
@@ -130,7 +139,6 @@ def _waiting(
     return WaitingJob(
         job=job.gang_name or job.title,
         queue=_queue(tasks[0]),
-        position=position,
         pods=len(tasks),
         reason=why.message if why else STARTS_NOW,
         created=_time(min(task.pod.created for task in tasks)),
@@ -149,11 +157,10 @@ def _held_by_kueue(view: View, waiting: dict[Job, list[Task]]) -> Iterator[Waiti
         sorted(view.cluster.all(KueueWorkload), key=lambda each: (each.created, each.key))
     )
     unlisted = (each for each in held if f"{each[1].namespace}/{each[0]}" not in listed)
-    for position, (name, workload, why) in enumerate(unlisted, len(waiting) + 1):
+    for name, workload, why in unlisted:
         yield WaitingJob(
             job=f"{workload.namespace}/{name}",
             queue="",
-            position=position,
             pods=sum(workload.counts.values()),
             reason=why.message,
             created=_time(workload.created),

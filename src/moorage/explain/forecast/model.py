@@ -13,7 +13,7 @@ Basis = Literal["limits", "past_runs"]
 class WaitingJob(msgspec.Struct, kw_only=True):
     job: str
     queue: str
-    position: int
+    position: int = 0
     pods: int
     reason: str
     expected_start: datetime | None = None
@@ -32,6 +32,8 @@ class WaitingJob(msgspec.Struct, kw_only=True):
     """`reason` with its kind and outlook. None if it can start now."""
     expected_eviction: datetime | None = None
     """If all its pods are expected to be evicted before their end."""
+    evicts: list[str] = []
+    """The jobs that are expected to lose pods so that it can start."""
 
 
 class RunningJob(msgspec.Struct):
@@ -61,7 +63,7 @@ class Forecast(msgspec.Struct):
     time: datetime
     """The moment that it starts from."""
     jobs: list[WaitingJob]
-    """In the order of their turns."""
+    """In the order of their turns, and then those that can never start."""
     running: list[RunningJob]
     """The largest, without services."""
     running_total: int

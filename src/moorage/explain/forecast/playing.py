@@ -64,6 +64,8 @@ class Future:
         """The jobs that reach their deadlines without having started."""
         self.evicted: dict[Job, float] = {}
         """When each job first loses all its running pods."""
+        self.victims: dict[Job, dict[str, None]] = {}
+        """The names of the jobs whose pods each job evicts for its first start."""
         self._basis: Basis = "limits"
         self._returning: set[str] = set()
         self._returns: dict[str, int] = {}
@@ -106,7 +108,7 @@ class Future:
             if type(action) is actions.Bind:
                 self._started(action)
             elif type(action) is actions.Evict:
-                self._evicted(action.pod)
+                self._evicted(action.pod, action.preemptor)
 
     def _expect_end(self, task: Task) -> End:
         end = End(*self._view.expected_end(task))
@@ -126,8 +128,11 @@ class Future:
             start.nodes[bind.node] = None
             start.ends += [] if task.placeholder else [end]
 
-    def _evicted(self, pod: Pod) -> None:
+    def _evicted(self, pod: Pod, preemptor: Pod | None) -> None:
         self.ends.pop(task := self._view.tasks[pod.uid], None)
+        taker = self._view.tasks.get(preemptor.uid) if preemptor else None
+        if taker and taker.job not in self.starts:
+            self.victims.setdefault(taker.job, {})[task.job.gang_name or task.job.title] = None
         members = task.gang.members if task.gang else ()
         if task.job not in self.evicted and not any(each.live for each in members):
             self.evicted[task.job] = self._engine.now
