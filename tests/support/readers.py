@@ -35,6 +35,7 @@ class RecordedWorld(World):
         self.recording = Recording(self.engine.view, self.engine.now)
         self.driver.after_change.append(self.recording.changed)
         self.driver.after_step.append(self.recording.decided)
+        self.driver.after_failure.append(self.recording.failed)
         self.add(*objects)
 
     def add(self, *objects):

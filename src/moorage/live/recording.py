@@ -3,9 +3,10 @@
 import math
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import lru_cache
 
-from moorage.engine.actions import Evict
+from moorage.engine.actions import Action, Evict
 from moorage.engine.view import Task, View
 from moorage.history.questions import as_stored
 from moorage.history.recent import Recent
@@ -22,12 +23,22 @@ ENDED_KEPT = 20_000
 _ONLY_QUEUE = "root.default"
 
 
+@dataclass
+class _Asked:
+    """An eviction that has been decided. It is recorded only once the pod is seen to go."""
+
+    eviction: Evict
+    displaced_by: str
+    refused: bool = False
+
+
 class Recording:
     """It only looks on, so a standby's is as whole as its leader's, but for who displaced whom."""
 
     def __init__(self, view: View, now: float) -> None:
         self._view = view
         self.present: dict[str, PodRecord] = {}
+        self._asked: dict[str, _Asked] = {}
         self._ended: deque[PodRecord] = deque()
         self._complete_since = now
         self._finished: set[str] = set()
@@ -61,15 +72,18 @@ class Recording:
     def decided(self, step: Step) -> None:
         for action in step.actions:
             if type(action) is Evict:
-                self._evicted(action)
+                self._ask(action)
 
-    def _evicted(self, eviction: Evict) -> None:
+    def failed(self, action: Action, error: str) -> None:
+        if type(action) is Evict and (asked := self._asked.get(action.pod.uid)):
+            asked.refused = True
+
+    def _ask(self, eviction: Evict) -> None:
         record = self.present.get(eviction.pod.uid)
         if record is not None and record.evicted is None:
             preemptor = self.present.get(eviction.preemptor.uid) if eviction.preemptor else None
-            record.displaced_by = eviction.preemptor_gang or (preemptor.job if preemptor else "")
-            record.evicted, record.reason = self._view.now, as_stored(eviction.summary)
-            self.on_change(record)
+            by = eviction.preemptor_gang or (preemptor.job if preemptor else "")
+            self._asked[record.uid] = _Asked(eviction, by)
 
     def _follow(self, record: PodRecord | None, task: Task, pod: Pod) -> None:
         if record is None:
@@ -132,15 +146,24 @@ class Recording:
         record.ended = max(now if now - end < 2 else end, record.started or record.created)
         record.node = pod.spec.node_name or record.node
         self._note_disruption(record, pod, record.ended)
-        record.outcome = "evicted" if record.evicted is not None else _outcome(pod)
+        self._asked.pop(record.uid, None)
+        record.outcome = "evicted" if record.evicted is not None else _own_outcome(pod)
         self.on_change(record)
         self._ended.append(record)
         if len(self._ended) > ENDED_KEPT:
             self._complete_since = max(self._complete_since, self._ended.popleft().ended or 0.0)
 
     def _note_disruption(self, record: PodRecord, pod: Pod, time: float) -> None:
-        """By a drain, a taint, or a leader before us."""
-        if record.evicted is None and (disruption := _disruption(pod)) is not None:
+        """For a pod that is going or has ended."""
+        if record.evicted is not None:
+            return
+        disruption, asked = _disruption(pod), self._asked.get(record.uid)
+        # Our mark stays on a pod whose deletion was refused, and one that timed out may be done.
+        if asked and (disruption == asked.eviction.message or not (asked.refused or disruption)):
+            if pod.terminating or not pod.finished:
+                record.evicted, record.displaced_by = time, asked.displaced_by
+                record.reason = as_stored(asked.eviction.summary)
+        elif disruption is not None:  # by a drain, a taint, or a leader before us
             record.evicted, record.reason = time, as_stored(disruption)
 
 
@@ -150,8 +173,10 @@ def _disruption(pod: Pod) -> str | None:
 
 
 def _outcome(pod: Pod) -> Outcome:
-    if _disruption(pod) is not None:
-        return "evicted"
+    return _own_outcome(pod) if _disruption(pod) is None else "evicted"
+
+
+def _own_outcome(pod: Pod) -> Outcome:
     if pod.status.phase == "Succeeded":
         return "succeeded"
     return "failed" if pod.status.phase == "Failed" and not pod.terminating else "deleted"

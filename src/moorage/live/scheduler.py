@@ -190,6 +190,7 @@ class Scheduler:
         recording = self.recording = Recording(engine.view, driver.now())
         driver.after_change.append(recording.changed)
         driver.after_step.append(recording.decided)
+        driver.after_failure.append(recording.failed)
         if self.database is not None and not options.shadow:
             name = self.names[0]
             self._archive = Archive(self.database, recording, driver, name, self._retention)
