@@ -98,11 +98,11 @@ class Objects(EnginePart):
             if (window := window_of(new)) != (old and window_of(old)):
                 self._window_changed(new, window)
                 changes.append("unschedulable")
-            if changes != ["images"]:
+            if not {"images", "ready"}.issuperset(changes):
                 self._ledger.changes.node(new.name, edited=True)
             if (tree := self._ledger.tree) and tree.flavored and (not old or "labels" in changes):
                 self._ledger.rebill(self._ledger.on(new.name))
-        self._ledger.node_version += not {"images", "annotations"}.issuperset(changes)
+        self._ledger.node_version += not {"images", "annotations", "ready"}.issuperset(changes)
         self._changed(Node, old, new, changes)
 
     def follow_windows(self) -> None:

@@ -26,11 +26,19 @@ class NodeSpec(Part, frozen=True):
     taints: tuple[Taint, ...] = ()
 
 
+class NodeCondition(Part, frozen=True):
+    """Without its times, so that a heartbeat changes nothing."""
+
+    type: str = ""
+    status: str = ""
+
+
 class NodeStatus(Part, frozen=True):
     capacity: dict[str, Quantity] = {}
     allocatable: dict[str, Quantity] = {}
     images: tuple[ContainerImage, ...] = ()
     declared_features: tuple[str, ...] = ()
+    conditions: tuple[NodeCondition, ...] = ()
 
 
 class Node(Object, frozen=True):
@@ -49,6 +57,11 @@ class Node(Object, frozen=True):
         if declared := self.status.declared_features:
             labels = self.metadata.labels | features.as_labels(declared)
             force_setattr(self, "metadata", replace(self.metadata, labels=labels))
+
+    @property
+    def ready(self) -> bool:
+        """For people. Scheduling goes by the taints that the node controller makes of this."""
+        return all(each.status == "True" for each in self.status.conditions if each.type == "Ready")
 
     @property
     def allocatable(self) -> dict[str, int]:

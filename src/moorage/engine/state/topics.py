@@ -56,5 +56,6 @@ def of_node(old: Node, new: Node) -> Iterable[str]:
         "unschedulable": old.spec.unschedulable != new.spec.unschedulable,
         "allocatable": old.status.allocatable != new.status.allocatable,
         "images": old.status.images != new.status.images,
+        "ready": old.ready != new.ready,
     }
     return [name for name, changed in changes.items() if changed]

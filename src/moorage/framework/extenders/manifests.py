@@ -15,7 +15,7 @@ from moorage.objects.node import Node
 from moorage.objects.paths import object_path
 from moorage.objects.pod import Pod
 
-# The engine ignores changes to fields that it does not keep, such as a node's conditions.
+# The engine ignores changes to fields that it does not keep, such as a node's addresses.
 _NODE_FRESH_SECONDS = 60.0
 _READS_AT_ONCE = 16
 

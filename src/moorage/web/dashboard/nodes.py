@@ -13,7 +13,7 @@ from moorage.objects.windows import Window
 from moorage.web.dashboard.model import Grouping, NodeColumns, NodeDetail, NodePod, Unusable
 from moorage.web.pacing import Work
 
-# The node controller turns the Ready condition into these, and they are what scheduling goes by.
+# These can outlast the Ready condition that they were made from.
 _NOT_READY = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
 _NO_WINDOW = Window(start=math.inf)
 
@@ -36,7 +36,7 @@ def node_columns(view: View, usage: NodeUsage, now: float) -> Work[NodeColumns]:
 
 
 def _unusable(node: Node, window: Window, now: float) -> Unusable | None:
-    if any(taint.key in _NOT_READY for taint in node.spec.taints):
+    if not node.ready or any(taint.key in _NOT_READY for taint in node.spec.taints):
         return "not_ready"
     if node.spec.unschedulable:
         return "cordoned"
