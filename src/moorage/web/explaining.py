@@ -11,6 +11,7 @@ from moorage.explain.held import held_jobs
 from moorage.explain.remedies import Why
 from moorage.explain.selecting import fellows_of, select_live
 from moorage.jobs.conventions.kueue_workloads import KueueWorkload
+from moorage.objects.errors import InputError
 from moorage.web.pacing import Work
 
 T = TypeVar("T")
@@ -43,9 +44,12 @@ def explain(
     return found
 
 
-def explain_with_fellows(view: View, key: str) -> Work[Why | None]:
-    """Why a pod waits, along with all that wait like it. None if it does not."""
-    return (yield from _pausing(Explainer(view, 1).why((yield from fellows_of(view, key)))))
+def explain_with_fellows(view: View, key: str) -> Work[Why]:
+    """Why a pod waits, along with all that wait like it. Raises InputError if it does not."""
+    found = yield from _pausing(Explainer(view, 1).why((yield from fellows_of(view, key))))
+    if found is None:
+        raise InputError("It no longer waits.")
+    return found
 
 
 def _pausing(steps: Steps[T]) -> Work[T]:

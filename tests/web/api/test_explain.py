@@ -9,7 +9,7 @@ from moorage.jobs.conventions.coscheduling import CoschedulingPodGroup
 from moorage.lifetime import Lifetime
 from moorage.objects.errors import InputError, MoorageError
 from moorage.sandbox.control_plane import free_port
-from moorage.web import explaining
+from moorage.web import explaining, trials
 from moorage.web.asking import ask, read_explanation
 from moorage.web.server import serve
 from tests.support import sandbox
@@ -40,6 +40,21 @@ async def test_an_evicted_pod_names_who_displaced_it_even_once_it_is_gone(world,
     answer = await ask(site.url, None, ["serve"], [])
     assert answer["why"]["default/serve"]["state"] == "running"
     assert list(answer["pods"]["default/serve"]["scores"]) == ["n2"]
+
+
+async def test_a_large_cluster_gets_the_same_answers_from_a_fork(world, site, monkeypatch):
+    reclaim(world)
+    in_place = [await ask(site.url, None, pods, []) for pods in ([], ["train-1"])]
+    explained = []
+    explain = explaining.Explainer.explain
+    monkeypatch.setattr(
+        explaining.Explainer, "explain", lambda *a: explained.append(1) or explain(*a)
+    )
+    monkeypatch.setattr(trials, "MOST_NODES_IN_PLACE", 2)
+    assert [await ask(site.url, None, pods, []) for pods in ([], ["train-1"])] == in_place
+    assert not explained, "nothing was tried in the scheduler's own process"
+    with pytest.raises(InputError, match="did you mean default/tune"):
+        await ask(site.url, None, ["other/tune"], [])
 
 
 async def test_the_size_of_an_answer_is_bounded(world, site, monkeypatch):

@@ -11,15 +11,15 @@ from aiohttp import web
 from msgspec.structs import asdict
 
 from moorage.engine.view import View
-from moorage.objects.errors import InputError
 from moorage.web.answers import Answers, Body, array, encode, record, refusal
 from moorage.web.dashboard.building import build_page
 from moorage.web.dashboard.model import Pulse, Source
 from moorage.web.dashboard.nodes import node_detail
 from moorage.web.dashboard.page import render
 from moorage.web.dashboard.recent import Recent
-from moorage.web.dashboard.whys import Whys
-from moorage.web.explaining import explain
+from moorage.web.explaining import explain, explain_with_fellows
+from moorage.web.pacing import Work
+from moorage.web.trials import Trials
 
 _MOST_NAMES = 100
 _JOBS_AT_ONCE = 200
@@ -33,7 +33,7 @@ def dashboard_routes(
     now: Callable[[], float],
     cut_off: Callable[[], str | None],
 ) -> list[web.RouteDef]:
-    the_page = cache(render)
+    the_page, trials = cache(render), Trials(view, answers)
 
     async def page(request: web.Request) -> web.Response:
         html, policy = the_page()
@@ -61,15 +61,19 @@ def dashboard_routes(
             raise refusal(404, "Node not found")
         yield encode(found)
 
-    def explanation(request: web.Request) -> Body:
+    async def why(request: web.Request) -> web.StreamResponse:
+        work = explain_with_fellows(view, request.query.get("pod", ""))
+        return await trials.send(request, work, "pod")
+
+    async def explanation(request: web.Request) -> web.StreamResponse:
         pods, jobs = request.query.getall("pod", []), request.query.getall("job", [])
         if len(pods) + len(jobs) > _MOST_NAMES:
             raise refusal(400, f"--pod and --job: name at most {_MOST_NAMES} at once")
-        try:
-            found = yield from explain(view, recent.evictions, pods, jobs)
-        except InputError as error:
-            raise refusal(404, str(error)) from None
-        yield encode(found.as_json())
+
+        def work() -> Work[object]:
+            return (yield from explain(view, recent.evictions, pods, jobs)).as_json()
+
+        return await trials.send(request, work(), "pod", "job")
 
     def serving(path: str, body: Callable[[web.Request], Body], *parameters: str) -> web.RouteDef:
         async def handle(request: web.Request) -> web.StreamResponse:
@@ -82,6 +86,6 @@ def dashboard_routes(
         web.get("/moorage/dashboard/pulse", pulse),
         serving("/moorage/dashboard/view", state),
         serving("/moorage/dashboard/node", node, "name"),
-        web.get("/moorage/dashboard/why", Whys(view, answers).serve),
-        serving("/moorage/v1/explain", explanation, "pod", "job"),
+        web.get("/moorage/dashboard/why", why),
+        web.get("/moorage/v1/explain", explanation),
     ]

@@ -1,52 +1,50 @@
-"""Why one job waits, and what would start it."""
+"""Answers the questions that try changes, for the dashboard and for `explain --server`."""
 
 import asyncio
 import logging
 import os
 import time
 
+import msgspec
 from aiohttp import web
 
 from moorage.engine.view import View
 from moorage.explain.forecast.forking import on_a_copy
-from moorage.objects.errors import MoorageError
+from moorage.objects.errors import InputError, MoorageError
 from moorage.web.answers import Answers, Body, encode, refusal
-from moorage.web.explaining import explain_with_fellows
-from moorage.web.pacing import at_once
+from moorage.web.pacing import Work, at_once
 
 log = logging.getLogger(__name__)
 
 # A trial cannot pause, and one on 2,000 full nodes held the scheduler for over half a second.
 MOST_NODES_IN_PLACE = 500
 _MOST_WAITING = 8
-_TIMEOUT_SECONDS = 60.0
+_TIMEOUT_SECONDS = 100.0
 _NICENESS = 5
-_GONE = "It no longer waits."
 
 
-class Whys:
+class Trials:
     """On a large cluster forks answer: one at a time, and for half of the time at most."""
 
     def __init__(self, view: View, answers: Answers) -> None:
         self._view, self._answers = view, answers
         self._turn, self._waiting, self._rested_at = asyncio.Lock(), 0, 0.0
 
-    async def serve(self, request: web.Request) -> web.StreamResponse:
-        pod = request.query.get("pod", "")
+    async def send(
+        self, request: web.Request, work: Work[object], *parameters: str
+    ) -> web.StreamResponse:
+        """`work` raises InputError if what is asked about is not there."""
         large = len(self._view.nodes) > MOST_NODES_IN_PLACE
-        body = iter([await self._from_a_copy(pod)]) if large else self._in_place(pod)
-        return await self._answers.send(request, body, "pod")
+        body = iter([await self._from_a_copy(work)]) if large else _in_place(work)
+        return await self._answers.send(request, body, *parameters)
 
-    def _in_place(self, pod: str) -> Body:
-        if not (found := (yield from explain_with_fellows(self._view, pod))):
-            raise refusal(404, _GONE)
-        yield encode(found)
-
-    async def _from_a_copy(self, pod: str) -> bytes:
-        def work() -> bytes:
+    async def _from_a_copy(self, work: Work[object]) -> bytes:
+        def in_the_copy() -> bytes:
             os.nice(_NICENESS)
-            found = at_once(explain_with_fellows(self._view, pod))
-            return encode(found) if found else b""
+            try:
+                return msgspec.msgpack.encode((True, encode(at_once(work))))
+            except InputError as error:
+                return msgspec.msgpack.encode((False, str(error).encode(errors="replace")))
 
         self._answers.admit()
         if self._waiting >= _MOST_WAITING:
@@ -57,7 +55,7 @@ class Whys:
                 await asyncio.sleep(self._rested_at - time.monotonic())
                 began = time.monotonic()
                 try:
-                    answer = await on_a_copy(work, _TIMEOUT_SECONDS)
+                    output = await on_a_copy(in_the_copy, _TIMEOUT_SECONDS)
                 finally:
                     self._rested_at = 2 * time.monotonic() - began
         except MoorageError as error:
@@ -65,6 +63,14 @@ class Whys:
             raise refusal(500, "No changes could be tried; the scheduler's log says why.") from None
         finally:
             self._waiting -= 1
-        if not answer:
-            raise refusal(404, _GONE)
+        found, answer = msgspec.msgpack.decode(output, type=tuple[bool, bytes])
+        if not found:
+            raise refusal(404, answer.decode())
         return answer
+
+
+def _in_place(work: Work[object]) -> Body:
+    try:
+        yield encode((yield from work))
+    except InputError as error:
+        raise refusal(404, str(error)) from None
