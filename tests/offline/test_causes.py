@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from tests.plugins.storage import manifests as storage
 from tests.support.manifests import gang, manifest, node, pod, queues, write
 
 FILES = Path(__file__).parents[1] / "cases/files"
@@ -266,3 +267,30 @@ def test_the_page_of_a_plan_gives_the_same_cause(moorage, tmp_path):
     args = FILES / "noreclaim.json", "--queues", FILES / "q-ab.yaml", "-o", "json"
     pending = moorage("plan", *args, "--html", tmp_path / "plan.html").json["pending"]
     assert pending["team-a/new-0"] in (tmp_path / "plan.html").read_text()
+
+
+@pytest.mark.parametrize(("cpu", "outlook"), [("4", "never"), ("3", "not_yet")])
+def test_room_that_daemon_sets_take_never_comes_free(explain, cpu, outlook):
+    owner = {
+        "apiVersion": "apps/v1",
+        "kind": "DaemonSet",
+        "name": "d",
+        "uid": "d",
+        "controller": True,
+    }
+    agent = pod("agent", cpu="500m", nodeName="n", meta={"ownerReferences": [owner]})
+    cluster = node("n"), agent, pod("busy", nodeName="n")
+    big = explain("default/big", *cluster, pod("big", cpu=cpu))
+    assert big["outlook"] == outlook
+    if outlook == "never":
+        assert big["details"] == ["beside_daemons"] and "may use has 3500m" in big["message"]
+        assert [each["description"] for each in big["first_steps"]] == ["request at most 3500m cpu"]
+
+
+@pytest.mark.parametrize(("zone", "outlook"), [("b", "never"), ("a", "not_yet")])
+def test_a_volume_that_no_large_enough_node_can_reach(explain, zone, outlook):
+    nodes = storage.node("n1", "a", cpu="4"), storage.node("n3", "b", cpu="1")
+    pods = storage.pod("busy", on="n1", cpu="4"), storage.pod("reader", "data", cpu="2")
+    reader = explain("case/reader", *nodes, *storage.bound("data", zone), *pods)
+    assert reader["outlook"] == outlook
+    assert ("volume_out_of_reach" in reader["details"]) == (outlook == "never")

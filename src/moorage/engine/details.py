@@ -116,6 +116,26 @@ class TotalTooLarge(Misfit):
         return f"together they have {_amount(self.resource, self.most)}"
 
 
+@dataclass(frozen=True)
+class BesideDaemons(Misfit):
+    misfit: Misfit
+    code = "beside_daemons"
+
+    @property
+    def why(self) -> str:
+        return f"less what DaemonSets take, {self.misfit.why}"
+
+
+@dataclass(frozen=True)
+class VolumeOutOfReach(Misfit):
+    claim: str
+    code = "volume_out_of_reach"
+
+    @property
+    def why(self) -> str:
+        return f"none that could hold the pod can reach the volume of claim {printable(self.claim)}"
+
+
 class Shield(Detail):
     """Why the job cannot have the room by evicting."""
 

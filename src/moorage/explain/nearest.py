@@ -18,7 +18,7 @@ from moorage.explain.changes import (
     Uncordon,
     show_taint,
 )
-from moorage.explain.new_nodes import CORDON, runs_on_every_node
+from moorage.explain.new_nodes import CORDON
 from moorage.framework.profile import FIT
 from moorage.objects.affinity import Toleration
 from moorage.objects.kinds import Namespace
@@ -185,9 +185,12 @@ class _Search:
 
     def cut_to_a_node(self) -> Iterator[tuple[Change, ...]]:
         """For a pod that is larger than any node, the size of the one that comes nearest."""
-        if np.all(
-            [self._nodes.allocatable(name) >= n for name, n in self._needs.items()], axis=0
-        ).any():
+        large = np.ones(len(self._nodes), bool)
+        for name, amount in self._needs.items():
+            large &= self._nodes.allocatable(name) >= amount
+        if large.any() and self._slots_when_new(
+            int(np.where(large, self._distance, np.inf).argmin())
+        ):
             return
         lacking = self._distance / _FAR / 100 + self._closed_to_new_nodes()
         for name, amount in self._needs.items():
@@ -280,7 +283,7 @@ class _Search:
 
     def _room_when_new(self, row: int) -> dict[str, int]:
         node = self._nodes[row]
-        daemons = [pod for pod in node.pods if runs_on_every_node(pod)]
+        daemons = [pod for pod in node.pods if pod.belongs_to_its_node]
 
         def room(name: str) -> int:
             taken = sum(1 if name == "pods" else pod.requests.get(name, 0) for pod in daemons)

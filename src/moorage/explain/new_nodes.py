@@ -37,11 +37,6 @@ def new_node(
             yield ResourceSlice(meta, replace(obj.spec, node_name=name, pool=pool))
         else:
             yield replace(obj, metadata=replace(obj.metadata, name=name))
-    for pod in filter(runs_on_every_node, its_pods):
+    for pod in (each for each in its_pods if each.belongs_to_its_node):
         meta = replace(pod.metadata, name=f"{pod.name}-{name}", uid=f"{pod.uid}-{name}")
         yield Pod(meta, replace(pod.spec, node_name=name), pod.status)
-
-
-def runs_on_every_node(pod: Pod) -> bool:
-    """DaemonSet pods and static pods, which come with a node and stay on it through a drain."""
-    return any(owner.kind in ("DaemonSet", "Node") for owner in pod.metadata.owner_references)

@@ -23,6 +23,7 @@ from moorage.objects.pod import Pod
 
 DEFAULT_NAME = "default-scheduler"
 FIT = "NodeResourcesFit"
+VOLUMES = "VolumeBinding"
 _CLAIMS = "DynamicResources"
 
 

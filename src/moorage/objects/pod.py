@@ -112,6 +112,11 @@ class Pod(Object, frozen=True, dict=True):
     def tolerates(self, taint: Taint) -> bool:
         return any(toleration.tolerates(taint) for toleration in self.spec.tolerations)
 
+    @property
+    def belongs_to_its_node(self) -> bool:
+        """DaemonSet pods and static pods come with a node, and stay on it through a drain."""
+        return any(owner.kind in ("DaemonSet", "Node") for owner in self.metadata.owner_references)
+
     def condition(self, type_: str) -> PodCondition | None:
         return next((each for each in self.status.conditions if each.type == type_), None)
 

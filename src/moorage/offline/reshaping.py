@@ -9,7 +9,7 @@ from itertools import count, islice
 
 from msgspec.structs import replace
 
-from moorage.explain.new_nodes import NAMED_AFTER_NODES, new_node, runs_on_every_node
+from moorage.explain.new_nodes import NAMED_AFTER_NODES, new_node
 from moorage.jobs.yunikorn_labels import is_placeholder
 from moorage.objects.errors import InputError
 from moorage.objects.kinds import PodDisruptionBudget
@@ -58,7 +58,7 @@ def drain(dump: Dump, nodes: Iterable[Node]) -> Drained:
     drained, pods = Drained(), dump.of(Pod)
     now = datetime.fromtimestamp(dump.time, UTC)
     for key, pod in list(pods.items()):
-        if pod.spec.node_name not in names or pod.finished or runs_on_every_node(pod):
+        if pod.spec.node_name not in names or pod.finished or pod.belongs_to_its_node:
             continue
         del pods[key]
         if pod.terminating or is_placeholder(pod):

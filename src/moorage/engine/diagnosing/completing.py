@@ -5,9 +5,17 @@ from dataclasses import replace
 
 from moorage.cluster.nodes import Nodes
 from moorage.engine.causes import Assessed, Cause, NoRoom, OverQuota, QuotaReserved
-from moorage.engine.details import ClosedByWindow, Detail, MaySplit, Misfit, OnlyDrivers, Services
+from moorage.engine.details import (
+    BesideDaemons,
+    ClosedByWindow,
+    Detail,
+    MaySplit,
+    Misfit,
+    OnlyDrivers,
+    Services,
+)
 from moorage.engine.diagnosing.holders import Holders, Holding
-from moorage.engine.diagnosing.misfits import emptied, misfit
+from moorage.engine.diagnosing.misfits import emptied, misfit, volume_misfit
 from moorage.engine.diagnosing.shields import Shields
 from moorage.engine.making_room.preempt import ask_post_filter
 from moorage.engine.making_room.reclaim import Reclaim
@@ -22,6 +30,7 @@ from moorage.engine.placing.slips import slips_of
 from moorage.engine.state import running as pods
 from moorage.engine.state.shared import EnginePart, SharedState
 from moorage.engine.state.tasks import Task
+from moorage.framework.profile import VOLUMES
 from moorage.jobs.dependents import depends_on
 from moorage.queues import Blocked
 
@@ -116,12 +125,29 @@ class Diagnoser(EnginePart):
     def _misfit(self, assessment: Assessment) -> Misfit | None:
         """On all nodes, or else on those of each flavour for which it has quota enough."""
         nodes, job, want = Nodes(self._ledger.cluster), assessment.job, assessment.want
-        found = misfit(nodes, self._demand(assessment, {}), job, want)
+        found = misfit(nodes, demand := self._demand(assessment, {}), job, want)
+        if not found and self._checks_volumes(want.tasks[0]):
+            found = volume_misfit(self._ledger.cluster, demand, want)
         if found or not assessment.billing or self._splits(assessment):
             return found
         allowed = [each for each in assessment.each_flavor if each.cause.outlook != "never"]
         misfits = [misfit(nodes, self._demand(each, each.billing), job, want) for each in allowed]
         return misfits[0] if misfits and all(misfits) else None
+
+    def _checks_volumes(self, task: Task) -> bool:
+        return any(step.name == VOLUMES for step in self._placer.pipeline(task).profile.filter)
+
+    def _beside_daemons(self, assessment: Assessment) -> Misfit | None:
+        """Counts those that are in no queue and that it does not outrank, so cannot evict."""
+        running, want = self._running, assessment.want
+        fixed = (running.facts[pods.DAEMON] > 0) & running.in_state(pods.STAYING)
+        fixed &= running.numbers[pods.LEAF] == 0
+        fixed &= running.facts[pods.PRIORITY] >= max(task.priority for task in want.tasks)
+        if not fixed.any() or want.tasks[0].pod.belongs_to_its_node:
+            return None
+        nodes, demand = Nodes(self._ledger.cluster), self._demand(assessment, {})
+        found = misfit(nodes, demand, assessment.job, want, running.usage(demand.names, fixed))
+        return found and BesideDaemons(found)
 
     def _demand(self, assessment: Assessment, billing: Billing) -> Demand:
         """Whatever the windows."""
@@ -174,6 +200,8 @@ class Diagnoser(EnginePart):
         shields = self._shields(assessment)
         services = (running.facts[pods.STAYS] > 0) & running.in_state(pods.STAYING)
         lasting = services.any() and not shields.would_do(~services)
+        if lasting and (impossible := self._beside_daemons(assessment)):
+            return [impossible]
         return [shields.main(), Services()] if lasting else [shields.main()]
 
 

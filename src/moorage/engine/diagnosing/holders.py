@@ -32,11 +32,7 @@ class _Anyone(Rules):
     """But for the pods that come with their nodes."""
 
     def vetoed(self, running: Running) -> Mask:
-        vetoed = np.zeros(running.facts.shape[1], bool)
-        for index in np.flatnonzero(running.facts[pods.STAYS]).tolist():
-            owner = running.tasks[index] and running.tasks[index].pod.controller
-            vetoed[index] = bool(owner) and owner.kind in ("DaemonSet", "Node")
-        return vetoed
+        return np.asarray(running.facts[pods.DAEMON] > 0)
 
 
 class Holders(EnginePart):

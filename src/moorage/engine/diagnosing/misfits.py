@@ -3,13 +3,14 @@
 Slots are optimistic, so a job that is called impossible is. The converse does not hold.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from moorage.cluster.columns import Floats
 from moorage.cluster.nodes import Nodes
+from moorage.cluster.state import Cluster
 from moorage.engine.details import (
     GangTooLarge,
     Misfit,
@@ -17,11 +18,13 @@ from moorage.engine.details import (
     NoSuchLabel,
     PodTooLarge,
     TotalTooLarge,
+    VolumeOutOfReach,
 )
 from moorage.engine.placing.demand import Demand, Kind, Minimum
 from moorage.engine.state.tasks import Job, Task, Want
 from moorage.objects.pod import Pod
 from moorage.objects.resources import total_of
+from moorage.objects.storage import PersistentVolume, PersistentVolumeClaim
 
 
 def emptied(nodes: Nodes, demand: Demand) -> Floats:
@@ -30,9 +33,12 @@ def emptied(nodes: Nodes, demand: Demand) -> Floats:
     return empty.reshape(len(demand.names), len(nodes))
 
 
-def misfit(nodes: Nodes, demand: Demand, job: Job, want: Want) -> Misfit | None:
+def misfit(
+    nodes: Nodes, demand: Demand, job: Job, want: Want, taken: Floats | int = 0
+) -> Misfit | None:
+    """`taken` is room that stays in use all the same."""
     want = replace(want, anchors=()) if want.anchors else want
-    empty = emptied(nodes, demand)
+    empty = (emptied(nodes, demand) - taken).clip(0)
     if not demand.hosts(want, empty).any():
         unmet = next(demand.unmet(want, empty), None)
         if unmet is None:  # each part has a domain, but no outer one has them all
@@ -46,19 +52,43 @@ def misfit(nodes: Nodes, demand: Demand, job: Job, want: Want) -> Misfit | None:
     return _too_few_apart(demand, want, empty) if want.count > 1 else None
 
 
+def volume_misfit(cluster: Cluster, demand: Demand, want: Want) -> Misfit | None:
+    """For a pod that the job cannot do without. A bound volume never moves."""
+    if demand.plain or want.count < len(want.tasks):
+        return None
+    nodes = Nodes(cluster)
+    for kind in demand.kinds:
+        usable = kind.slots(emptied(nodes, demand)) > 0
+        for name in dict.fromkeys(name for task in kind.tasks for name in _claims(task.pod)):
+            claim = cluster.get(PersistentVolumeClaim, name, kind.tasks[0].pod.namespace)
+            volume = claim and claim.bound and cluster.get(PersistentVolume, claim.spec.volume_name)
+            if (
+                volume
+                and volume.node_selector
+                and not nodes.matches(volume.node_selector)[usable].any()
+            ):
+                return VolumeOutOfReach(name)
+    return None
+
+
+def _claims(pod: Pod) -> list[str]:
+    claims = (volume.persistent_volume_claim for volume in pod.spec.volumes)
+    return [each.claim_name for each in claims if each]
+
+
 def _unmet(nodes: Nodes, demand: Demand, unmet: Minimum, empty: Floats) -> Misfit:
     kind = unmet.kind
     if not kind.slots(empty).any():
-        return _no_node(nodes, kind)
+        return _no_node(nodes, kind, dict(zip(demand.names, empty, strict=True)))
     if unmet.topology and not nodes.has_label(unmet.topology).any():
         return NoSuchLabel(unmet.topology, "", ())
     return GangTooLarge(unmet.pods, demand.most(unmet, empty), unmet.topology)
 
 
-def _no_node(nodes: Nodes, kind: Kind) -> Misfit:
+def _no_node(nodes: Nodes, kind: Kind, empty: Mapping[str, Floats]) -> Misfit:
     if (admitting := kind.nodes()).any():
         for name, amount in kind.needs.items():
-            if amount > (most := int(nodes.allocatable(name)[admitting].max())):
+            if amount > (most := int(empty[name][admitting].max())):
                 return PodTooLarge(name, amount, most)
     for key, values in _required_labels(kind.tasks[0].pod) if len(nodes) else ():
         if not nodes.has_label(key, *values).any():

@@ -19,9 +19,8 @@ from moorage.queues import Queue
 # The rows of `Running.numbers`.
 STATE, NODE, LEAF, UNIT, BUDGET, SERIAL = range(6)
 # The rows of `Running.facts`. The pod's requests follow them.
-PRIORITY, STARTED, ENDS, PROTECTED, OPTED_OUT, STAYS, MOVABLE, IN_GROUP, AMOUNT, REQUESTS = range(
-    10
-)
+PRIORITY, STARTED, ENDS, PROTECTED, OPTED_OUT, STAYS, MOVABLE, IN_GROUP, AMOUNT = range(9)
+DAEMON, REQUESTS = range(9, 11)
 # The states. A stuck pod was deleted long ago; held room has `PRIORITY` as the rank of its hold.
 EMPTY, STAYING, DEPARTING, STUCK, HELD = range(5)
 CPU_AMOUNT = 1e-7
@@ -180,6 +179,7 @@ class Running:
             task.profile is not None and not (ask and ask.pinned) and task.interruptible,
             task.gang is not None,
             amount or max(requests.get("cpu", 0), 1) * CPU_AMOUNT,
+            pod.belongs_to_its_node,
             *[1 if name == "pods" else requests.get(name, 0) for name in self.resources],
         )
 
