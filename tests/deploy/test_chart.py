@@ -16,6 +16,7 @@ from moorage.engine.engine import Engine
 from moorage.framework.settings import LeaderElection
 from moorage.lifetime import Lifetime
 from moorage.live.checking.rights import group_of, needed
+from moorage.queues.sources import QUEUE_KINDS
 from moorage.sandbox.control_plane import free_port
 from moorage.sandbox.processes import ProcessGroup
 from moorage.sandbox.programs import installed_prefix
@@ -111,7 +112,7 @@ def test_no_values_give_two_schedulers_and_a_webhook_for_our_own_pods(rendered):
 
 def test_the_scheduler_may_do_what_check_asks_for_and_little_else(rendered):
     granted = rights(rendered(admission={"enabled": False}))
-    kinds = Engine(profiles()).kinds
+    kinds = [*Engine(profiles()).kinds, *QUEUE_KINDS]
     asked = {
         (verb, right.group, right.resource, right.name)
         for right in needed(kinds, "ns", ["moorage"], LeaderElection())

@@ -263,7 +263,8 @@ def test_what_kueue_admits_is_under_no_second_quota_and_keeps_to_its_count(other
 
 def test_kueues_marks_alone_do_not_lift_another_sources_quota(plan):
     forged = admitted("x", 3, schedulerName="volcano")
-    assert len(plan(*NODES, volcano_queue("default", capability={GPU: 8}), *forged)["placed"]) == 1
+    result = plan(*NODES, volcano_queue("default", capability={GPU: 8}), *forged)
+    assert not result["placed"] and "over quota" in why(result)
 
 
 def test_admitted_jobs_evict_nobody_and_other_pods_preempt_them_as_ever(plan):

@@ -41,4 +41,8 @@ async def test_a_pod_that_lacked_room_is_told_that_the_room_is_now_reserved(clus
     ]
     assert (small.cause.message, [each.job for each in small.holders]) == (said, ["default/train"])
     assert [each.job for each in train.holders] == ["default/old-b"]
-    assert wide.cause.message in [job["reason"] for job in await line()]
+
+    async def agrees():  # one forecast serves for a second or more
+        return wide.cause.message in [job["reason"] for job in await line()]
+
+    await eventually(agrees, pause=0.5)
