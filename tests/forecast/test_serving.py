@@ -3,10 +3,13 @@
 import asyncio
 import json
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import pytest
 
 from moorage.cli import main
+from moorage.explain.forecast.forking import on_a_copy
 from moorage.jobs.limits import KUEUE_MAXIMUM
 from moorage.web import forecasts
 from tests.support import manifests, sandbox
@@ -145,3 +148,13 @@ async def test_a_cluster_and_its_scheduler_give_one_answer(cluster):
         assert job["job"] == "default/next" and abs((expected - start).total_seconds() - 3600) <= 1
     await cluster.delete_pod("default/busy")
     await cluster.wait_bound("default/next")
+
+
+async def test_a_copy_outlives_the_threads_of_a_plugins_grpc():
+    server = grpc.server(ThreadPoolExecutor(1))
+    with grpc.insecure_channel(f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}") as channel:
+        server.start()
+        grpc.channel_ready_future(channel).result(10)
+        answers = [await on_a_copy(lambda: b"%d" % sum(range(10**6))) for _ in range(40)]
+    server.stop(0)
+    assert answers == [b"499999500000"] * 40

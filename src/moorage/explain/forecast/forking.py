@@ -18,6 +18,10 @@ from typing import NoReturn
 
 from moorage.objects.errors import MoorageError
 
+# gRPC, which a plugin may use, would start its threads again in the copy. They abort it when it
+# closes their files.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+
 _FAILED = 1
 _MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
