@@ -83,9 +83,11 @@ async def test_200_pods_at_once_are_all_accepted(cluster, join):
 async def test_a_pod_that_vanishes_is_released_after_ten_checks(cluster, join, loops):
     machine = await join("n")
     uid = await run(cluster, machine, guaranteed("db", 4, nodeName="n"), 4)
-    await machine.runtime.exit("db/main")
+    # In this order, since a pod seen terminating with no container is released at once.
     await cluster.delete_pod("default/db")
     await eventually(lambda: not machine.agent.pods.by_uid)
+    await machine.runtime.exit("db/main")
+    await eventually(lambda: not machine.agent._containers.live)
     for _ in range(10):
         assert machine.agent.allocator.state.held_by(uid)
         await loops["residue"]()
