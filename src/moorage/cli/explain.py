@@ -87,15 +87,13 @@ def _explain_dump(
     from moorage.jobs.conventions.kueue_workloads import KueueWorkload
     from moorage.offline.explaining import explain, select_pods
     from moorage.offline.policy import Setup
-    from moorage.offline.reading.creation import create_all
-    from moorage.offline.sources import kinds_for, read_sources
+    from moorage.offline.sources import read_dump
 
     policy = Setup.read(*policy_files, seed, queue_source)
 
     async def main(lifetime: "Lifetime", progress: "Progress") -> "Explanation":
         profiles = await policy.start_profiles(lifetime)
-        kinds = kinds_for(profiles)
-        dump = create_all(await read_sources(lifetime, kinds, files, kubeconfig, progress))
+        dump = await read_dump(lifetime, profiles, files, kubeconfig, progress)
         held = held_jobs(dump.of(KueueWorkload).values(), pods, jobs)
         chosen = [] if held.is_all else select_pods(dump, pods, held.other_jobs)
         found = await explain(lifetime, dump, policy, profiles, chosen, progress, brief)

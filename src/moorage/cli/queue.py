@@ -66,15 +66,13 @@ def _of_dump(
 ) -> "Forecast":
     from moorage.offline.forecasting import forecast_dump
     from moorage.offline.policy import Setup
-    from moorage.offline.reading.creation import create_all
-    from moorage.offline.sources import kinds_for, read_sources
+    from moorage.offline.sources import read_dump
 
     policy = Setup.read(*policy_files, seed, queue_source)
 
     async def main(lifetime: "Lifetime", progress: "Progress") -> "Forecast":
         profiles = await policy.start_profiles(lifetime)
-        kinds = kinds_for(profiles)
-        dump = create_all(await read_sources(lifetime, kinds, files, kubeconfig, progress))
+        dump = await read_dump(lifetime, profiles, files, kubeconfig, progress)
         return await forecast_dump(dump, policy, profiles, progress)
 
     return run_with_progress(main)

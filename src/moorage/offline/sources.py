@@ -16,6 +16,8 @@ from moorage.objects.meta import Object, ObjectMeta
 from moorage.objects.node import Node
 from moorage.objects.pod import Pod
 from moorage.offline.progress import Progress
+from moorage.offline.reading.creation import create_all
+from moorage.offline.reading.dump import Dump
 from moorage.offline.reading.files import list_files, source_name
 from moorage.offline.reading.kinds import Gap, Snapshot
 from moorage.offline.reading.reader import MAPS_READ, Reader
@@ -109,3 +111,15 @@ async def _read_cluster(
     if forbidden:
         names = ", ".join(dict.fromkeys(forbidden))
         reader.dump.gaps.append(Gap(f"not allowed to list {names}; the result may be wrong"))
+
+
+async def read_dump(
+    lifetime: Lifetime,
+    profiles: Profiles,
+    files: Sequence[Path],
+    kubeconfig: Path | None,
+    progress: Progress,
+) -> Dump:
+    """With the pods that its workloads would make."""
+    kinds = kinds_for(profiles)
+    return create_all(await read_sources(lifetime, kinds, files, kubeconfig, progress))
