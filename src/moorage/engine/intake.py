@@ -10,8 +10,8 @@ from moorage.engine.causes import Failure, Gated, NoQueue, Unsupported
 from moorage.engine.gangs.membership import Memberships
 from moorage.engine.gangs.terms import TermsReader
 from moorage.engine.state import topics
-from moorage.engine.state.reservations import owner_of
 from moorage.engine.state.shared import EnginePart, SharedState
+from moorage.engine.state.standing import owner_of
 from moorage.engine.state.tasks import HoldKind, Stage, Task
 from moorage.framework.profile import Profile, Profiles
 from moorage.framework.step import PluginError

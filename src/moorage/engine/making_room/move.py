@@ -14,7 +14,8 @@ from moorage.engine.making_room.victims.rules import Moving
 from moorage.engine.placing.assessment import Assessment
 from moorage.engine.state import topics
 from moorage.engine.state.lacks import slots_in
-from moorage.engine.state.reservations import Purpose, Standing
+from moorage.engine.state.reservations import Purpose
+from moorage.engine.state.standing import Standing
 from moorage.engine.state.tasks import Task
 from moorage.jobs.wants import Wanted
 from moorage.objects.kinds import PodDisruptionBudget

@@ -10,7 +10,8 @@ from moorage.engine.making_room.victims.rules import ByClaim, Rules, by_priority
 from moorage.engine.placing.assessment import Assessment
 from moorage.engine.state import topics
 from moorage.engine.state.backlog import Wake
-from moorage.engine.state.reservations import Purpose, Reservations, Standing
+from moorage.engine.state.reservations import Purpose, Reservations
+from moorage.engine.state.standing import Standing
 from moorage.engine.state.tasks import priority_of
 from moorage.objects.kinds import SYSTEM_NAMESPACE
 from moorage.objects.resources import Resources, total_of
@@ -49,14 +50,16 @@ class Reclaim(Strategy):
         """Its own later pods, and those of started gangs in its leaf, use the guarantee too."""
         job, lead = assessment.job, assessment.want.tasks[0]
         leaf, own = lead.ask and lead.ask.application.queue, job.to_come
-        amounts = [own]
-        for each in self._reservations.by_job.values():
-            started = each.purpose is Purpose.TOTAL and each.job not in (job, lead.gang)
-            if started and each.standing.leaf is leaf:
-                needed = {*own, *(name for t in assessment.want.tasks for name in t.pod.requests)}
-                amounts.append({name: n for name, n in each.demand.items() if name in needed})
-                wake.topics.add((Reservations, each.job))
-        return total_of(amounts)
+        totals = (
+            each for each in self._reservations.by_job.values() if each.purpose is Purpose.TOTAL
+        )
+        started = [e for e in totals if e.job not in (job, lead.gang) and e.standing.leaf is leaf]
+        if not started:
+            return own
+        wake.topics |= {(Reservations, each.job) for each in started}
+        needed = {*own, *(name for task in assessment.want.tasks for name in task.pod.requests)}
+        others = total_of(each.demand for each in started)
+        return total_of([own, {name: n for name, n in others.items() if name in needed}])
 
     def rights(self, tree: QueueTree, assessment: Assessment, wake: Wake) -> list[Rules]:
         want = assessment.want

@@ -7,7 +7,8 @@ from enum import Enum
 
 from moorage.cluster.placed import Placed
 from moorage.engine.making_room.victims.rules import Rules
-from moorage.engine.state.reservations import Purpose, Reservation, Standing
+from moorage.engine.state.reservations import Purpose, Reservation
+from moorage.engine.state.standing import Standing
 from moorage.engine.state.tasks import Task
 from moorage.objects.size import accelerator_unit
 

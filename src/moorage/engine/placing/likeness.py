@@ -6,7 +6,8 @@ from collections import Counter
 from moorage.engine.placing.placer import Placer
 from moorage.engine.placing.slips import slips_of
 from moorage.engine.state.backlog import Likeness
-from moorage.engine.state.reservations import Purpose, Reservations, owner_of
+from moorage.engine.state.reservations import Purpose, Reservations
+from moorage.engine.state.standing import owner_of
 from moorage.engine.state.tasks import Gang, Job, Want, priority_of
 from moorage.jobs.dependents import depends_on
 from moorage.queues.ordering import peers

@@ -14,7 +14,8 @@ from moorage.engine.causes import Cause
 from moorage.engine.state.clock import Alarms
 from moorage.engine.state.lacks import Lack, Lacks
 from moorage.engine.state.ledger import Ledger
-from moorage.engine.state.reservations import Reservations, Standing, displaces
+from moorage.engine.state.reservations import Reservations
+from moorage.engine.state.standing import Standing, displaces
 from moorage.engine.state.tasks import Gang, Job, Stage, Task
 from moorage.engine.state.topics import ANY, UNDECLARED
 from moorage.framework.settings import Settings

@@ -15,8 +15,9 @@ from moorage.cluster.columns import Floats, Ints, Mask
 from moorage.cluster.nodes import Nodes
 from moorage.engine.state import running as pods
 from moorage.engine.state.ledger import Ledger
-from moorage.engine.state.reservations import Reservation, Reservations, Standing
+from moorage.engine.state.reservations import Reservation, Reservations
 from moorage.engine.state.running import Reach, Running
+from moorage.engine.state.standing import Standing
 from moorage.engine.state.tasks import Job
 
 MOST_SLOTS = 2**15 - 1

@@ -11,13 +11,8 @@ from moorage.engine.making_room.room import Room, When
 from moorage.engine.making_room.strategy import Strategy
 from moorage.engine.placing.assessment import Assessment
 from moorage.engine.state import topics
-from moorage.engine.state.reservations import (
-    OUTLASTING,
-    Reservation,
-    Standing,
-    displaces,
-    places_in,
-)
+from moorage.engine.state.reservations import OUTLASTING, Reservation, places_in
+from moorage.engine.state.standing import Standing, displaces
 from moorage.engine.state.tasks import Gang, Job
 
 # A job that is younger holds nothing idle yet. YuniKorn waits as long before it reserves.

@@ -17,16 +17,9 @@ from moorage.engine.making_room.strategy import Strategy
 from moorage.engine.making_room.victims.rules import Outlasting, TakingBack
 from moorage.engine.placing.assessment import Assessment
 from moorage.engine.state import topics
-from moorage.engine.state.reservations import (
-    NODES,
-    Purpose,
-    Reservation,
-    Reservations,
-    Standing,
-    displaces,
-    places_in,
-)
+from moorage.engine.state.reservations import NODES, Purpose, Reservation, Reservations, places_in
 from moorage.engine.state.running import ENDS
+from moorage.engine.state.standing import Standing, displaces
 from moorage.engine.state.tasks import NEVER, Gang, Task
 
 PLACES = places_in(NODES)

@@ -9,12 +9,9 @@ from moorage.engine.making_room.reserving.lines import AS_IT_IS, NODE_CHANGES, R
 from moorage.engine.making_room.room import Room, When
 from moorage.engine.making_room.victims.rules import Outlasting
 from moorage.engine.placing.assessment import Assessment
-from moorage.engine.state.reservations import (
-    Purpose,
-    Reservation,
-    Standing,
-)
+from moorage.engine.state.reservations import Purpose, Reservation
 from moorage.engine.state.running import ENDS, Reach
+from moorage.engine.state.standing import Standing
 from moorage.engine.state.tasks import NEVER, Gang
 from moorage.queues import Blocked
 

@@ -4,12 +4,9 @@ from moorage.engine.causes import NoRoom
 from moorage.engine.making_room.reserving.lines import NODE_CHANGES, Reserving, waiting_since
 from moorage.engine.making_room.room import Room, When
 from moorage.engine.placing.assessment import Assessment
-from moorage.engine.state.reservations import (
-    Purpose,
-    Reservation,
-    Standing,
-)
+from moorage.engine.state.reservations import Purpose, Reservation
 from moorage.engine.state.running import DEPARTING, HELD, Reach
+from moorage.engine.state.standing import Standing
 from moorage.objects.resources import total_of
 
 # It is kept from every node at once, so one gang has it at a time, and first waits longer.
