@@ -321,3 +321,21 @@ def test_a_borrower_gets_no_hold_on_room_that_is_coming_free_anyway():
     world.add(pod("borrower", 4, labels=in_queue("y"))).run(2)
     world.add(pod("owner", 4, labels=in_queue("x"))).run(2).finish("a").run(10)
     assert world.evicted == [] and set(world.placed) == {"b", "owner"}
+
+
+@pytest.mark.parametrize(
+    "borrower",
+    [
+        [pod_group("g", 2), *members("g", 2, in_queue("y", "g"), cpu=2)],
+        [pod("g", 4, labels=in_queue("y", "g")), pod("huge", 9, priority=9, labels=in_queue("y"))],
+    ],
+    ids=["one member would fit its guarantee", "a pod that cannot start lifts its queue"],
+)
+def test_a_borrower_does_not_start_only_to_be_reclaimed(borrower):
+    tree = queues(
+        {"name": "x", "resources": {"guaranteed": {"vcore": 4}}},
+        {"name": "y", "resources": {"guaranteed": {"vcore": 2}}},
+    )
+    owner = pod("owner", 4, labels=in_queue("x"), at=1)
+    world = World(node("a"), *borrower, owner, queues=tree, now=100).run(10)
+    assert (list(world.placed), world.evicted) == (["owner"], [])

@@ -309,6 +309,7 @@ class Ask:
         "flavors",
         "hopeless",
         "in_line",
+        "job_requests",
         "metered",
         "next_for",
         "out_of_line",
@@ -342,6 +343,8 @@ class Ask:
         """Flavours that it has wherever it runs."""
         self.resources = resources
         """What it is charged: `requests`, and those again under its flavours' names."""
+        self.job_requests: Resources = _NOTHING
+        """Those of its whole gang, while it is on offer for them all."""
         self.terms = NO_TERMS
         """Its job's, with what its queue adds."""
         self.admitted = False

@@ -98,7 +98,7 @@ def _shares(used: Resources, denominators: Resources) -> list[float]:
 def _within_guarantee(queue: Queue, ask: Ask) -> bool:
     within = False
     for name, guaranteed in queue.guaranteed.items():
-        if needed := ask.resources.get(name):
+        if needed := ask.job_requests.get(name) or ask.resources.get(name):
             if queue.staying(name) + needed > guaranteed:
                 return False
             within = True
@@ -118,10 +118,21 @@ def queue_rank(queue: Queue, parent: Queue, ask: Ask, entitled: bool) -> Rank:
             if part > share:
                 share = part
     share /= queue.properties.weight
-    priority, past = -(queue.priority or 0), past_use(queue)
+    priority, past = -_priority_of_turn(queue, parent, ask, entitled), past_use(queue)
     if parent.properties.sort_by_priority:
         return priority, not entitled, past, share, -queue.pending, ask.created, queue.serial
     return not entitled, past, share, priority, -queue.pending, ask.created, queue.serial
+
+
+def _priority_of_turn(queue: Queue, parent: Queue, ask: Ask, entitled: bool) -> int:
+    """That of its highest pending pod. A borrower has only its own, by which it is reclaimed."""
+    highest, own = queue.priority or 0, ask.priority
+    if entitled:
+        return highest
+    for each in ask.application.queue.lineage[: -len(parent.lineage)]:
+        own = priority_outside(each, own)
+    lends = own < highest and any(child.guaranteed for child in parent.children.values())
+    return own if lends else highest
 
 
 def past_use(queue: Queue) -> float:

@@ -19,6 +19,7 @@ from moorage.engine.state.standing import Standing, displaces
 from moorage.engine.state.tasks import Gang, Job, Stage, Task
 from moorage.engine.state.topics import ANY, UNDECLARED
 from moorage.framework.settings import Settings
+from moorage.objects.resources import total_of
 from moorage.queues import Blocked, Queue
 from moorage.queues.ordering import first_in_turn, turn_among_peers
 from moorage.queues.ranking import Rank, Ranking
@@ -135,6 +136,9 @@ class Backlog:
             self._urgent[job] = None
         elif tree is not None and lead.ask is not None:
             job.offered = lead.ask
+            if lead.gang is not None:
+                own = (task.pod.requests for task in job.want.cheapest())
+                lead.ask.job_requests = total_of([job.to_come, *own])
             tree.offer(lead.ask)
         else:
             self._active.put(job, (lead.sort_key, job.order, serial))
