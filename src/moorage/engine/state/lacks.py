@@ -23,7 +23,7 @@ from moorage.engine.state.tasks import Job
 MOST_SLOTS = 2**15 - 1
 _BARRED = -1
 _NODES_AT_ONCE = 64
-# The columns of `Lacks._terms`. What one pod needs follows them.
+# The rows of `Lacks._terms`, which has a column for each lack. What one pod needs follows them.
 _HOLD_RANK, _DEPARTING, _PRIORITY, _ENDING, _MOVABLE, _WHOLE, _MISSING, _NEEDS = range(8)
 
 
@@ -68,8 +68,8 @@ class Lacks:
 
     def _clear(self) -> None:
         self._slots = np.full((16, len(self._ledger.cluster.table.names)), _BARRED, np.int16)
-        self._terms: Floats = np.zeros((16, _NEEDS + len(self._running.resources)))
-        self._ceilings: Floats = np.zeros((16, 0))
+        self._terms: Floats = np.zeros((_NEEDS + len(self._running.resources), 16))
+        self._ceilings: Floats = np.zeros((0, 16))
         self._respects: dict[Reservation, Mask] = {}
         self._lacks: list[Any] = []
         """Each lack, with the standing of its job. None where a row is unused."""
@@ -168,18 +168,18 @@ class Lacks:
         self._slots[index] = _BARRED
         self._slots[index, : len(nodes)] = np.where(self._allowed(lack), slots, _BARRED)
         some = reach or Reach()
-        self._terms[index] = (
+        self._terms[:, index] = (
             *(who.priority, reach is not None, some.priority, some.ending, some.movable),
             *(not lack.topology, 0, *(lack.needs.get(name, 0) for name in running.resources)),
         )
-        self._ceilings[index] = -np.inf
+        self._ceilings[:, index] = -np.inf
         if some.by_leaf:
             ceilings = running.ceilings(some)
-            if (more := len(ceilings) - self._ceilings.shape[1]) > 0:
+            if (more := len(ceilings) - len(self._ceilings)) > 0:
                 self._ceilings = np.pad(
-                    self._ceilings, ((0, 0), (0, more)), constant_values=-np.inf
+                    self._ceilings, ((0, more), (0, 0)), constant_values=-np.inf
                 )
-            self._ceilings[index, : len(ceilings)] = ceilings
+            self._ceilings[: len(ceilings), index] = ceilings
         if some.by_leaf or some.movable:
             self._find_next_unprotected()
         self._check(index)
@@ -191,8 +191,8 @@ class Lacks:
     def _grow(self) -> None:
         more = (0, len(self._slots) // 2)
         self._slots = np.pad(self._slots, (more, (0, 0)), constant_values=_BARRED)
-        self._terms = np.pad(self._terms, (more, (0, 0)))
-        self._ceilings = np.pad(self._ceilings, (more, (0, 0)))
+        self._terms = np.pad(self._terms, ((0, 0), more))
+        self._ceilings = np.pad(self._ceilings, ((0, 0), more))
         self._respects = {key: np.pad(each, more) for key, each in self._respects.items()}
 
     def _respected(self, index: int, reservation: Reservation) -> bool:
@@ -212,8 +212,8 @@ class Lacks:
         else:
             most = slots.sum()
         missing = min(lack.pods, MOST_SLOTS) - most
-        self._terms[index, _MISSING] = max(missing, 1)
-        self._terms[index, _WHOLE] = missing > 0 and not lack.topology
+        self._terms[_MISSING, index] = max(missing, 1)
+        self._terms[_WHOLE, index] = missing > 0 and not lack.topology
         return bool(missing <= 0)
 
     def _find_next_unprotected(self) -> None:
@@ -233,7 +233,7 @@ class Lacks:
         if not (changes.nodes or not changes.kept or self._unprotected_at <= self._ledger.now):
             return
         self._follow()
-        if self._ceilings.shape[1] or self._terms[:, _MOVABLE].any():
+        if len(self._ceilings) or self._terms[_MOVABLE].any():
             self._find_next_unprotected()
         else:
             self._unprotected_at = math.inf
@@ -244,7 +244,7 @@ class Lacks:
         live = self._reservations.by_job
         self._respects = {r: each for r, each in self._respects.items() if live.get(r.job) is r}
         used = len(self._lacks)
-        missing, whole = self._terms[:used, _MISSING], self._terms[:used, _WHOLE] > 0
+        missing, whole = self._terms[_MISSING, :used], self._terms[_WHOLE, :used] > 0
         for name in changes.nodes:
             if (row := table.rows.get(name)) is not None:
                 old = self._slots[:used, row]
@@ -260,40 +260,39 @@ class Lacks:
                 self._supplied[self._lacks[index][1].job] = None
 
     def _count(self, node: str, row: int, used: int) -> Ints:
-        """For each lack, its slots on one node."""
-        running, terms = self._running, self._terms[:used]
+        """For each lack, its slots on one node. Lacks run along the last axis, which is fastest."""
+        running, terms = self._running, self._terms[:, :used]
         there = running.on(node)
         facts, numbers = running.facts[:, there], running.numbers[:, there]
-        state, priority, requests = (
-            numbers[pods.STATE],
-            facts[pods.PRIORITY],
-            facts[pods.REQUESTS :].T,
-        )
+        state, requests = numbers[pods.STATE], facts[pods.REQUESTS :]
+        priority = facts[pods.PRIORITY, :, None]
         columns = self._ledger.cluster.table.allocatable
         held = state == pods.HELD
-        free = [columns[name].cells[row] for name in running.resources] - ~held @ requests
+        free = ([columns[name].cells[row] for name in running.resources] - requests @ ~held)[
+            :, None
+        ]
         if held.any():
-            free = free - (held & (priority >= terms[:, _HOLD_RANK, None])) @ requests
+            free = free - requests[:, held] @ (priority[held] >= terms[_HOLD_RANK])
         claims = None
         for reservation in self._reservations.by_node.get(node, ()):
             amounts = [reservation.claims[node].get(name, 0) for name in running.resources]
-            claim = np.outer(self._respecting(reservation)[:used], np.array(amounts, float))
+            claim = np.outer(np.array(amounts, float), self._respecting(reservation)[:used])
             claims = claim if claims is None else claims + claim
         free = less_claims(free, claims)
-        if there and terms[:, _DEPARTING].any():
-            gone = np.outer(terms[:, _MOVABLE] > 0, facts[pods.MOVABLE] > 0)
-            if leaves := self._ceilings.shape[1]:
+        if there and terms[_DEPARTING].any():
+            gone = np.outer(facts[pods.MOVABLE] > 0, terms[_MOVABLE] > 0)
+            if leaves := len(self._ceilings):
                 leaf = np.where(numbers[pods.LEAF] < leaves, numbers[pods.LEAF], 0)
-                gone |= priority <= self._ceilings[:used, leaf]
-            gone &= facts[pods.PROTECTED] <= self._ledger.now
-            gone |= priority <= terms[:, _PRIORITY, None]
-            gone |= np.outer(terms[:, _ENDING] > 0, facts[pods.STAYS] == 0)
-            gone &= state == pods.STAYING
-            gone |= np.outer(terms[:, _DEPARTING] > 0, state == pods.DEPARTING)
-            free = free + gone @ requests
-        needs = terms[:, _NEEDS:]
+                gone |= priority <= self._ceilings[leaf, :used]
+            gone[facts[pods.PROTECTED] > self._ledger.now] = False
+            gone |= priority <= terms[_PRIORITY]
+            gone[facts[pods.STAYS] == 0] |= terms[_ENDING] > 0
+            gone[state != pods.STAYING] = False
+            gone[state == pods.DEPARTING] = terms[_DEPARTING] > 0
+            free = free + requests @ gone
+        needs = terms[_NEEDS:]
         slots = np.divide(free, needs, out=np.full(needs.shape, float(MOST_SLOTS)), where=needs > 0)
-        return np.asarray(slots.min(axis=1).clip(0, MOST_SLOTS), np.int64)
+        return np.asarray(slots.min(axis=0).clip(0, MOST_SLOTS), np.int64)
 
     def _respecting(self, reservation: Reservation) -> Mask:
         if reservation not in self._respects:
