@@ -133,7 +133,7 @@ def test_conditions_catch_up_with_causes_and_then_cost_nothing(seed, attempts):
     assert world.engine.next_time() is None
 
 
-def test_a_parked_pod_is_told_when_the_room_that_it_lacked_is_free_but_reserved():
+def test_a_parked_pod_is_told_when_the_room_that_it_lacked_is_free_but_reserved(attempts):
     busy = [pod(f"busy-{name}", 4, on=name) for name in "ab"]
     waiting = pod_group("g", 2), *members("g", 2, cpu=4), pod("small", at=5)
     world = World(node("a"), node("b"), *busy, *waiting, retells=True).run(30)
@@ -142,7 +142,10 @@ def test_a_parked_pod_is_told_when_the_room_that_it_lacked_is_free_but_reserved(
         return [each for each in world.of(actions.SetCondition) if each.pod.name == "small"][-1]
 
     assert "Insufficient cpu" in condition().message
-    world.finish("busy-a").run(5)
+    world.finish("busy-a").run()
+    del attempts[:]
+    world.run(5)
+    assert attempts == []
     assert condition().message == "there is room for it, but that is reserved for gang default/g."
     assert condition().reason == "Unschedulable"
 

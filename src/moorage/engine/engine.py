@@ -98,7 +98,7 @@ class Engine:
         self.view = View(
             state, self._intake, self._objects, assessor, placer, making_room, attempts, diagnoser
         )
-        self._retelling = Retelling(state, self.view, retells)
+        self._retelling = Retelling(state, self.view, waiting, retells)
         self._objects.listeners.attach(profiles)
         self.configure(profiles, queues)
 

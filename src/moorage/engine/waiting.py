@@ -74,14 +74,23 @@ class Waiting(EnginePart):
     def _likeness(self, job: Job, want: Want) -> Likeness | None:
         return likeness(job, want, self._placer, self._reservations)
 
+    def retell(self, alike: Alike, cause: Cause) -> None:
+        """Give these parked jobs a new cause of the same kind."""
+        old, alike.cause = alike.cause, cause
+        self._tell(alike.first, alike.first.want, cause, alike.doubtful)
+        self._tell_followers(alike, old)
+
     def _lead(self, key: Likeness, new: Alike) -> None:
-        old = self._backlog.lead(key, new)
-        if old is None or not (new.followers.ranks and self._outbox.explaining):
+        if (old := self._backlog.lead(key, new)) is not None:
+            self._tell_followers(new, old.cause)
+
+    def _tell_followers(self, alike: Alike, old: Cause) -> None:
+        if not (alike.followers.ranks and self._outbox.explaining):
             return
-        if type(old.cause) is not type(new.cause) or _own(old.cause).gist != _own(new.cause).gist:
-            most = _MAX_RETOLD if old.cause.reason == new.cause.reason else None
-            for job in list(islice(new.followers.ranks, most)):
-                self._tell(job, job.want, new.cause, new.doubtful)
+        if type(old) is not type(alike.cause) or _own(old).gist != _own(alike.cause).gist:
+            most = _MAX_RETOLD if old.reason == alike.cause.reason else None
+            for job in list(islice(alike.followers.ranks, most)):
+                self._tell(job, job.want, alike.cause, alike.doubtful)
 
     def _tell(self, job: Job, want: Want, cause: Cause, doubtful: bool) -> None:
         if isinstance(cause, NoRoom):
