@@ -52,6 +52,16 @@ def test_an_eviction_that_failed_is_repeated_and_no_other_victim_is_taken():
     assert world.run(20).evicted == ["on-a", "on-a"]
 
 
+def test_a_victim_whose_bind_and_eviction_both_failed_is_scheduled_again():
+    world = unanswered(node("a"), pod("low", 4))
+    world.add(pod("high", 4, priority=5)).run()
+    (bind,), (eviction,) = world.of(actions.Bind), world.of(actions.Evict)
+    world.answering = True
+    world.engine.bind_failed(bind, "refused")
+    world.engine.write_failed(eviction, "refused")
+    assert world.run(20).add(node("b")).run(20).placed == {"high": "a", "low": "b"}
+
+
 @pytest.mark.parametrize(("nominations", "winner"), [(["a"], "preemptor"), (["a", ""], "older")])
 def test_a_standby_that_takes_over_honours_the_leaders_last_nomination(nominations, winner):
     standby = World(node("a"), pod("victim", 4, on="a"), pod("older", 4), pod("preemptor", 4, at=5))

@@ -201,6 +201,14 @@ def test_a_swap_needs_no_more_quota():
     assert set(world.placed) == {"driver", "e1", "e2"}
 
 
+def test_after_a_restart_in_mid_swap_a_member_gets_its_slot_before_anyone_else():
+    before = World(*nodes(1, cpu=5), driver()).run(3)
+    before.add(pod("urgent", 2, priority=9, preemptionPolicy="Never"))
+    before.add(executor("e1"), executor("e2")).run()
+    world = World(*nodes(1, cpu=5), *before.pods.values(), now=14).run()
+    assert set(world.finish(*world.placeholders).run(5).placed) == {"driver", "e1", "e2"}
+
+
 def test_a_member_larger_than_its_slot_is_placed_and_warned():
     world = World(*nodes(1, cpu=6), driver()).run(3).add(executor("big", cpu=3)).run()
     world.finish(*(name for name in world.placeholders if world.pods[name].terminating)).run()

@@ -111,3 +111,14 @@ def test_under_strict_fifo_a_moved_pod_does_not_take_the_turn_of_the_job_that_mo
     world.add(pod("filler", 3, on=({*"abc"} - {first[0], second[0]}).pop())).add(replacement)
     assert "g-0" in world.finish(first, second).run(5).placed
     assert world.evicted == [first, second]
+
+
+def test_a_leafs_order_may_be_changed_while_a_pod_is_being_moved():
+    def sorted_by(policy):
+        return queues({"name": "q", "properties": {"application.sort.policy": policy}})
+
+    servers = [server(f"{on}1", on, labels=in_queue("q", "s")) for on in "abc"]
+    world = scattered(*servers, queues=sorted_by("fair")).run()
+    world.engine.configure(world.engine.profiles, sorted_by("fifo"))
+    world.add(pod_group("h", 2), *members("h", 2, cpu=4, labels=in_queue("q", "h"))).run(5)
+    assert {"g-0", "g-1"} <= set(world.finish(*world.evicted).run(5).placed)

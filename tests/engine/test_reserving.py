@@ -138,6 +138,20 @@ def test_an_interruptible_pod_uses_it_and_goes_when_only_it_is_in_the_way():
     assert sorted(world.finish("guest").run().placed) == ["g-0", "g-1"]
 
 
+def test_an_interruptible_pod_is_not_let_in_when_the_gang_can_start():
+    waiting = gang("g", 2, cpu=4, labels=in_queue("a"))
+    cluster = node("a", 8), node("b", 1), pod("stays", on="b", labels=in_queue("a", "stays"))
+    world = World(
+        *cluster,
+        pod("busy", 8, on="a", labels=in_queue("a", "busy")),
+        *waiting,
+        queues=queues({"name": "a"}, {"name": "b"}),
+    ).run(60)
+    world.add(pod("guest", labels=in_queue("b"), annotations=INTERRUPTIBLE, at=5)).run(60)
+    world.finish("busy").run(60)
+    assert (sorted(world.placed), world.evicted) == (["g-0", "g-1", "stays"], [])
+
+
 def test_an_interruptible_pod_that_was_there_first_is_waited_for():
     assert half_cleared(annotations=INTERRUPTIBLE).run(60).evicted == []
 

@@ -322,7 +322,7 @@ class Engine:
         self._backlog.wake_due()
         self._attempts.retry_due()
         self._consulting.call_next()
-        self._outbox.actions += self._retries.due(ledger)
+        self._outbox.actions += self._retries.due(ledger, self._backlog)
         if tree is not None and tree.placement_version != self._placement_version:
             self._placement_version = tree.placement_version
             self._backlog.notify(topics.QUEUES)

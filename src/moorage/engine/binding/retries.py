@@ -4,6 +4,7 @@ import math
 from collections import deque
 
 from moorage.engine.actions import DeletePod, Evict, FailPod, SetStatus
+from moorage.engine.state.backlog import Backlog
 from moorage.engine.state.ledger import Ledger
 
 _RETRY_SECONDS = 5.0
@@ -22,16 +23,16 @@ class WriteRetries:
     def next_time(self) -> float:
         return self._failed[0][0] if self._failed else math.inf
 
-    def due(self, ledger: Ledger) -> list[_Repeatable]:
+    def due(self, ledger: Ledger, backlog: Backlog) -> list[_Repeatable]:
         actions = []
         while self._failed and self._failed[0][0] <= ledger.now:
             action = self._failed.popleft()[1]
-            if _still_wanted(action, ledger):
+            if _still_wanted(action, ledger, backlog):
                 actions.append(action)
         return actions
 
 
-def _still_wanted(action: _Repeatable, ledger: Ledger) -> bool:
+def _still_wanted(action: _Repeatable, ledger: Ledger, backlog: Backlog) -> bool:
     if isinstance(action, SetStatus):
         target = action.target
         return ledger.cluster.get(type(target), target.name, target.namespace) is target
@@ -43,5 +44,7 @@ def _still_wanted(action: _Repeatable, ledger: Ledger) -> bool:
     # Once nobody waits for a victim it may stay, unless its gang has been broken up already.
     if isinstance(action, Evict) and task not in ledger.awaiting and task.gang is None:
         ledger.set_leaving(task, False)
+        if task.placed is None and task.profile is not None:  # its bind has failed too
+            backlog.activate(task)
         return False
     return True

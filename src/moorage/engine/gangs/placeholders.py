@@ -67,21 +67,27 @@ class Placeholders(EnginePart):
     def swap(self, member: Task) -> bool:
         """Give a member a placeholder's room. False if it is to be scheduled like any pod."""
         gang = member.gang
-        slots = (
-            [task for task in gang.slots.get(member.role, ()) if not task.leaving] if gang else []
-        )
-        if not slots:
-            return False
-        for slot in [each for each in slots if each.bound][:_MAX_SLOTS_TRIED]:
+        every = gang.slots.get(member.role, ()) if gang else ()
+        slots = [task for task in every if not task.leaving]
+        usable = [*filter(self._is_abandoned, every), *(each for each in slots if each.bound)]
+        for slot in usable[:_MAX_SLOTS_TRIED]:
             if placed := self._try(member, slot):
                 self._take(member, slot, placed)
                 return True
+        if not slots:
+            return False
         if not all(each.bound for each in slots):
             self._backlog.park(member, [gang])
             return True
         if _exceeds(member, slots[0]):
             self._attempts.delete(slots[0])
         return False
+
+    def _is_abandoned(self, slot: Task) -> bool:
+        """Whether it is making way for nobody, as after a restart in the middle of a swap."""
+        if slot not in self._ledger.departing or slot in self._ledger.awaiting:
+            return False
+        return slot.bound and slot.pod.condition("DisruptionTarget") is None
 
     def _try(self, member: Task, slot: Task) -> Placed | None:
         ledger = self._ledger

@@ -106,7 +106,8 @@ class Move(Strategy):
                     return victim
                 placer.put(again, row)
                 assert again.placed is not None
-                who = Standing.of(victim, Wanted((victim,)))
+                # It is not waiting, so has no turn that a reload could put out of date.
+                who = Standing.of(victim, Wanted((victim,)))._replace(turn=())
                 kept = Room(When.LATER, {victim: again.placed}).reserved(Purpose.MOVE, who, ())
                 gone = ledger.now + spec.termination_grace_period_seconds
                 kept.expires = self._clock.distant(gone + MOVE_SECONDS)

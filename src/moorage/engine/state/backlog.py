@@ -15,7 +15,7 @@ from moorage.engine.state.clock import Alarms
 from moorage.engine.state.lacks import Lack, Lacks
 from moorage.engine.state.ledger import Ledger
 from moorage.engine.state.reservations import Reservations
-from moorage.engine.state.standing import Standing, displaces
+from moorage.engine.state.standing import Standing, displaces, outranks
 from moorage.engine.state.tasks import Gang, Job, Stage, Task
 from moorage.engine.state.topics import ANY, UNDECLARED
 from moorage.framework.settings import Settings
@@ -193,10 +193,24 @@ class Backlog:
                 del self._supplied[job]
                 job.stage, self.resting[job] = Stage.PARKED, None
                 continue
+            if self._reservations.by_job and (host := self._host_that_is_ready(job)):
+                self.activate(job)
+                self._unlist(host)
+                return host
             if job in self._supplied or job.stage is Stage.OVER_QUOTA:
                 self._unlist(job)
             job.stage = None
             return job
+
+    def _host_that_is_ready(self, job: Job) -> Job | None:
+        """A holder that may have all its room now, and would evict this job as soon as it came."""
+        if not job.pending[0].interruptible or job in self._reservations.by_job:
+            return None
+        for host, own in self._reservations.by_job.items():
+            ready = own.takes_back and host.stage is Stage.ACTIVE and not host.awaited
+            if ready and not outranks(Standing.of(job, job.want), own.standing):
+                return host
+        return None
 
     def _next(self) -> Job | None:
         if self._urgent:

@@ -228,7 +228,12 @@ class Task(Job):
 
     @property
     def urgent(self) -> bool:
-        return self.barred is not None or self.hold is not None
+        if self.barred is not None or self.hold is not None:
+            return True
+        if (gang := self.gang) is None or self.attempts or not (gang.adopted and gang.under_way):
+            return False
+        # We may have stopped while its placeholder was making way for it.
+        return any(slot.leaving for slot in gang.slots.get(self.role, ()))
 
     @property
     def interruptible(self) -> bool:
