@@ -2,7 +2,7 @@
 
 import pytest
 
-from moorage.engine.making_room.move import MAX_MOVES, MOVE_SECONDS
+from moorage.engine.making_room.move import MAX_MOVES, MOVE_SECONDS, Move
 from moorage.jobs.conventions.volcano import VolcanoPodGroup
 from moorage.objects.kinds import PodDisruptionBudget
 from tests.support.builders import in_queue, make, members, node, pod, pod_group, queues
@@ -122,3 +122,12 @@ def test_a_leafs_order_may_be_changed_while_a_pod_is_being_moved():
     world.engine.configure(world.engine.profiles, sorted_by("fifo"))
     world.add(pod_group("h", 2), *members("h", 2, cpu=4, labels=in_queue("q", "h"))).run(5)
     assert {"g-0", "g-1"} <= set(world.finish(*world.evicted).run(5).placed)
+
+
+def test_no_plan_is_made_to_move_pods_that_no_other_node_would_take(monkeypatch):
+    plans, rehouse = [], Move._rehouse
+    monkeypatch.setattr(Move, "_rehouse", lambda *args: plans.append(args) or rehouse(*args))
+    cluster = [node(f"n{n}", labels={"own": str(n)}) for n in range(20)]
+    tied = [server(f"s{n}", f"n{n}", nodeSelector={"own": str(n)}) for n in range(19)]
+    world = World(*cluster, *tied, server("free", "n19"), pod("wide", 4)).run()
+    assert (world.evicted, len(plans)) == (["free"], 1)

@@ -5,16 +5,18 @@ from collections.abc import Iterator
 import numpy as np
 from msgspec.structs import replace
 
+from moorage.cluster.columns import Mask
 from moorage.cluster.nodes import Nodes
 from moorage.engine.causes import NoRoom
 from moorage.engine.making_room.hunt import Hunt
 from moorage.engine.making_room.room import Room, When
 from moorage.engine.making_room.strategy import Strategy
+from moorage.engine.making_room.victims.choosing import SMALL
 from moorage.engine.making_room.victims.rules import Moving
 from moorage.engine.placing.assessment import Assessment
 from moorage.engine.state import topics
-from moorage.engine.state.lacks import slots_in
-from moorage.engine.state.reservations import Purpose
+from moorage.engine.state.lacks import less_claims, slots_in
+from moorage.engine.state.reservations import Purpose, Reservations
 from moorage.engine.state.standing import Standing
 from moorage.engine.state.tasks import Task
 from moorage.jobs.wants import Wanted
@@ -59,10 +61,17 @@ class Move(Strategy):
             for topic in (topics.POD_LEFT, topics.NODE_ADDED, "allocatable"):
                 wake.when(topic, enough)
             return None
+        hunt = self.hunt(assessment, rules)
+        # On a small cluster a first search is cheap, and may find pods that can swap places.
+        if hunt.possible and len(ledger.cluster.table.names) > SMALL:
+            rules.stranded += self._homeless(hunt)
         for _ in range(_MAX_TRIES):
-            hunt = self.hunt(assessment, rules)
+            hunt = self.hunt(assessment, rules) if rules.stranded else hunt
             room = self._search(assessment, hunt)
             wake.topics |= {PodDisruptionBudget} if hunt.possible else set()
+            if rules.stranded:
+                claiming = (each for each in self._reservations.respected if each.claims)
+                wake.topics |= {(Reservations, each.job) for each in claiming}
             if room is None or not room.victims:
                 return None
             if len(room.victims) > MAX_MOVES:
@@ -74,16 +83,25 @@ class Move(Strategy):
         return None
 
     def _homeless(self, hunt: Hunt) -> Iterator[Task]:
-        """Those for which no node has room. Finding that out would take a search for each."""
-        running, nodes = self._running, Nodes(self._ledger.cluster)
-        free = np.array([nodes.free(name) for name in running.resources], float)
+        """Those for which no other node has room. Finding that out would take a search for each."""
+        running, cluster = self._running, self._ledger.cluster
+        free = np.array([Nodes(cluster).free(name) for name in running.resources], float)
+        free = less_claims(free, self._reservations.claimed(running.resources))
         chosen = np.flatnonzero(hunt.eligible)
         requests = running.requests(running.resources, chosen)
         sizes, numbers = np.unique(requests.T, axis=0, return_inverse=True)
-        fits = np.array([slots_in(free, size).any() for size in sizes], bool)[numbers.ravel()]
-        for index, has_room in zip(chosen.tolist(), fits.tolist(), strict=True):
-            if not (has_room and _is_ours_to_place(running.tasks[index])):
-                yield running.tasks[index]
+        roomy = [np.flatnonzero(slots_in(free, size)) for size in sizes]
+        for index, number in zip(chosen.tolist(), numbers.ravel().tolist(), strict=True):
+            task, rows = running.tasks[index], roomy[number]
+            rows = rows[rows != running.rows[index]]
+            if not (len(rows) and _is_ours_to_place(task) and self._would_take(task)[rows].any()):
+                yield task
+
+    def _would_take(self, task: Task) -> Mask:
+        """The nodes that would take its replacement if they were empty."""
+        again = _replacement(task)
+        pipeline = self._placer.pipeline(again)
+        return pipeline.static_nodes(again.pod, pipeline.outline(again.pod)[0])
 
     def _rehouse(self, room: Room) -> Task | None:
         """Find each victim a node, or else give the first that has none."""
@@ -98,8 +116,7 @@ class Move(Strategy):
                 if victim.ask is not None and find_blocked([victim.ask]):
                     return victim  # its queue would not admit the pod that replaces it
                 ledger.charge(victim)
-                spec = replace(victim.pod.spec, node_name="")
-                again = Task(replace(victim.pod, spec=spec), victim.profile, 0.0)
+                again = _replacement(victim)
                 again.ask = victim.ask  # its replacement has quota for the same flavours
                 ledger.choose(again, victim.ask.flavors if victim.ask else ())
                 if not _is_ours_to_place(again) or (row := placer.find(again, snug=True)) is None:
@@ -109,11 +126,15 @@ class Move(Strategy):
                 # It is not waiting, so has no turn that a reload could put out of date.
                 who = Standing.of(victim, Wanted((victim,)))._replace(turn=())
                 kept = Room(When.LATER, {victim: again.placed}).reserved(Purpose.MOVE, who, ())
-                gone = ledger.now + spec.termination_grace_period_seconds
+                gone = ledger.now + victim.pod.spec.termination_grace_period_seconds
                 kept.expires = self._clock.distant(gone + MOVE_SECONDS)
                 reservations.append(kept)
         room.reservations = reservations
         return None
+
+
+def _replacement(task: Task) -> Task:
+    return Task(replace(task.pod, spec=replace(task.pod.spec, node_name="")), task.profile, 0.0)
 
 
 def _is_ours_to_place(task: Task) -> bool:
