@@ -28,7 +28,7 @@ def find_holders(view: View, want: Want) -> list[Holder]:
         name = job.gang_name or job_name(tasks[0].pod, tasks[0])
         pods = [task.pod for task in tasks]
         queue = queue_name(tasks[0]) if tasks else ""
-        keys, why = [pod.key for pod in pods], "is ahead in line, and has reserved it"
+        keys, why = [pod.key for pod in pods], "waits too, and has reserved it"
         found.append(Holder(name, queue, keys, requests_of(pods), nodes, why, reserving=True))
     jobs: dict[str, list[Task]] = {}
     for task in held.by:
