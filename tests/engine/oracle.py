@@ -93,7 +93,7 @@ class Case:
         return make.pod(name, size[1], gpu=size[0] or None, priority=priority, labels=labels, on=on)
 
     def engines_victims(self):
-        """As a row of `subsets`, or None if the gang did not start."""
+        """As one of the numbers that `lawful` gives, or None if the gang did not start."""
         config = self.guarantees and make.queues(
             *(
                 {"name": name, "resources": {"guaranteed": {make.GPU: gpus} if gpus else {}}}

@@ -6,7 +6,6 @@ from moorage.kube.lease import Lease
 from moorage.objects.node import Node
 from tests.support.sandbox import eventually
 
-POD_WATCHES = r"GET /api/v1/pods\?watch"
 POD_LISTS = r"GET /api/v1/pods\?limit"
 STATUS_PATCHES = r"PATCH .*/status$"
 SHORT_LEASE = (

@@ -115,8 +115,8 @@ class Dock:
     async def scripted(self, script=None, port=0):
         return await Scripted(script or reply()).start(self.lifetime, port)
 
-    async def pretend(self, hardware=QUICK, names=("m", "a-longer-name")):
-        server = PretendServer(hardware, names)
+    async def pretend(self, names=("m", "a-longer-name")):
+        server = PretendServer(QUICK, names)
         server.address = str(await server.start(self.lifetime, ANY_PORT))
         return server
 

@@ -194,16 +194,13 @@ async def build_profiles(
     names: Sequence[str] = (),
     *,
     api: Api | None = None,
-    hook_timeout: float = HOOK_TIMEOUT_SECONDS,
 ) -> Profiles:
     """Construct and start the plugins. `lifetime` closes each one constructed, come what may."""
 
     def constructed(profile: str, plugin: PodPlugin) -> None:
         plugins.close_with(lifetime, plugin, f"plugin {plugin.name} of profile {profile}")
 
-    profiles = create_profiles(
-        settings, registry, names, api=api, hook_timeout=hook_timeout, constructed=constructed
-    )
+    profiles = create_profiles(settings, registry, names, api=api, constructed=constructed)
     for step in profiles.steps:
         await step.start()
     return profiles
