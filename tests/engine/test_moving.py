@@ -131,3 +131,23 @@ def test_no_plan_is_made_to_move_pods_that_no_other_node_would_take(monkeypatch)
     tied = [server(f"s{n}", f"n{n}", nodeSelector={"own": str(n)}) for n in range(19)]
     world = World(*cluster, *tied, server("free", "n19"), pod("wide", 4)).run()
     assert (world.evicted, len(plans)) == (["free"], 1)
+
+
+def test_many_pods_that_keep_apart_do_not_hide_the_one_that_can_move():
+    term = {"labelSelector": {"matchLabels": {"app": "s"}}, "topologyKey": "host"}
+    apart = {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}
+    cluster = [node(f"n{n}", labels={"host": str(n)}) for n in range(13)]
+    tied = [server(f"s{n}", f"n{n}", affinity=apart, at=1) for n in range(12)]
+    last = server("free", "n12", cpu=2, labels={}), server("fixed", "n12", {}, cpu=0)
+    assert World(*cluster, *tied, *last, pod("wide", 4, at=2)).run().evicted == ["free"]
+
+
+@pytest.mark.parametrize(("size", "moves"), [(MAX_MOVES // 2, MAX_MOVES), (MAX_MOVES // 2 + 1, 0)])
+def test_no_search_is_made_for_more_moves_than_may_be_made_now(monkeypatch, size, moves):
+    searches, search = [], Move._search
+    monkeypatch.setattr(Move, "_search", lambda *args: searches.append(args) or search(*args))
+    running = [(node(f"n{n}"), *(server(f"{k}{n}", f"n{n}") for k in "st")) for n in range(30)]
+    jobs = pod_group("g", size), *members("g", size, cpu=4)
+    later = pod_group("h", 5), *members("h", 5, cpu=3, at=1)
+    world = World(*(each for own in running for each in own), *jobs, *later[: 6 * bool(moves)])
+    assert (len(world.run().evicted), len(searches)) == (moves, bool(moves))

@@ -339,3 +339,15 @@ def test_a_borrower_does_not_start_only_to_be_reclaimed(borrower):
     owner = pod("owner", 4, labels=in_queue("x"), at=1)
     world = World(node("a"), *borrower, owner, queues=tree, now=100).run(10)
     assert (list(world.placed), world.evicted) == (["owner"], [])
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_gang_spares_the_pod_that_it_must_be_near(size):
+    term = {"labelSelector": {"matchLabels": {"app": "cache"}}, "topologyKey": "host"}
+    near = {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}
+    cluster = [node(name, labels={"host": name}) for name in "ab"]
+    running = pod("cache", on="a", labels={"app": "cache"}), pod("filler", 3, on="a", priority=1)
+    gang = pod_group("g", size), *members("g", size, priority=9, affinity=near)
+    world = World(*cluster, *running, *gang).run()
+    assert world.evicted == ["filler"]
+    assert world.finish("filler").run().placed["g-0"] == "a"

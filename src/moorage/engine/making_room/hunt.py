@@ -17,7 +17,7 @@ from moorage.engine.making_room.victims.site import Choice, Site
 from moorage.engine.making_room.victims.survey import Survey
 from moorage.engine.placing.arranging import Arranger
 from moorage.engine.placing.diagnosis import Diagnosis
-from moorage.engine.placing.domains import mutual_affinity
+from moorage.engine.placing.domains import mutual_affinity, outside_affinity
 from moorage.engine.state import running as pods
 from moorage.engine.state import topics
 from moorage.engine.state.backlog import Wake
@@ -26,6 +26,7 @@ from moorage.engine.state.reservations import Reservations
 from moorage.engine.state.shared import EnginePart, SharedState
 from moorage.engine.state.tasks import BY_SERIAL, Task, Want
 from moorage.jobs.wants import Wanted
+from moorage.objects.selectors import meets
 
 _MAX_CONFIRMATIONS = 3
 _MAX_PAYERS = 256
@@ -40,7 +41,7 @@ class Hunt(EnginePart):
     """Use it inside a trial without the job's own holds. It changes nothing.
 
     With `stacked`, others' reservations count as if their pods were there already. Without it, a
-    search that evicts nobody ignores them.
+    search that evicts nobody ignores them. `spared` are further pods of `Running` that must stay.
     """
 
     def __init__(
@@ -51,6 +52,7 @@ class Hunt(EnginePart):
         rules: Rules,
         debts: Sequence[Debt] = (),
         stacked: bool = False,
+        spared: Sequence[int] = (),
     ) -> None:
         super().__init__(state)
         self._arranger, self._demand, self._placer = arranger, arranger.demand, arranger.placer
@@ -71,7 +73,7 @@ class Hunt(EnginePart):
         reached[[running.index[task] for task in rules.beyond_reach]] = True
         if (vetoed := rules.vetoed(running)) is not None:
             self.eligible = reached & ~vetoed
-        if rules.evicts and (own := running.needed_by(want.tasks)):
+        if rules.evicts and (own := [*running.needed_by(want.tasks), *spared]):
             self.eligible = self.eligible.copy()
             self.eligible[own] = False
         if rules.evicts:  # a rigid gang is safe if any member is
@@ -107,7 +109,47 @@ class Hunt(EnginePart):
             if best is None or (best[1].victims and self.eligible.sum() <= _MAX_CLEARED):
                 plans += map(self._pare_down, self._clearings())
             best = min(filter(None, plans), key=lambda each: each[0], default=None)
+        if best is None and self.rules.evicts and (company := self._company()):
+            # Clearing a node takes with it the very pod that the job has to be near.
+            parts = self._state, self._arranger, self._want, self.rules, self._debts
+            return Hunt(*parts, self._stacked, company).run()
         return best and best[1]
+
+    def _company(self) -> list[int]:
+        """The eligible pods that the job's required pod affinity may rest on."""
+        wanted, tasks = outside_affinity(self._want.tasks), self._running.tasks
+        return [
+            index
+            for index in (np.flatnonzero(self.eligible).tolist() if wanted else ())
+            if any(meets(tasks[index].pod.metadata.labels, each) for each in wanted)
+        ]
+
+    def fewest(self, most: int) -> float:
+        """No plan has fewer victims than this, unless it has more than `most`."""
+        running, demand, want = self._running, self._demand, self._want
+        chosen = np.flatnonzero(self.eligible & (running.rows >= 0))
+        largest = np.zeros_like(self._start)
+        for own, requests in zip(largest, running.requests(demand.names, chosen), strict=True):
+            np.maximum.at(own, running.rows[chosen], requests)
+        taken = np.arange(most + 1)
+        rooms = np.minimum(self._start + taken[:, None, None] * largest, self._most)
+        domains = demand.domains(want.required, None, want.anchors)
+        victims = np.zeros(domains.max(initial=0) + 1)
+        for kind, count, _ in demand.minimums(want):
+            # Slots are bought in any fraction, each at the best rate that its node ever gives.
+            slots = np.array([kind.slots(room) for room in rooms])
+            missing, gains = count - np.bincount(domains, slots[0]), slots[1:] - slots[0]
+            rates = (gains / taken[1:, None]).max(axis=0)
+            order = np.lexsort((-rates, domains))
+            order = order[rates[order] > 0]
+            within, gain = domains[order], gains[-1, order]
+            before = np.cumsum(gain) - gain
+            before -= before[np.searchsorted(within, within)]
+            bought = np.clip(missing[within] - before, 0, gain)
+            cost = np.bincount(within, bought / rates[order], len(victims))
+            enough = np.bincount(within, gain, len(victims)) >= missing
+            victims = np.maximum(victims, np.where(enough, cost, np.inf))
+        return float(np.ceil(victims[1:].min(initial=np.inf) - 1e-9))
 
     def _build_up(self) -> tuple[int, Room] | None:
         """Take victims as the job's pods come to need their room."""

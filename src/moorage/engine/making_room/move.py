@@ -1,11 +1,11 @@
 """Moving a few interruptible pods, where there is room enough but it lies in pieces."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
+from itertools import islice
 
 import numpy as np
 from msgspec.structs import replace
 
-from moorage.cluster.columns import Mask
 from moorage.cluster.nodes import Nodes
 from moorage.engine.causes import NoRoom
 from moorage.engine.making_room.hunt import Hunt
@@ -13,14 +13,19 @@ from moorage.engine.making_room.room import Room, When
 from moorage.engine.making_room.strategy import Strategy
 from moorage.engine.making_room.victims.choosing import SMALL
 from moorage.engine.making_room.victims.rules import Moving
-from moorage.engine.placing.assessment import Assessment
+from moorage.engine.placing.assessment import Assessment, Assessor
+from moorage.engine.placing.pipeline import Pipeline
+from moorage.engine.placing.placer import Placer
 from moorage.engine.state import topics
+from moorage.engine.state.backlog import Wake
 from moorage.engine.state.lacks import less_claims, slots_in
 from moorage.engine.state.reservations import Purpose, Reservations
+from moorage.engine.state.shared import SharedState
 from moorage.engine.state.standing import Standing
 from moorage.engine.state.tasks import Task
 from moorage.jobs.wants import Wanted
 from moorage.objects.kinds import PodDisruptionBudget
+from moorage.objects.pod import Pod
 from moorage.objects.resources import total_of
 from moorage.objects.size import accelerators
 from moorage.queues.accounts import find_blocked
@@ -30,25 +35,31 @@ MAX_MOVES = 8
 MOVE_SECONDS = 60.0
 """How long a move counts against that, and its place is kept after the pod's grace period."""
 _MAX_TRIES = 8
+_MAX_FILTERED = 64
 
 
 class Move(Strategy):
+    def __init__(self, state: SharedState, placer: Placer, assessor: Assessor) -> None:
+        super().__init__(state, placer, assessor)
+        self._shapes: dict[Task, tuple[Pod, Pipeline, bytes]] = {}
+        """From the last search, since working them out would be a third of each."""
+
     def find(self, assessment: Assessment) -> Room | None:
-        wake, now = assessment.wake, self._clock.now
+        wake = assessment.wake
         if not isinstance(assessment.cause, NoRoom) or assessment.never_preempts:
             return None
         if not self._ledger.any_interruptible:
             wake.when(topics.NEW_KIND_OF_VICTIM, lambda: self._ledger.any_interruptible)
             return None
-        if (room := self.plan(assessment, Moving())) is None:
-            return None
-        recent = [time for time in self._reservations.moves if time + MOVE_SECONDS > now]
-        if (over := len(recent) + len(room.victims) - MAX_MOVES) > 0:
-            wake.by(recent[over - 1] + MOVE_SECONDS)
-            return None
-        return room
+        return self.plan(assessment, Moving(), paced=True)
 
-    def plan(self, assessment: Assessment, rules: Moving) -> Room | None:
+    def _too_soon(self, moves: int, wake: Wake) -> bool:
+        recent = [t for t in self._reservations.moves if t + MOVE_SECONDS > self._clock.now]
+        if (over := len(recent) + moves - MAX_MOVES) > 0:
+            wake.by(recent[over - 1] + MOVE_SECONDS)
+        return over > 0
+
+    def plan(self, assessment: Assessment, rules: Moving, paced: bool = False) -> Room | None:
         """With a reservation for each pod that moves, on the node that it is to go to."""
         wake, ledger = assessment.wake, self._ledger
         needs = total_of(task.pod.requests for task in assessment.want.cheapest())
@@ -63,24 +74,58 @@ class Move(Strategy):
             return None
         hunt = self.hunt(assessment, rules)
         # On a small cluster a first search is cheap, and may find pods that can swap places.
-        if hunt.possible and len(ledger.cluster.table.names) > SMALL:
-            rules.stranded += self._homeless(hunt)
-        for _ in range(_MAX_TRIES):
-            hunt = self.hunt(assessment, rules) if rules.stranded else hunt
-            room = self._search(assessment, hunt)
-            wake.topics |= {PodDisruptionBudget} if hunt.possible else set()
-            if rules.stranded:
-                claiming = (each for each in self._reservations.respected if each.claims)
-                wake.topics |= {(Reservations, each.job) for each in claiming}
-            if room is None or not room.victims:
-                return None
-            if len(room.victims) > MAX_MOVES:
+        sift = len(ledger.cluster.table.names) > SMALL
+        sifted, tries = False, _MAX_TRIES
+        while hunt.possible and tries:
+            wake.topics.add(PodDisruptionBudget)
+            if (fewest := hunt.fewest(MAX_MOVES)) > MAX_MOVES:
                 break
-            if (stranded := self._rehouse(room)) is None:
-                return room
-            rules.stranded += [stranded] if rules.stranded else [stranded, *self._homeless(hunt)]
-        wake.topics |= {topics.POD_LEFT, topics.NODE_ADDED}
+            if paced and self._too_soon(int(fewest), wake):
+                return None
+            if sift and not sifted:
+                sifted, stranded = True, list(self._homeless(hunt))
+            else:
+                room = self._search(assessment, hunt)
+                if room is None or not room.victims:
+                    self._await_claims(wake)
+                    return None
+                if len(room.victims) > MAX_MOVES:
+                    break
+                if (first := self._rehouse(room)) is None:
+                    return None if paced and self._too_soon(len(room.victims), wake) else room
+                stranded, sift, tries = [first, *self._filtered_out(hunt, first)], True, tries - 1
+            rules.stranded += stranded
+            hunt = self.hunt(assessment, rules) if stranded else hunt
+        if hunt.possible:
+            wake.topics |= {topics.POD_LEFT, topics.NODE_ADDED}
+        else:
+            hunt.waits(wake, assessment.diagnosis)
+        if hunt.possible or rules.stranded:
+            self._await_claims(wake)
         return None
+
+    def _await_claims(self, wake: Wake) -> None:
+        claiming = (each for each in self._reservations.respected if each.claims)
+        wake.topics |= {(Reservations, each.job) for each in claiming}
+
+    def _filtered_out(self, hunt: Hunt, first: Task) -> list[Task]:
+        """If other pods keep the first off every node, as by anti-affinity: who else fares so."""
+        placer, running = self._placer, self._running
+
+        def at_risk(task: Task) -> bool:
+            return _is_ours_to_place(task) and not placer.pipeline(task).is_plain(task.pod)
+
+        def stuck(task: Task) -> bool:
+            again, elsewhere = _replacement(task), np.ones(len(Nodes(self._ledger.cluster)), bool)
+            elsewhere[running.rows[running.index[task]]] = False
+            with self._ledger.undo.trial():
+                self._ledger.take_out(task, from_queue=False)
+                return placer.find(again, elsewhere) is None
+
+        if not (at_risk(first) and stuck(first)):
+            return []
+        others = (running.tasks[index] for index in np.flatnonzero(hunt.eligible).tolist())
+        return list(filter(stuck, islice(filter(at_risk, others), _MAX_FILTERED)))
 
     def _homeless(self, hunt: Hunt) -> Iterator[Task]:
         """Those for which no other node has room. Finding that out would take a search for each."""
@@ -90,18 +135,27 @@ class Move(Strategy):
         chosen = np.flatnonzero(hunt.eligible)
         requests = running.requests(running.resources, chosen)
         sizes, numbers = np.unique(requests.T, axis=0, return_inverse=True)
-        roomy = [np.flatnonzero(slots_in(free, size)) for size in sizes]
-        for index, number in zip(chosen.tolist(), numbers.ravel().tolist(), strict=True):
-            task, rows = running.tasks[index], roomy[number]
-            rows = rows[rows != running.rows[index]]
-            if not (len(rows) and _is_ours_to_place(task) and self._would_take(task)[rows].any()):
+        roomy = [slots_in(free, size) > 0 for size in sizes]
+        homes: dict[Hashable, list[int]] = {}
+        known, self._shapes = self._shapes, {}
+        places = zip(
+            chosen.tolist(), numbers.ravel().tolist(), running.rows[chosen].tolist(), strict=True
+        )
+        for index, size, row in places:
+            if not _is_ours_to_place(task := running.tasks[index]):
                 yield task
-
-    def _would_take(self, task: Task) -> Mask:
-        """The nodes that would take its replacement if they were empty."""
-        again = _replacement(task)
-        pipeline = self._placer.pipeline(again)
-        return pipeline.static_nodes(again.pod, pipeline.outline(again.pod)[0])
+                continue
+            pipeline, seen = self._placer.whole_pipeline(task), known.get(task)
+            if seen is None or seen[0] is not task.pod or seen[1] is not pipeline:
+                seen = task.pod, pipeline, pipeline.outline(_replacement(task).pod)[0]
+            self._shapes[task] = seen
+            if (
+                key := (pipeline, seen[2], self._state.windows.closed_to(task.pod), size)
+            ) not in homes:
+                nodes = pipeline.static_nodes(_replacement(task).pod, seen[2])
+                homes[key] = np.flatnonzero(roomy[size] & nodes)[:2].tolist()
+            if homes[key] in ([], [row]):
+                yield task
 
     def _rehouse(self, room: Room) -> Task | None:
         """Find each victim a node, or else give the first that has none."""

@@ -8,7 +8,7 @@ import numpy as np
 from moorage.cluster.columns import Floats, Mask
 from moorage.engine.placing.demand import Demand
 from moorage.engine.state.tasks import Task, Want
-from moorage.objects.selectors import meets
+from moorage.objects.selectors import Requirement, meets
 
 # Slots say nothing of affinity, so each of these tries may place most of a gang in vain.
 _MAX_AFFINITY_TRIES = 32
@@ -59,14 +59,26 @@ def domains_for(
 
 def mutual_affinity(tasks: Sequence[Task]) -> str:
     """The node label in which some member must agree with another, if there is one."""
-    terms = dict.fromkeys(
+    for key, requirements in _required_terms(tasks) if len(tasks) > 1 else ():
+        if any(meets(task.pod.metadata.labels, requirements) for task in tasks):
+            return key
+    return ""
+
+
+def outside_affinity(tasks: Sequence[Task]) -> list[tuple[Requirement, ...]]:
+    """The selectors of the pods that members must be near, and that no member meets."""
+    return [
+        requirements
+        for _, requirements in _required_terms(tasks)
+        if not any(meets(task.pod.metadata.labels, requirements) for task in tasks)
+    ]
+
+
+def _required_terms(tasks: Sequence[Task]) -> Iterable[tuple[str, tuple[Requirement, ...]]]:
+    return dict.fromkeys(
         (term.topology_key, term.label_selector.requirements)
         for task in tasks
         if (affinity := task.pod.spec.affinity) and affinity.pod_affinity
         for term in affinity.pod_affinity.required
         if term.label_selector
     )
-    for key, requirements in terms if len(tasks) > 1 else ():
-        if any(meets(task.pod.metadata.labels, requirements) for task in tasks):
-            return key
-    return ""
