@@ -296,6 +296,17 @@ class NoPodLeftBehind(Checker):
     def held_back(self, pod):
         config, nodes = self.history.queues, self.history.nodes()
         pods = [*self.history.pods(True), pod]
+        on_ssd = self.history.objects[Node, pod.spec.node_name].labels["disk"] == "ssd"
+        for job, each in self.history.engine.view.reservations.items():
+            # Its cause names only one model's obstacle, and another's may be reserved quota.
+            if (
+                on_ssd
+                and "cpu@ssd" in each.demand
+                and job.pending
+                and queue(job.pending[0].pod) == queue(pod)
+            ):
+                there = (replace(t.pod.spec, node_name=pod.spec.node_name) for t in job.pending)
+                pods += [replace(t.pod, spec=s) for t, s in zip(job.pending, there, strict=True)]
         if config is None or over_quota(config, pod, pods, nodes):
             return config is not None
         idle = kept_idle(config, pod, pods)

@@ -163,7 +163,7 @@ class Assessor(EnginePart):
             if keep:
                 trial.keep()
         if keep:
-            self._use_up(job, held, plan.placed)
+            self._use_up(held, plan.placed)
         return plan.placed
 
     def _assess_pod(
@@ -203,7 +203,7 @@ class Assessor(EnginePart):
             )
         return None
 
-    def _use_up(self, job: Job, held: Mapping[Task, str], placed: Sequence[Task]) -> None:
+    def _use_up(self, held: Mapping[Task, str], placed: Sequence[Task]) -> None:
         """The job is placed, so whatever else was held for it is free again."""
         for task in held.keys() - placed:
             self._ledger.settle(task, False)
