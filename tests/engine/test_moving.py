@@ -151,3 +151,10 @@ def test_no_search_is_made_for_more_moves_than_may_be_made_now(monkeypatch, size
     later = pod_group("h", 5), *members("h", 5, cpu=3, at=1)
     world = World(*(each for own in running for each in own), *jobs, *later[: 6 * bool(moves)])
     assert (len(world.run().evicted), len(searches)) == (moves, bool(moves))
+
+
+def test_many_pods_that_are_after_one_place_do_not_hide_a_plan():
+    large = [each for n in range(14) for each in (node(f"n{n}"), server(f"l{n}", f"n{n}", cpu=3))]
+    small = node("d"), server("s1", "d"), server("s2", "d"), node("e"), pod("fixed", on="e")
+    world = World(*large, *small, pod_group("g", 2), *members("g", 2, cpu=4)).run()
+    assert sorted(name[0] for name in world.evicted) == ["l", "s", "s"]

@@ -351,3 +351,12 @@ def test_a_gang_spares_the_pod_that_it_must_be_near(size):
     world = World(*cluster, *running, *gang).run()
     assert world.evicted == ["filler"]
     assert world.finish("filler").run().placed["g-0"] == "a"
+
+
+def test_a_gang_spares_only_one_of_the_pods_that_it_could_be_near():
+    term = {"labelSelector": {"matchLabels": {"app": "cache"}}, "topologyKey": "host"}
+    near = {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}
+    caches = [pod(f"c{n}", 2, on="a", labels={"app": "cache"}, priority=n) for n in (2, 1)]
+    gang = pod_group("g", 1), *members("g", 1, cpu=2, priority=9, affinity=near)
+    cluster = [node(name, labels={"host": name}) for name in "ab"]
+    assert World(*cluster, *caches, *gang).run().evicted == ["c1"]

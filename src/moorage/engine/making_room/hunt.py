@@ -1,8 +1,8 @@
 """One search for the victims of one job under one right: chosen in arrays, confirmed in a trial."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import islice
+from itertools import compress, islice
 
 import numpy as np
 
@@ -27,6 +27,7 @@ from moorage.engine.state.shared import EnginePart, SharedState
 from moorage.engine.state.tasks import BY_SERIAL, Task, Want
 from moorage.jobs.wants import Wanted
 from moorage.objects.selectors import meets
+from moorage.objects.size import accelerators
 
 _MAX_CONFIRMATIONS = 3
 _MAX_PAYERS = 256
@@ -57,6 +58,7 @@ class Hunt(EnginePart):
         super().__init__(state)
         self._arranger, self._demand, self._placer = arranger, arranger.demand, arranger.placer
         self._want, self.rules, self._debts, self._stacked = want, rules, debts, stacked
+        self._spared = spared
         self._names = self._ledger.cluster.table.names
         self._toll, self._picks = Toll(), tuple[Pick, ...]()
         self._lifted: dict[Task, Callable[[], None]] = {}
@@ -116,13 +118,21 @@ class Hunt(EnginePart):
         return best and best[1]
 
     def _company(self) -> list[int]:
-        """The eligible pods that the job's required pod affinity may rest on."""
-        wanted, tasks = outside_affinity(self._want.tasks), self._running.tasks
-        return [
-            index
-            for index in (np.flatnonzero(self.eligible).tolist() if wanted else ())
-            if any(meets(tasks[index].pod.metadata.labels, each) for each in wanted)
-        ]
+        """Eligible pods that the job must be near: of those alike on a node, the smallest."""
+        running, kept = self._running, dict[Hashable, int]()
+        for wanted in () if self._spared else outside_affinity(self._want.tasks):
+            found = [
+                task
+                for task in compress(running.tasks, self.eligible.tolist())
+                if meets(task.pod.metadata.labels, wanted)
+            ]
+            found.sort(
+                key=lambda task: (-accelerators(task.pod.requests), self.losses.alone((task,)))
+            )
+            for task in found:
+                index = running.index[task]
+                kept[wanted, task.pod.metadata.namespace, int(running.rows[index])] = index
+        return list(kept.values())
 
     def fewest(self, most: int) -> float:
         """No plan has fewer victims than this, unless it has more than `most`."""

@@ -1,7 +1,7 @@
 """Moving a few interruptible pods, where there is room enough but it lies in pieces."""
 
 from collections.abc import Hashable, Iterator
-from itertools import islice
+from itertools import compress, islice
 
 import numpy as np
 from msgspec.structs import replace
@@ -94,6 +94,8 @@ class Move(Strategy):
                 if (first := self._rehouse(room)) is None:
                     return None if paced and self._too_soon(len(room.victims), wake) else room
                 stranded, sift, tries = [first, *self._filtered_out(hunt, first)], True, tries - 1
+                if tries < _MAX_TRIES // 2:  # they may all be after the same few places
+                    stranded += self._like(first, hunt, room)
             rules.stranded += stranded
             hunt = self.hunt(assessment, rules) if stranded else hunt
         if hunt.possible:
@@ -126,6 +128,12 @@ class Move(Strategy):
             return []
         others = (running.tasks[index] for index in np.flatnonzero(hunt.eligible).tolist())
         return list(filter(stuck, islice(filter(at_risk, others), _MAX_FILTERED)))
+
+    def _like(self, first: Task, hunt: Hunt, room: Room) -> Iterator[Task]:
+        """The pods of its size that are not in the plan."""
+        for task in compress(self._running.tasks, hunt.eligible.tolist()):
+            if task.pod.requests == first.pod.requests and task not in room.victims:
+                yield task
 
     def _homeless(self, hunt: Hunt) -> Iterator[Task]:
         """Those for which no other node has room. Finding that out would take a search for each."""
