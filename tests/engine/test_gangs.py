@@ -209,6 +209,26 @@ def test_after_a_restart_in_mid_swap_a_member_gets_its_slot_before_anyone_else()
     assert set(world.finish(*world.placeholders).run(5).placed) == {"driver", "e1", "e2"}
 
 
+def rigid(name, role, **keywords):
+    return task_group_member(name, "mpi", role, {"a": (1, 1), "b": (2, 2)}, **keywords)
+
+
+def test_a_member_whose_slot_went_while_we_were_stopped_goes_before_anyone_else():
+    before = World(*nodes(1, cpu=5), rigid("a0", "a"), rigid("b0", "b", cpu=2)).run(3)
+    before.finish(*before.placeholders)
+    late = pod("urgent", 2, priority=9, preemptionPolicy="Never"), rigid("b1", "b", cpu=2)
+    world = World(*nodes(1, cpu=5), *before.pods.values(), *late, now=14).run(5)
+    assert set(world.placed) == {"a0", "b0", "b1"}
+
+
+@pytest.mark.parametrize(("role", "starts"), [("b", True), ("a", False)])
+def test_only_a_member_that_a_started_gang_lacks_passes_a_reservation(role, starts):
+    world = World(*nodes(1, cpu=5), rigid("a0", "a"), rigid("b0", "b", cpu=2)).run(3)
+    world.finish(*world.placeholders).add(pod_group("g", 1), *members("g", 1, cpu=5)).run(10)
+    assert "gang default/g" in world.reserved
+    assert ("late" in world.add(rigid("late", role, at=20)).run(10).placed) == starts
+
+
 def test_a_member_larger_than_its_slot_is_placed_and_warned():
     world = World(*nodes(1, cpu=6), driver()).run(3).add(executor("big", cpu=3)).run()
     world.finish(*(name for name in world.placeholders if world.pods[name].terminating)).run()

@@ -2,7 +2,8 @@
 
 import pytest
 
-from moorage.engine.making_room.move import MAX_MOVES, MOVE_SECONDS, Move
+from moorage.engine.making_room.homes import MOVE_SECONDS, Homes
+from moorage.engine.making_room.move import MAX_MOVES, Move
 from moorage.jobs.conventions.volcano import VolcanoPodGroup
 from moorage.objects.kinds import PodDisruptionBudget
 from tests.support.builders import in_queue, make, members, node, pod, pod_group, queues
@@ -125,8 +126,8 @@ def test_a_leafs_order_may_be_changed_while_a_pod_is_being_moved():
 
 
 def test_no_plan_is_made_to_move_pods_that_no_other_node_would_take(monkeypatch):
-    plans, rehouse = [], Move._rehouse
-    monkeypatch.setattr(Move, "_rehouse", lambda *args: plans.append(args) or rehouse(*args))
+    plans, rehouse = [], Homes.rehouse
+    monkeypatch.setattr(Homes, "rehouse", lambda *args: plans.append(args) or rehouse(*args))
     cluster = [node(f"n{n}", labels={"own": str(n)}) for n in range(20)]
     tied = [server(f"s{n}", f"n{n}", nodeSelector={"own": str(n)}) for n in range(19)]
     world = World(*cluster, *tied, server("free", "n19"), pod("wide", 4)).run()

@@ -152,6 +152,25 @@ def test_an_interruptible_pod_is_not_let_in_when_the_gang_can_start():
     assert (sorted(world.placed), world.evicted) == (["g-0", "g-1", "stays"], [])
 
 
+def test_guests_stay_while_the_quota_is_reserved_for_another_job():
+    def of(name, **keywords):
+        return {"labels": in_queue("q", name), "nodeSelector": {"pool": name[0]}} | keywords
+
+    world = World(
+        *(node(name, labels={"pool": name[0]}) for name in ("f", "g1", "g2")),
+        node("x", 64),
+        pod("f-busy", 4, on="f", labels=in_queue("r", "f-busy")),
+        pod("g-busy", 4, on="g1", labels=in_queue("r", "g-busy")),
+        *gang("g", 2, cpu=4, **of("g")),
+        queues=queues({"name": "q", "resources": {"max": {"vcore": 8}}}, {"name": "r"}),
+    ).run(10)
+    guest = pod("guest", annotations=INTERRUPTIBLE, at=5, **of("g", labels=in_queue("r", "guest")))
+    world.add(guest).run(10).add(*gang("f", 1, cpu=4, **of("f", priority=1, at=6))).run(10)
+    assert world.placed["guest"] == "g2" and "gang default/f" in world.reserved
+    assert world.finish("g-busy").run(60).evicted == []
+    assert "f-0" in world.finish("f-busy").run(10).placed
+
+
 def test_an_interruptible_pod_that_was_there_first_is_waited_for():
     assert half_cleared(annotations=INTERRUPTIBLE).run(60).evicted == []
 

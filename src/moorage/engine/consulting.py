@@ -192,7 +192,8 @@ class ConsultingDecider(Decider):
             if node in by_node and _extenders(task).having(task.pod, "filter", "preempt"):
                 planned = {each.pod.uid for each in by_node[node]}
                 approved = inquiry.approved.get(node, frozenset())
-                if not approved >= planned:
+                # An answer about other victims says nothing of which the extender has added.
+                if inquiry.proposed.get(node) != planned or not approved >= planned:
                     questions[task] = self._about_victims(task, node, by_node[node])
                 elif approved != planned:
                     extra[node] = approved - planned
@@ -250,6 +251,9 @@ class ConsultingDecider(Decider):
         inquiry.attempt, inquiry.asked = next(self._numbers), list(questions)
         inquiry.about_victims = about_victims
         inquiry.placements += not about_victims
+        for question in questions.values():
+            for node, victims in question.victims.items():
+                inquiry.proposed[node] = {pod.uid for pod in victims.pods}
         lead = inquiry.asked[0]
         assert lead.profile is not None
         action = Consult(inquiry.attempt, lead.profile, _extenders(lead), (*questions.values(),))

@@ -113,3 +113,13 @@ async def test_cleared_room_is_kept_through_a_failed_call(serve, world):
 
     assert (await cluster.settle(1)).placed["urgent"] == "n0"
     assert cluster.evicted == ["low-0"]
+
+
+async def test_a_victim_that_is_no_longer_needed_when_the_answer_comes_is_spared(serve, world):
+    extender = await serve(preempt=approve)
+    running = [pod(f"r{n}", on="a", priority=n) for n in range(4)]
+    cluster = await world(
+        node("a"), *running, pod("p", 2, priority=9), extenders=[extender.entry()]
+    )
+
+    assert (await cluster.run().finish("r3").settle()).evicted == ["r0"]

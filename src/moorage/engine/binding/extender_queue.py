@@ -31,8 +31,9 @@ class Inquiry:
     advice: dict[Task, Advice] = field(default_factory=dict)
     barred: dict[str, str] = field(default_factory=dict)
     """The nodes not to make room on, with reasons."""
+    proposed: dict[str, set[str]] = field(default_factory=dict)
     approved: dict[str, frozenset[str]] = field(default_factory=dict)
-    """By node, the UIDs of the victims."""
+    """By node, the UIDs of the victims that we asked about, and of those in the answer."""
     error: PluginError | None = None
     outdated: bool = False
 

@@ -1,48 +1,29 @@
 """Moving a few interruptible pods, where there is room enough but it lies in pieces."""
 
-from collections.abc import Hashable, Iterator
-from itertools import compress, islice
-
-import numpy as np
-from msgspec.structs import replace
-
-from moorage.cluster.nodes import Nodes
 from moorage.engine.causes import NoRoom
-from moorage.engine.making_room.hunt import Hunt
-from moorage.engine.making_room.room import Room, When
+from moorage.engine.making_room.homes import MOVE_SECONDS, Homes
+from moorage.engine.making_room.room import Room
 from moorage.engine.making_room.strategy import Strategy
 from moorage.engine.making_room.victims.choosing import SMALL
 from moorage.engine.making_room.victims.rules import Moving
 from moorage.engine.placing.assessment import Assessment, Assessor
-from moorage.engine.placing.pipeline import Pipeline
 from moorage.engine.placing.placer import Placer
 from moorage.engine.state import topics
 from moorage.engine.state.backlog import Wake
-from moorage.engine.state.lacks import less_claims, slots_in
-from moorage.engine.state.reservations import Purpose, Reservations
+from moorage.engine.state.reservations import Reservations
 from moorage.engine.state.shared import SharedState
-from moorage.engine.state.standing import Standing
-from moorage.engine.state.tasks import Task
-from moorage.jobs.wants import Wanted
 from moorage.objects.kinds import PodDisruptionBudget
-from moorage.objects.pod import Pod
 from moorage.objects.resources import total_of
-from moorage.objects.size import accelerators
-from moorage.queues.accounts import find_blocked
 
 MAX_MOVES = 8
-"""For one job, and in the whole cluster at any one time."""
-MOVE_SECONDS = 60.0
-"""How long a move counts against that, and its place is kept after the pod's grace period."""
+"""For one job, and in the whole cluster within `MOVE_SECONDS`."""
 _MAX_TRIES = 8
-_MAX_FILTERED = 64
 
 
 class Move(Strategy):
     def __init__(self, state: SharedState, placer: Placer, assessor: Assessor) -> None:
         super().__init__(state, placer, assessor)
-        self._shapes: dict[Task, tuple[Pod, Pipeline, bytes]] = {}
-        """From the last search, since working them out would be a third of each."""
+        self._homes = Homes(state, placer)
 
     def find(self, assessment: Assessment) -> Room | None:
         wake = assessment.wake
@@ -83,7 +64,7 @@ class Move(Strategy):
             if paced and self._too_soon(int(fewest), wake):
                 return None
             if sift and not sifted:
-                sifted, stranded = True, list(self._homeless(hunt))
+                sifted, stranded = True, list(self._homes.homeless(hunt))
             else:
                 room = self._search(assessment, hunt)
                 if room is None or not room.victims:
@@ -91,11 +72,15 @@ class Move(Strategy):
                     return None
                 if len(room.victims) > MAX_MOVES:
                     break
-                if (first := self._rehouse(room)) is None:
+                if (first := self._homes.rehouse(room)) is None:
                     return None if paced and self._too_soon(len(room.victims), wake) else room
-                stranded, sift, tries = [first, *self._filtered_out(hunt, first)], True, tries - 1
+                stranded, sift, tries = (
+                    [first, *self._homes.filtered_out(hunt, first)],
+                    True,
+                    tries - 1,
+                )
                 if tries < _MAX_TRIES // 2:  # they may all be after the same few places
-                    stranded += self._like(first, hunt, room)
+                    stranded += self._homes.like(first, hunt, room)
             rules.stranded += stranded
             hunt = self.hunt(assessment, rules) if stranded else hunt
         if hunt.possible:
@@ -109,97 +94,3 @@ class Move(Strategy):
     def _await_claims(self, wake: Wake) -> None:
         claiming = (each for each in self._reservations.respected if each.claims)
         wake.topics |= {(Reservations, each.job) for each in claiming}
-
-    def _filtered_out(self, hunt: Hunt, first: Task) -> list[Task]:
-        """If other pods keep the first off every node, as by anti-affinity: who else fares so."""
-        placer, running = self._placer, self._running
-
-        def at_risk(task: Task) -> bool:
-            return _is_ours_to_place(task) and not placer.pipeline(task).is_plain(task.pod)
-
-        def stuck(task: Task) -> bool:
-            again, elsewhere = _replacement(task), np.ones(len(Nodes(self._ledger.cluster)), bool)
-            elsewhere[running.rows[running.index[task]]] = False
-            with self._ledger.undo.trial():
-                self._ledger.take_out(task, from_queue=False)
-                return placer.find(again, elsewhere) is None
-
-        if not (at_risk(first) and stuck(first)):
-            return []
-        others = (running.tasks[index] for index in np.flatnonzero(hunt.eligible).tolist())
-        return list(filter(stuck, islice(filter(at_risk, others), _MAX_FILTERED)))
-
-    def _like(self, first: Task, hunt: Hunt, room: Room) -> Iterator[Task]:
-        """The pods of its size that are not in the plan."""
-        for task in compress(self._running.tasks, hunt.eligible.tolist()):
-            if task.pod.requests == first.pod.requests and task not in room.victims:
-                yield task
-
-    def _homeless(self, hunt: Hunt) -> Iterator[Task]:
-        """Those for which no other node has room. Finding that out would take a search for each."""
-        running, cluster = self._running, self._ledger.cluster
-        free = np.array([Nodes(cluster).free(name) for name in running.resources], float)
-        free = less_claims(free, self._reservations.claimed(running.resources))
-        chosen = np.flatnonzero(hunt.eligible)
-        requests = running.requests(running.resources, chosen)
-        sizes, numbers = np.unique(requests.T, axis=0, return_inverse=True)
-        roomy = [slots_in(free, size) > 0 for size in sizes]
-        homes: dict[Hashable, list[int]] = {}
-        known, self._shapes = self._shapes, {}
-        places = zip(
-            chosen.tolist(), numbers.ravel().tolist(), running.rows[chosen].tolist(), strict=True
-        )
-        for index, size, row in places:
-            if not _is_ours_to_place(task := running.tasks[index]):
-                yield task
-                continue
-            pipeline, seen = self._placer.whole_pipeline(task), known.get(task)
-            if seen is None or seen[0] is not task.pod or seen[1] is not pipeline:
-                seen = task.pod, pipeline, pipeline.outline(_replacement(task).pod)[0]
-            self._shapes[task] = seen
-            if (
-                key := (pipeline, seen[2], self._state.windows.closed_to(task.pod), size)
-            ) not in homes:
-                nodes = pipeline.static_nodes(_replacement(task).pod, seen[2])
-                homes[key] = np.flatnonzero(roomy[size] & nodes)[:2].tolist()
-            if homes[key] in ([], [row]):
-                yield task
-
-    def _rehouse(self, room: Room) -> Task | None:
-        """Find each victim a node, or else give the first that has none."""
-        ledger, placer, reservations = self._ledger, self._placer, []
-        with ledger.undo.trial():
-            for task in room.victims + room.departing:
-                ledger.take_out(task)
-            for task, place in room.places.items():
-                ledger.place(task, place.node, place.pod)
-                ledger.charge(task)
-            for victim in sorted(room.victims, key=lambda task: -accelerators(task.pod.requests)):
-                if victim.ask is not None and find_blocked([victim.ask]):
-                    return victim  # its queue would not admit the pod that replaces it
-                ledger.charge(victim)
-                again = _replacement(victim)
-                again.ask = victim.ask  # its replacement has quota for the same flavours
-                ledger.choose(again, victim.ask.flavors if victim.ask else ())
-                if not _is_ours_to_place(again) or (row := placer.find(again, snug=True)) is None:
-                    return victim
-                placer.put(again, row)
-                assert again.placed is not None
-                # It is not waiting, so has no turn that a reload could put out of date.
-                who = Standing.of(victim, Wanted((victim,)))._replace(turn=())
-                kept = Room(When.LATER, {victim: again.placed}).reserved(Purpose.MOVE, who, ())
-                gone = ledger.now + victim.pod.spec.termination_grace_period_seconds
-                kept.expires = self._clock.distant(gone + MOVE_SECONDS)
-                reservations.append(kept)
-        room.reservations = reservations
-        return None
-
-
-def _replacement(task: Task) -> Task:
-    return Task(replace(task.pod, spec=replace(task.pod.spec, node_name="")), task.profile, 0.0)
-
-
-def _is_ours_to_place(task: Task) -> bool:
-    """Another scheduler, or an extender, might refuse the node that we have in mind."""
-    extenders = task.profile and task.profile.extenders
-    return task.profile is not None and not (extenders and extenders.having(task.pod, "filter"))

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from moorage.engine.state.tasks import Gang, Job, Task, Want, may_preempt, priority_of
+from moorage.engine.state.tasks import Job, Task, Want, may_preempt, priority_of
 from moorage.jobs.dependents import depends_on
 from moorage.objects.node import HOSTNAME
 from moorage.queues import Queue
@@ -50,7 +50,8 @@ class Standing(NamedTuple):
             all(task.interruptible for task in tasks),
             may_preempt(tasks),
             bool(lead.ask and lead.ask.admitted and HOSTNAME in lead.pod.spec.node_selector)
-            or (job.incomplete if isinstance(job, Gang) else bool(lead.ask and lead.ask.pinned)),
+            or bool(job is lead and lead.ask and lead.ask.pinned)
+            or job.incomplete,
             not lead.placeholder and bool(depends_on(lead.pod)),
             owner_of(lead),
         )

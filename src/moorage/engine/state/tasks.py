@@ -146,6 +146,11 @@ class Job(ABC):
     def urgent(self) -> bool:
         """Whether it goes before all others, because room has already been spent on it."""
 
+    @property
+    @abstractmethod
+    def incomplete(self) -> bool:
+        """Whether its gang has members on nodes, and too few of them without these pods."""
+
 
 class Task(Job):
     """A pod that has not finished, whoever schedules it. Outside a waiting gang, it is a job."""
@@ -228,12 +233,25 @@ class Task(Job):
 
     @property
     def urgent(self) -> bool:
-        if self.barred is not None or self.hold is not None:
+        if self.barred is not None or self.hold is not None or self.incomplete:
             return True
         if (gang := self.gang) is None or self.attempts or not (gang.adopted and gang.under_way):
             return False
         # We may have stopped while its placeholder was making way for it.
         return any(slot.leaving for slot in gang.slots.get(self.role, ()))
+
+    @property
+    def incomplete(self) -> bool:
+        gang = self.gang
+        if gang is None or gang.spec is None or self.role not in gang.spec.placeholders:
+            return False
+        slots = gang.slots.get(self.role, ())
+        if not (gang.under_way and gang.rigid) or any(slot.live for slot in slots):
+            return False
+        housed = [task for task in gang.members if task.live or task.hold]
+        fellows = sum(task.role == self.role for task in housed)
+        wanted = fellows < gang.spec.paths[self.role][-1].min_members
+        return bool(housed) and wanted and not gang.stands_with(housed)
 
     @property
     def interruptible(self) -> bool:
@@ -392,7 +410,6 @@ class Gang(Job):
 
     @property
     def incomplete(self) -> bool:
-        """Whether it has members on nodes, and too few of them."""
         live = [task for task in self.members if task.live]
         if self.spec is not None and self.spec.between_stages:
             return False

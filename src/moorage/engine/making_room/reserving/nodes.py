@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from moorage.cluster.columns import Mask
-from moorage.engine.causes import NoRoom
+from moorage.engine.causes import NoRoom, QuotaReserved
 from moorage.engine.making_room.reserving.lines import (
     AS_IT_IS,
     NODE_CHANGES,
@@ -34,6 +34,8 @@ class TakeBack(Strategy):
     """
 
     def find(self, assessment: Assessment) -> Room | None:
+        if isinstance(assessment.cause, QuotaReserved):  # evicting would not make it its turn
+            return None
         guests, overdue = [], []
         for task in assessment.job.staying_guests:
             if task.interruptible:
