@@ -32,7 +32,9 @@ lint: $(INSTALLED)
 manifests: $(INSTALLED)
 	$(BIN)/python deploy/render.py
 
+# The tests start hundreds of processes, and some machines keep no bytecode of their own accord.
 test: lint browser
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-peers: $(INSTALLED)

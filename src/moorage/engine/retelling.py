@@ -15,7 +15,7 @@ from moorage.engine.state.tasks import Job, Stage
 from moorage.engine.view import View
 from moorage.engine.waiting import Waiting
 
-_LOOK_SECONDS = 1.0
+_LOOK_SECONDS = 2.0
 _LOOKS_IN_A_ROW = 8
 """One alone finds the CPU's caches cold, and costs three times as much."""
 _WRITE_SECONDS = 0.25
