@@ -185,6 +185,21 @@ def test_an_eviction_that_a_crash_interrupted_is_finished(marked, left, finished
     assert len(World(node("a"), pod_group("g", 4), *rest).run().evicted) == left * finished
 
 
+def test_a_second_run_does_not_start_in_another_rack_until_the_first_is_being_deleted():
+    marked = {"conditions": [{"type": GOES_WHOLE, "status": "True"}]}
+    world = World(
+        *(node(name, cpu, labels={"rack": name}) for name, cpu in [("a", 1), ("b", 2)]),
+        pod_group("g", 2, {"moorage.dev/required-topology": "rack"}),
+        *members("g", 1, on="a", status=marked),
+        *members("g", 3)[1:],
+    )
+    world.answering = False
+    assert world.run(5).evicted == ["g-0"] and not world.of(actions.Bind)
+    world.answering = True
+    world.carry_out(*world.of(actions.Evict))
+    assert world.run().placed == {"g-0": "a", "g-1": "b", "g-2": "b"}
+
+
 @pytest.mark.parametrize("size", [40, 300])
 def test_no_victim_of_a_large_gang_can_be_given_back(size):
     rng, free = random.Random(size), {f"n{number}": 8 for number in range(400)}

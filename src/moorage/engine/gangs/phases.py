@@ -147,6 +147,9 @@ class Gangs(EnginePart):
             self._expire(gang, spec, members)
         elif not live and gang.earlier_run(spec) and not self._paused(gang):
             self._await_company(gang, pending)  # these may be the first pods of a second run
+        elif not live and spec.has_topology and any(map(_is_still_running, gang.members)):
+            # A crash could lose that deletion, and leave the gang running in two domains.
+            self._await_company(gang, pending)
         elif spec.by_presence and pending and not gang.stands_with(live) and not self._paused(gang):
             self._await_company(gang, pending)
         elif gang.phase is Phase.POD_BY_POD or (gang.under_way and spec.placeholders):
@@ -389,6 +392,10 @@ class Gangs(EnginePart):
         for task in members:
             if task.placeholder:
                 self._attempts.delete(task)
+
+
+def _is_still_running(member: Task) -> bool:
+    return member.placed is not None and not member.pod.terminating
 
 
 def _was_being_bound(members: Sequence[Task]) -> bool:
