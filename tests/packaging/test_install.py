@@ -42,7 +42,8 @@ def test_the_wheel_holds_every_file_of_the_package(clone, wheel):
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_a_clean_install_does_the_main_job(clone, wheel, tmp_path, version, source):
     python = shutil.which(f"python{version}")
-    if python is None:
+    # pyenv puts a shim on PATH even for a version that is not selected.
+    if python is None or subprocess.run([python, "--version"], capture_output=True).returncode:
         pytest.skip(f"python{version} is not on PATH")
     run(python, "-m", "venv", tmp_path / "env")
     programs = tmp_path / "env/bin"
