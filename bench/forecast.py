@@ -147,9 +147,9 @@ def backlog(nodes: int, jobs: int) -> Scene:
     return Scene(nodes, running, waiting)
 
 
-def whole_nodes(seed: int, widths: Sequence[int], nodes: int = 16, jobs: int = 20) -> Scene:
+def whole_nodes(seed: int, widths: Sequence[int]) -> Scene:
     """Limits are whole tens of minutes, so that a minute's rounding reorders nothing."""
-    rng, width = random.Random(seed), min(widths)
+    rng, width, nodes, jobs = random.Random(seed), min(widths), 16, 20
     running = [Job(width, _GPUS, 10 * n) for n in rng.sample(range(6, 72), nodes // width)]
     waiting = [Job(rng.choice(widths), _GPUS, 10 * rng.randint(6, 72)) for _ in range(jobs)]
     return Scene(nodes, running, waiting)

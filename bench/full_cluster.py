@@ -70,8 +70,8 @@ class Job(NamedTuple):
 
 
 class FullCluster:
-    def __init__(self, nodes: int, seed: int = 1, largest: int = 512) -> None:
-        self.size, self._largest, self.rng = nodes, largest, random.Random(seed)
+    def __init__(self, nodes: int) -> None:
+        self.size, self.rng = nodes, random.Random(1)
         self.nodes = [self._node(number) for number in range(nodes)]
         kind = {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass"}
         self.classes = [kind | {"metadata": {"name": n}, "value": v} for n, v in PRIORITIES.items()]
@@ -110,7 +110,7 @@ class FullCluster:
             number += 1
 
     def backlog(self, gangs: int) -> Iterator[Manifest]:
-        rng, sizes = self.rng, [2**n for n in range(1, 10) if 2**n <= self._largest]
+        rng, sizes = self.rng, [2**n for n in range(1, 10)]
         for number in range(gangs):
             count = rng.choices(sizes, [1 / size for size in sizes])[0]
             gpus = rng.choice([1, 2, 4, 8, 8] if count <= 128 else [1, 2])

@@ -25,16 +25,14 @@ REQUESTS = 4000
 POLICIES = "default", "llm-d", "upstream"
 
 
-def shared_prefix_trace(
-    per_second: float, count: int, *, output_tokens: int = 1000, seed: int = 0
-) -> Trace:
+def shared_prefix_trace(per_second: float, count: int, *, seed: int = 0) -> Trace:
     """llm-d's benchmark: 150 groups share 6,000 tokens each, and ask five questions of 1,200."""
     random, now, arrivals = Random(seed), 0.0, []
     for _ in range(count):
         now += 1000 * random.expovariate(per_second)
         group, question = random.randrange(150), random.randrange(5)
         ids = *range(10 * group, 10 * group + 5), 10 * group + 5 + question
-        arrivals.append(Arrival(now, 7200, output_tokens, ids))
+        arrivals.append(Arrival(now, 7200, 1000, ids))
     return Trace(arrivals, block_tokens=1200)
 
 

@@ -27,11 +27,9 @@ def _write(folder: Path, nodes: int, jobs: list[tuple], queues: list[dict]) -> l
     return arguments
 
 
-def made_up(
-    folder: Path, count: int, load: float, nodes: int = 64, teams: int = 10
-) -> list[object]:
+def made_up(folder: Path, count: int, load: float) -> list[object]:
     """The same jobs at any load. One in four is a gang of whole nodes."""
-    rng, jobs = random.Random(1), []
+    rng, jobs, nodes, teams = random.Random(1), [], 64, 10
     for number in range(count):
         pods = rng.choices([1, 2, 4, 8, 16], [18, 2, 2, 1, 1])[0]
         gpus = GPUS_PER_NODE if pods > 1 else rng.choices([1, 2, 4, 8], [3, 1, 1, 1])[0]
