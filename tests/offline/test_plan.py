@@ -49,6 +49,16 @@ def test_every_pending_pod_is_taken_and_the_older_goes_first(plan):
     assert list(result["placed"]) == ["default/older", "default/old"]
 
 
+@pytest.mark.parametrize("command", ["plan", "explain", "queue"])
+def test_a_forgotten_queue_file_is_pointed_out(moorage, tmp_path, command):
+    def said(*manifests):
+        return moorage(command, write(tmp_path / "in.yaml", node("n"), *manifests)).err
+
+    ours = pod("p", labels=in_queue("a"), schedulerName="moorage")
+    assert "pod default/p names queue root.a, but no queues were found" in said(ours)
+    assert said(ours, queues({"name": "a"})) == said(pod("p", schedulerName="moorage")) == ""
+
+
 def test_pods_of_one_age_go_in_the_order_of_the_input(plan):
     assert list(plan(node("n", cpu=2), *map(pod, "cab"))["placed"]) == ["default/c", "default/a"]
 

@@ -12,6 +12,7 @@ from moorage.explain.selecting import job_name, queue_name
 from moorage.framework.profile import DEFAULT_NAME, Profiles
 from moorage.jobs.yunikorn_labels import is_placeholder
 from moorage.lifetime import Lifetime
+from moorage.objects.errors import printable
 from moorage.objects.kinds import ConfigMap
 from moorage.objects.pod import Pod
 from moorage.offline.driver import Driver
@@ -22,6 +23,7 @@ from moorage.offline.reading.kinds import Gap
 from moorage.offline.stages import Stages
 from moorage.plugins.dynamic_resources.allocatable import DevicesAsAllocatable
 from moorage.queues.memory import USAGE_MAP, Memory, TooNew, decode
+from moorage.queues.metadata import requested_queue
 
 log = logging.getLogger("moorage")
 
@@ -79,7 +81,8 @@ class Plan:
         self.evictions: dict[str, actions.Evict] = {}
         self._evicted_from: dict[str, tuple[str, str]] = {}
         """By UID, the job and the queue of each pod that the engine no longer knows."""
-        self._warnings = dict.fromkeys([*dump.remarks, *(queues.warnings if queues else ())])
+        of_queues = queues.warnings if queues else _queues_left_out(self._waiting)
+        self._warnings = dict.fromkeys([*dump.remarks, *of_queues])
         self._gaps = dict.fromkeys(dump.gaps)
         self.stages = Stages()
         self._load()
@@ -230,6 +233,17 @@ async def plan_anew(
     plan = Plan(dump, policy, await policy.start_profiles(lifetime))
     await plan.run(progress)
     return plan
+
+
+def _queues_left_out(pending: list[Pod]) -> list[str]:
+    """A file that the scheduler was started with is in no dump, and is easily forgotten."""
+    for pod in pending:
+        if pod.spec.scheduler_name in _OUR_NAMES and (
+            queue := requested_queue(pod.labels, pod.metadata.annotations)
+        ):
+            found = f"pod {pod.key} names queue {printable(queue)}, but no queues were found"
+            return [f"{found}. If the scheduler runs with --queues, give the same file here"]
+    return []
 
 
 def _our_scheduler_names(dump: Dump, pending: list[Pod], policy: Setup) -> set[str]:
