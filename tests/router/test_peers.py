@@ -161,8 +161,8 @@ async def test_two_llama_servers_show_prefix_hits(dock, monkeypatch):
         await wait_for_health(dock, process, f"127.0.0.1:{port}")
     await dock.route(endpoints=[f"http://127.0.0.1:{port}" for port in ports])
 
-    async def ask(topic, question):
-        system = {"role": "system", "content": f"You know all about {topic}. Be brief. " * 30}
+    async def ask(guide, question):
+        system = {"role": "system", "content": f"You are guide {guide}. Be brief. " * 30}
         messages = [system, {"role": "user", "content": question}]
         usage = {"include_usage": True}
         stream = await client.chat.completions.create(
@@ -178,11 +178,18 @@ async def test_two_llama_servers_show_prefix_hits(dock, monkeypatch):
         return text, last.usage.prompt_tokens_details.cached_tokens / last.usage.prompt_tokens
 
     async with openai.AsyncOpenAI(base_url=f"{dock.url}/v1", api_key="k", max_retries=0) as client:
-        for topic in ("France", "Italy"):
-            assert (await ask(topic, "Hello."))[1] < 0.1
+        # A new prompt's server follows from a hash of the ports, which differ from run to run.
+        latest = {}
+        for guide in range(30):
+            assert (await ask(guide, "Hello."))[1] < 0.1
+            latest[dock.dispatcher.explain()[-1]["decision"]["endpoint"]] = guide
+            if len(latest) == 2:
+                break
+        first, second = latest.values()
         # Each server has one slot, so a request sent to the wrong one would miss.
-        for topic, capital in (("Italy", "Rome"), ("France", "Paris"), ("France", "Paris")):
-            text, hit_ratio = await ask(topic, f"What is the capital of {topic}?")
+        capitals = {"Italy": "Rome", "France": "Paris", "Spain": "Madrid"}
+        for guide, (country, capital) in zip((second, first, first), capitals.items(), strict=True):
+            text, hit_ratio = await ask(guide, f"What is the capital of {country}?")
             assert capital in text and hit_ratio > 0.9
     endpoints = await dock.debug("endpoints")
     assert not any(each["stale"] for each in endpoints)
