@@ -5,6 +5,7 @@ import contextlib
 import os
 import shutil
 import tempfile
+import time
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
@@ -89,7 +90,15 @@ class Runtime:
     def cpus(self):
         """What each running container's cgroup says."""
         running = (k for k, each in self.containers.items() if each.state != CONTAINER_STOPPED)
-        return {key: self.cpuset_file(key).read_text() for key in running}
+        return {key: self.read(key, "cpuset.cpus") for key in running}
+
+    def read(self, key, name):
+        """The kernel's files are never seen empty in the middle of a write, as plain ones are."""
+        file = self.cgroup(name.partition(".")[0], self.containers[key].linux.cgroups_path) / name
+        deadline = time.monotonic() + 10
+        while not (text := file.read_text()):
+            assert time.monotonic() < deadline, f"{file} stays empty"
+        return text
 
     def resources(self, key):
         return self.containers[key].linux.resources
@@ -155,10 +164,11 @@ class Runtime:
             self.containers[key] = container
             self.cpuset_file(key).parent.mkdir(parents=True, exist_ok=True)
             self.cpuset_file(key).write_text(self.sysfs[f"{CPU}/online"].strip())
+            self.cpuset_file(key).with_name("cpuset.mems").write_text("")
             self._apply(key, response.adjust.linux.resources)
             self._apply_updates(response)
         await self._notify(Event.POST_START_CONTAINER, pod, container)
-        return self.cpuset_file(key).read_text()
+        return self.read(key, "cpuset.cpus")
 
     async def resize(self, key, cpus):
         request = nri.ContainerRequest(container=self.containers[key])
@@ -223,14 +233,12 @@ class Runtime:
 
     async def _answer(self, frame, writer):
         request = ttrpc.Request.FromString(frame.body)
+        assert request.method == "RegisterPlugin", "any other call can deadlock containerd"
         async with self._turn:
-            if request.method == "UpdateContainers":
-                self._apply_updates(nri.Updates.FromString(request.payload))
             writer.write(Frame(CALLS_TO_RUNTIME, frame.stream, RESPONSE, b"").encode())
-            if request.method == "RegisterPlugin":
-                self.writer = writer
-                with contextlib.suppress(ConnectionError):
-                    await self._synchronize()
+            self.writer = writer
+            with contextlib.suppress(ConnectionError):
+                await self._synchronize()
 
     async def _synchronize(self):
         await self.call("Configure", nri.ConfigureRequest(runtime_name="stand-in"))
@@ -246,6 +254,19 @@ class Runtime:
                 self._apply(update.container_id, update.linux.resources)
 
     def _apply(self, key, resources):
+        """Like containerd, it applies its whole record, not only what changed."""
         self.containers[key].linux.resources.MergeFrom(resources)
-        if resources.cpu.cpus:
-            self.cpuset_file(key).write_text(resources.cpu.cpus)
+        cpu, memory = self.resources(key).cpu, self.resources(key).memory.limit.value
+        quota = cpu.quota.value if cpu.quota.value > 0 else None
+        if self._unified:
+            files = {"cpu.max": f"{quota or 'max'} 100000", "memory.max": memory or "max"}
+        else:
+            files = {
+                "cpu.shares": cpu.shares.value,
+                "cpu.cfs_quota_us": quota or -1,
+                "memory.limit_in_bytes": memory or 2**63 - 4096,
+            }
+        for name, value in (files | {"cpuset.cpus": cpu.cpus, "cpuset.mems": cpu.mems}).items():
+            if value:
+                path = self.containers[key].linux.cgroups_path
+                write_files(self.cgroup(name.partition(".")[0], path), {name: str(value)})

@@ -2,6 +2,7 @@ import pytest
 
 from moorage.agent.cgroups import Cgroups, kubepods_of
 from moorage.agent.meters import LoadMeter
+from moorage.cpus.batch import Limits
 from moorage.cpus.cpulist import parse_cpus
 from tests.support.machines import write_files
 
@@ -26,6 +27,33 @@ V2 = {"cgroup.controllers": ""}
 )
 def test_reading_a_cpuset(tmp_path, files, cgroup, cpus):
     assert Cgroups(write_files(tmp_path, files)).cpuset(cgroup) == (parse_cpus(cpus) or None)
+
+
+@pytest.mark.parametrize(
+    ("marker", "before", "after"),
+    [
+        (
+            V2,
+            {"c/cpu.weight": "1", "c/cpu.max": "max 50000", "c/memory.max": "max"},
+            ["39", "200000 100000", "4096"],
+        ),
+        (
+            {},
+            {
+                "cpu/c/cpu.shares": "2",
+                "cpu/c/cpu.cfs_period_us": "50000",
+                "cpu/c/cpu.cfs_quota_us": "-1",
+                "memory/c/memory.limit_in_bytes": "1024",
+                "memory/c/memory.memsw.limit_in_bytes": "1024",
+            },
+            ["1024", "100000", "200000", "4096", "4096"],
+        ),
+        ({}, {"memory/c/memory.memsw.limit_in_bytes": "8192"}, ["8192"]),
+    ],
+)
+def test_setting_limits(tmp_path, marker, before, after):
+    Cgroups(write_files(tmp_path, marker | before)).set_limits("/c", Limits(1024, 200_000, 4096))
+    assert [(tmp_path / name).read_text() for name in before] == after
 
 
 def test_a_wrong_root_does_not_make_every_pod_look_ended(tmp_path):

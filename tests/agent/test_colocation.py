@@ -116,8 +116,8 @@ async def test_without_readings_requests_decide_and_nobody_is_evicted(cluster, l
 
 async def test_reclaimed_containers_get_limits(cluster, lender):
     def limits(key):
-        resources = machine.runtime.resources(key)
-        return resources.cpu.shares.value, resources.cpu.quota.value, resources.memory.limit.value
+        names = "cpu.shares", "cpu.cfs_quota_us", "memory.limit_in_bytes"
+        return tuple(int(machine.runtime.read(key, name)) for name in names)
 
     machine = await lender()
     uid = await run(cluster, machine, batch("job", 2, 3))
@@ -130,7 +130,7 @@ async def test_reclaimed_containers_get_limits(cluster, lender):
     await run(cluster, machine, pod("be", "0", resources=amounts, **koordinator))
     assert limits("be/main") == (512, 50_000, GIB)
     await run(cluster, machine, pod("modest", "0", **koordinator))
-    assert limits("modest/main") == (2, 0, 121 * GIB // 2)
+    assert limits("modest/main") == (2, -1, 121 * GIB // 2)
 
     (late,) = await cluster.apply(batch("late", 1, 1))
     uid = late["metadata"]["uid"]
@@ -139,6 +139,8 @@ async def test_reclaimed_containers_get_limits(cluster, lender):
     await machine.runtime.run("late/main", uid=uid)
     machine.agent.pods.apply(seen)
     await eventually(lambda: limits("late/main") == (1024, 100_000, GIB))
+    await machine.runtime.run("next/main")
+    assert machine.runtime.resources("late/main").memory.limit.value == GIB
 
 
 async def test_a_late_service_gets_its_memory_back_one_pod_at_a_time(cluster, lender, monkeypatch):

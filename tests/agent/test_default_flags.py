@@ -36,7 +36,8 @@ async def test_services_that_started_while_the_agent_was_away_come_first(machine
     assert "pod default/db: container c runs on shared CPUs for now: OutOfcpu" in caplog.text
     await machine.runtime.remove_pod("web")
     await machine.expect({"db/c": "0-3,8-11"})
-    assert machine.runtime.resources("db/c").cpu.mems == "0"
+    mems = machine.runtime.cpuset_file("db/c").with_name("cpuset.mems")
+    await eventually(lambda: mems.read_text() == "0")
 
 
 @pytest.mark.parametrize(
@@ -93,9 +94,8 @@ async def test_a_bound_pods_memory_is_bound_and_stays_so(machine):
         await runtime.run(f"{name}/c", 3, annotations=qos("shared", binding=True))
     assert runtime.cpus() == {"a/c": "0-3,8-11", "b/c": "4-7,12-15"}
     assert [runtime.resources(key).cpu.mems for key in ("a/c", "b/c")] == ["0", "1"]
-    runtime.resources("b/c").cpu.mems = "0-1"
     runtime.cpuset_file("b/c").with_name("cpuset.mems").write_text("0-1")
-    await eventually(lambda: runtime.resources("b/c").cpu.mems == "1")
+    await eventually(lambda: runtime.read("b/c", "cpuset.mems") == "1")
 
 
 def allocated(by_node):

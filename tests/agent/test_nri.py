@@ -42,6 +42,10 @@ async def test_the_shared_pool_shrinks_and_grows_and_drift_is_repaired(
 
     await runtime.remove_pod("db")
     await machine.expect({"idle/c": "0-15"})
+    # The runtime hears of that in the next answer.
+    assert runtime.resources("idle/c").cpu.cpus == "0,3-8,11-15"
+    await runtime.run("next/c")
+    assert runtime.resources("idle/c").cpu.cpus == "0-15"
 
 
 async def test_kill_9_loses_nothing_and_what_started_meanwhile_is_repaired(machine):

@@ -38,6 +38,10 @@ def test_cpus_are_exclusive_through_crashes_and_come_back(programs, tmp_path):
     run_inside(programs, tmp_path, "exclusive_cpus")
 
 
+def test_repairs_do_not_hang_a_busy_runtime(programs, tmp_path):
+    run_inside(programs, tmp_path, "repairs_while_pods_come_and_go")
+
+
 def test_with_an_api_server_and_the_scheduler(programs, tmp_path):
     asyncio.run(find_programs(["kube-apiserver"], use_path=False))  # there is no network inside
     run_inside(programs, tmp_path, "with_a_cluster")

@@ -11,8 +11,8 @@ from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
 
-from moorage.cpus.batch import FEWEST_SHARES, MOST_SHARES
-from moorage.cpus.cpulist import Cpus, parse_cpus
+from moorage.cpus.batch import CPU_PERIOD_MICROS, FEWEST_SHARES, MOST_SHARES, Limits
+from moorage.cpus.cpulist import Cpus, format_cpus, parse_cpus
 
 log = logging.getLogger(__name__)
 
@@ -79,6 +79,28 @@ class Cgroups:
             return bool(_parts(cgroup)) and not folder.is_dir() and folder.parent.is_dir()
         return False
 
+    def set_cpuset(self, cgroup: str, cpus: Cpus, of: str = "cpus") -> None:
+        if cpus:
+            self._ensure(cgroup, f"cpuset.{of}", format_cpus(cpus))
+
+    def set_limits(self, cgroup: str, limits: Limits) -> None:
+        shares, quota, memory = limits
+        if shares:
+            self.set_shares(cgroup, shares)
+        if quota and self._unified:
+            self._ensure(cgroup, "cpu.max", f"{quota} {CPU_PERIOD_MICROS}")
+        elif quota:
+            self._ensure(cgroup, "cpu.cfs_period_us", CPU_PERIOD_MICROS)
+            self._ensure(cgroup, "cpu.cfs_quota_us", quota)
+        if memory and self._unified:
+            self._ensure(cgroup, "memory.max", memory)
+        elif memory:
+            # The kernel refuses a limit above that of memory and swap together.
+            both = "memory.memsw.limit_in_bytes"
+            if (number_after(b"", self._read("memory", cgroup, both)) or memory) < memory:
+                self._ensure(cgroup, both, memory)
+            self._ensure(cgroup, "memory.limit_in_bytes", memory)
+
     def lift_quota(self, cgroup: str) -> None:
         name, unlimited = ("cpu.max", "max") if self._unified else ("cpu.cfs_quota_us", "-1")
         self._ensure(cgroup, name, unlimited)
@@ -119,7 +141,7 @@ class Cgroups:
 
     def _ensure(self, cgroup: str, name: str, value: object) -> None:
         try:
-            file = Path(self._folder("cpu", cgroup), name)
+            file = Path(self._folder(name.partition(".")[0], cgroup), name)
             if _parts(cgroup) and file.read_text().split()[:1] != [str(value)]:
                 file.write_text(str(value))
         except FileNotFoundError:

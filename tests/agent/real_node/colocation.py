@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import signal
 import sys
 import time
 from pathlib import Path
@@ -97,14 +98,24 @@ async def _remove(cluster, name):
 
 async def limits_and_yielding(lifetime):
     cluster = await _start_node(lifetime)
-    await _start_lending(cluster, "--cpu-resource-plugin-advisor-interval=500ms")
+    agent = await _start_lending(cluster, "--cpu-resource-plugin-advisor-interval=500ms")
 
     print("a busy reclaimed container has its limits")
     await _run(cluster, busy("batch", BORROWED, qos("reclaimed")))
     cpu, memory = cgroup_of("batch", "cpu"), cgroup_of("batch", "memory")
     files = cpu / "cpu.shares", cpu / "cpu.cfs_quota_us", memory / "memory.limit_in_bytes"
-    assert [int(file.read_text()) for file in files] == [921, 90_000, 64 << 20]
+    limits = [921, 90_000, 64 << 20]
+    assert [int(file.read_text()) for file in files] == limits
     wait_until(lambda: (cpu.parent / "cpu.shares").read_text() == "921\n", "the pod's shares")
+
+    print("limits that something else lowers are put back")
+    agent.send_signal(signal.SIGSTOP)  # or it might repair one before the next is lowered
+    for file, value in zip(files, (2, 50_000, 32 << 20), strict=True):
+        file.write_text(str(value))
+    for file in memory.glob("memory.memsw.limit_in_bytes"):
+        file.write_text(str(32 << 20))
+    agent.send_signal(signal.SIGCONT)
+    wait_until(lambda: [int(file.read_text()) for file in files] == limits, "its limits")
 
     print("it yields to a busy service, which has every CPU")
     await _run(cluster, busy("web", {"requests": {"cpu": "500m"}}))

@@ -93,6 +93,32 @@ def exclusive_cpus():
     expect_cpus(pinned=None, idle=ALL, late=ALL)
 
 
+def repairs_while_pods_come_and_go():
+    start_containerd()
+    start_kubelet(reservedSystemCPUs=REST)
+    start_agent(NATIVE, "--reconcile-period=20ms")
+    synchronized(1)
+    names = [f"idle{number}" for number in range(4)]
+    add_static(pod("idle", [container(name) for name in names]))
+    expect_cpus(**dict.fromkeys(names, ALL))
+    files = [cgroup_of(name, "cpuset") / "cpuset.cpus" for name in names]
+
+    def running_despite_drift(jobs):
+        for file in files:
+            file.write_text(LAST)
+        return sum(bool(allowed_cpus(job)) for job in jobs)
+
+    for wave in range(4):
+        jobs = [f"job{wave}-{number}" for number in range(8)]
+        for job in jobs:
+            add_static(pod(job, [container(job)]))
+        wait_until(lambda j=jobs: running_despite_drift(j) == len(j), f"{jobs} to start")
+        for job in jobs:
+            remove_static(job)
+        wait_until(lambda j=jobs: running_despite_drift(j) == 0, f"{jobs} to end")
+    expect_cpus(**dict.fromkeys(names, ALL))
+
+
 def beside_static_kubelet():
     start_containerd()
     start_kubelet(cpuManagerPolicy="static", reservedSystemCPUs=REST)

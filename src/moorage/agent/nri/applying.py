@@ -1,7 +1,13 @@
-"""What the runtime must be told for containers to be as the state says, and checking that it is."""
+"""Making containers as the state says, and checking that they are.
 
+The runtime is told only in answers to its own calls, and between them we write the cgroups. NRI has
+a call for that, UpdateContainers, but it can deadlock containerd (1.7 to 2.3.4) if any container
+starts or stops meanwhile: https://github.com/containerd/containerd/issues/13733.
+"""
+
+import asyncio
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from moorage.agent.allocator import Allocator
 from moorage.agent.cgroups import PAGE_BYTES, Cgroups
@@ -47,7 +53,33 @@ class Applier:
             container.limits = container.limits._replace(memory_bytes=memory)
 
     def take_updates(self) -> list[Update]:
-        """What the runtime has yet to be told. From now on it counts as told."""
+        """For an answer: what the runtime has yet to be told. From now on it counts as told."""
+        for container in self._containers.live.values():
+            # Left with an old record, the runtime or systemd would put the old values back.
+            if container.written:
+                container.applied, container.extras_applied, container.written = None, None, False
+        return self._take_changes()
+
+    async def write_changes(self) -> None:
+        while updates := self._take_changes():
+            # A lower memory limit, or other NUMA nodes, block until the kernel has moved pages.
+            await asyncio.to_thread(self._write, updates)
+            for update in updates:
+                update.container.written = True
+                # An answer of ours may have overtaken the write, which then undid it.
+                if update.container.applied != update.cpus:
+                    update.container.applied = None
+
+    def _write(self, updates: list[Update]) -> None:
+        for update in updates:
+            cgroup = update.container.cgroup
+            self._cgroups.set_cpuset(cgroup, update.cpus)
+            self._cgroups.set_cpuset(cgroup, update.extras.memory_nodes, "mems")
+            self._cgroups.set_limits(cgroup, update.extras.limits)
+            if update.lift_quota:
+                self._cgroups.lift_quota(cgroup)
+
+    def _take_changes(self) -> list[Update]:
         state, policy, lent = self._allocator.state, self._allocator.policy, self._allocator.lent()
         updates = []
         for container in self._containers.live.values():
@@ -66,9 +98,9 @@ class Applier:
                 updates.append(Update(container, cpus, sent, self._unthrottled(entry)))
         return updates
 
-    def read_back(self, containers: Iterable[Container]) -> None:
+    def read_back(self) -> None:
         """Compare with the real cgroups, so that the next updates repair any that differ."""
-        for container in containers:
+        for container in self._containers.live.values():
             with self._events.guard(container.sandbox):
                 self._compare(container)
                 self._set_on_pod(container)

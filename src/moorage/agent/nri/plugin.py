@@ -38,8 +38,6 @@ log = logging.getLogger(__name__)
 _NAME, _INDEX = "moorage", "40"
 _REGISTER_SECONDS = 5.0
 _SYNCHRONIZE_SECONDS = 60.0
-# The runtime takes some tens of milliseconds for each container.
-_UPDATE_SECONDS = 60.0
 # Of what we keep of the runtime's list: enough for 20,000 ordinary pods and containers.
 MAX_LISTED_BYTES = 24 << 20
 _BYTES_PER_OBJECT = 1024
@@ -128,11 +126,11 @@ class NriPlugin:
                     await asyncio.wait_for(self.synchronized.wait(), _SYNCHRONIZE_SECONDS)
                 except TimeoutError:
                     raise ProtocolError("the runtime never listed its containers") from None
-                await self._reconcile(connection)
+                await self._reconcile()
         finally:
             writer.transport.abort()
 
-    async def _reconcile(self, connection: Connection) -> None:
+    async def _reconcile(self) -> None:
         containers, clock = self._containers, asyncio.get_running_loop().time
         next_check = clock() + self._reconcile_seconds
         while True:
@@ -141,20 +139,8 @@ class NriPlugin:
             if clock() >= next_check:
                 next_check = clock() + self._reconcile_seconds
                 self._backoff.reset()
-                self._applier.read_back(containers.live.values())
-            while updates := self._applier.take_updates():
-                try:
-                    message = write_updates(updates)
-                    await connection.call("UpdateContainers", message, _UPDATE_SECONDS)
-                except CallError as error:
-                    log.warning("%s", error)
-                    for update in updates:
-                        update.container.applied = None
-                    break
-                # An answer of ours may have overtaken this call, which then undid it.
-                for update in updates:
-                    if update.container.applied != update.cpus:
-                        update.container.applied = None
+                self._applier.read_back()
+            await self._applier.write_changes()
 
     async def _handle(self, request: Message) -> Message:
         if request.service != PLUGIN_SERVICE or request.method not in self._methods:
@@ -260,8 +246,9 @@ class NriPlugin:
         elif event == Event.REMOVE_CONTAINER:
             containers.stopped(request.container.id)
         elif event == Event.POST_START_CONTAINER and request.container.id in containers.live:
-            # The runtime drops updates for a container that it is still creating.
-            self._applier.read_back([containers.live[request.container.id]])
+            # The runtime drops updates for a container that it is still creating, and those that
+            # it made for this one's sake may have failed, or undone a later write of ours.
+            self._applier.read_back()
         self.waker.wake()
         return nri.Empty()
 

@@ -63,7 +63,9 @@ class Container:
     """Whether its pod's spec was known when the policy last saw it. None if that never has."""
     applied: Cpus | None = None
     extras_applied: Extras | None = None
-    """These two are what the runtime was last given, unless that is in doubt."""
+    """These two are what it was last given, unless that is in doubt."""
+    written: bool = False
+    """Whether we wrote them to its cgroup, so that the runtime has yet to hear of them."""
 
     def __str__(self) -> str:
         return f"{self.sandbox.namespace}/{self.sandbox.name}/{self.name}"
