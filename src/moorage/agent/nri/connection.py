@@ -1,8 +1,7 @@
-"""Calls in both directions over one connection to the runtime."""
+"""One connection to the runtime: we register, and then only answer its calls."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from itertools import count
 
 from google.protobuf.message import DecodeError
 
@@ -21,6 +20,7 @@ from moorage.agent.protos import Message
 _READ_BYTES = 256 * 1024
 # For a frame to arrive once it has begun, and for the runtime to take one of ours.
 FRAME_SECONDS = 10.0
+_FIRST_STREAM = 1
 
 
 class CallError(Exception):
@@ -44,32 +44,27 @@ class Connection:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader
         self._writer = writer
-        self._streams = count(1, 2)
-        self._waiting: dict[int, asyncio.Future[bytes]] = {}
+        self._registered: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
 
-    async def call(self, method: str, message: Message, timeout: float) -> bytes:
-        """Works only while `serve` runs, and never from inside its handler."""
+    async def register(self, registration: Message, timeout: float) -> None:
+        """Works once, and only while `serve` runs."""
+        method = "RegisterPlugin"
         request = ttrpc.Request(
             service=RUNTIME_SERVICE,
             method=method,
-            payload=message.SerializeToString(),
+            payload=registration.SerializeToString(),
             timeout_nano=int(timeout * 1e9),
         )
-        stream = next(self._streams)
-        answer = self._waiting[stream] = asyncio.get_running_loop().create_future()
         try:
             async with asyncio.timeout(timeout):
                 await self._send(
-                    Frame(CALLS_TO_RUNTIME, stream, REQUEST, request.SerializeToString())
+                    Frame(CALLS_TO_RUNTIME, _FIRST_STREAM, REQUEST, request.SerializeToString())
                 )
-                response = decode(ttrpc.Response, await answer)
+                response = decode(ttrpc.Response, await self._registered)
         except TimeoutError:
             raise ProtocolError(f"{method} was not answered within {timeout:g} s") from None
-        finally:
-            del self._waiting[stream]
         if response.status.code:
             raise CallError(response.status.code, f"{method} failed: {response.status.message}")
-        return bytes(response.payload)
 
     async def serve(self, handle: Callable[[Message], Awaitable[Message]]) -> None:
         """Answer the runtime's calls in order, until the connection ends with an error."""
@@ -80,8 +75,8 @@ class Connection:
                 deadline = None
                 if frame.connection == CALLS_TO_PLUGIN:
                     await self._answer(frame, handle)
-                elif (answer := self._waiting.get(frame.stream)) and not answer.done():
-                    answer.set_result(frame.body)
+                elif frame.stream == _FIRST_STREAM and not self._registered.done():
+                    self._registered.set_result(frame.body)
             deadline = (deadline or clock() + FRAME_SECONDS) if frames.waiting else None
         raise ProtocolError("the runtime closed the connection")
 

@@ -121,7 +121,7 @@ class NriPlugin:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(connection.serve(self._handle))
                 registration = nri.Registration(plugin_name=_NAME, plugin_idx=_INDEX)
-                await connection.call("RegisterPlugin", registration, _REGISTER_SECONDS)
+                await connection.register(registration, _REGISTER_SECONDS)
                 try:
                     await asyncio.wait_for(self.synchronized.wait(), _SYNCHRONIZE_SECONDS)
                 except TimeoutError:
